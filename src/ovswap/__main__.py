@@ -1,0 +1,3 @@
+from ovswap.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""One module per dialect, translating wire formats to jobs and events back."""

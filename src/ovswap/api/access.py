@@ -1,0 +1,50 @@
+"""Check the API key before any route sees the request."""
+
+import base64
+import binascii
+import hmac
+from collections.abc import Iterator
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ovswap.api.failures import error_response
+from ovswap.errors import Unauthorized
+from ovswap.runtime.core import Runtime
+
+_OPEN_PATHS = {"/", "/health"}
+
+
+class RequireKey:
+    def __init__(self, app: ASGIApp, runtime: Runtime) -> None:
+        self._app = app
+        self._runtime = runtime
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or self._is_allowed(scope):
+            await self._app(scope, receive, send)
+            return
+        error = Unauthorized("a valid API key is needed, as 'Authorization: Bearer KEY'")
+        response = await error_response(Request(scope), error)
+        response.headers["WWW-Authenticate"] = 'Basic realm="ovswap"'
+        await response(scope, receive, send)
+
+    def _is_allowed(self, scope: Scope) -> bool:
+        keys = self._runtime.policy.api_keys
+        if not keys or scope["path"] in _OPEN_PATHS:
+            return True
+        offered = _offered_keys(Headers(scope=scope))
+        return any(hmac.compare_digest(given, key.encode()) for given in offered for key in keys)
+
+
+def _offered_keys(headers: Headers) -> Iterator[bytes]:
+    scheme, _, credentials = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        yield credentials.strip().encode("latin-1")
+    elif scheme.lower() == "basic":
+        try:
+            yield base64.b64decode(credentials).partition(b":")[2]
+        except (binascii.Error, ValueError):
+            yield b""
+    yield headers.get("x-api-key", "").encode("latin-1")

@@ -1,0 +1,55 @@
+"""Read request bodies, with errors that name the field."""
+
+from typing import Any, TypeVar
+
+import msgspec
+import pydantic
+from starlette.requests import Request
+
+from ovswap.config.text_files import decode_text
+from ovswap.errors import BadRequest
+
+
+class Body(pydantic.BaseModel):
+    """Clients add fields with every release, so unknown ones are ignored."""
+
+    model_config = pydantic.ConfigDict(extra="ignore", allow_inf_nan=False, defer_build=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _null_means_unset(cls, fields: Any) -> Any:
+        if isinstance(fields, dict):
+            return {key: value for key, value in fields.items() if value is not None}
+        return fields
+
+
+B = TypeVar("B", bound=Body)
+
+
+async def read_json(request: Request) -> dict[str, Any]:
+    """Whatever the content type, since `curl -d` calls everything a form."""
+    content = await request.body()
+    try:
+        try:
+            fields = msgspec.json.decode(content)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            fields = msgspec.json.decode(decode_text(content))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise BadRequest(f"the body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise BadRequest("the body should be a JSON object")
+    return fields
+
+
+def validate(shape: type[B], fields: dict[str, Any]) -> B:
+    try:
+        return shape.model_validate(fields)
+    except pydantic.ValidationError as invalid:
+        # Of a union's complaints, the deepest is about the form that the client meant.
+        errors = invalid.errors()
+        same_field = [error for error in errors if error["loc"][:1] == errors[0]["loc"][:1]]
+        error = max(same_field, key=lambda error: len(error["loc"]))
+        parts = [str(part) for part in error["loc"]]
+        field = ".".join(p for p in parts if "[" not in p and p not in ("str", "int", "bool"))
+        given = "" if error["type"] == "missing" else f" (got {repr(error['input'])[:80]})"
+        raise BadRequest(f"{field}: {error['msg']}{given}", field) from None

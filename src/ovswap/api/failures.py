@@ -1,0 +1,49 @@
+"""Errors in the shape of the dialect that was called."""
+
+import logging
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+
+from ovswap.errors import OvswapError
+
+log = logging.getLogger("ovswap")
+
+CLIENT_GONE = 499
+
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def openai_error(error: OvswapError) -> dict[str, Any]:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    return {
+        "error": {
+            "message": str(error),
+            "type": _KINDS.get(error.status, kind),
+            "param": error.parameter,
+            "code": error.code,
+        }
+    }
+
+
+def as_ovswap_error(error: Exception) -> OvswapError:
+    if isinstance(error, OvswapError):
+        return error
+    if isinstance(error, HTTPException):
+        known = OvswapError(error.detail)
+        known.status, known.code = error.status_code, error.detail.lower().replace(" ", "_")
+        return known
+    log.error("Unexpected failure", exc_info=error)
+    return OvswapError(f"ovswap failed unexpectedly: {type(error).__name__}: {error}")
+
+
+async def error_response(request: Request, failure: Exception) -> Response:
+    if isinstance(failure, ClientDisconnect):
+        return Response(status_code=CLIENT_GONE)
+    error = as_ovswap_error(failure)
+    headers = dict(getattr(failure, "headers", None) or {})
+    if error.retry_after:
+        headers["Retry-After"] = str(error.retry_after)
+    return JSONResponse(openai_error(error), error.status, headers)

@@ -1,0 +1,1 @@
+"""Puts the runtime and the API together."""

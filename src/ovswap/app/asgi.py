@@ -1,0 +1,24 @@
+"""The HTTP application."""
+
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from ovswap import __version__
+from ovswap.api import control
+from ovswap.api.access import RequireKey
+from ovswap.api.failures import error_response
+from ovswap.api.openai import routes as openai
+from ovswap.errors import OvswapError
+from ovswap.runtime.core import Runtime
+
+
+def build_app(runtime: Runtime) -> FastAPI:
+    app = FastAPI(title="ovswap", version=__version__, docs_url=None, redoc_url=None)
+    app.state.runtime = runtime
+    for router in openai.router, control.router:
+        app.include_router(router)
+    for failure in OvswapError, HTTPException, ClientDisconnect, Exception:
+        app.add_exception_handler(failure, error_response)
+    app.add_middleware(RequireKey, runtime=runtime)
+    return app

@@ -1,0 +1,30 @@
+"""Claim a port before anything slow happens."""
+
+import errno
+import socket
+
+from ovswap.errors import ConfigError
+from ovswap.system import host
+
+
+def listen(name: str, port: int) -> socket.socket:
+    try:
+        candidates = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(candidates)  # IPv4, where there is a choice.
+        listener = socket.socket(family, kind, protocol)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"cannot listen on {name}:{port}: {error}") from None
+    try:
+        host.allow_quick_rebind(listener)
+        listener.bind(address)
+    except OSError as error:
+        listener.close()
+        busy = "the port is in use; stop what is using it, or choose another with --listen"
+        cause = busy if error.errno == errno.EADDRINUSE else error.strerror
+        raise ConfigError(f"cannot listen on {name}:{port}: {cause}") from None
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    name, port = listener.getsockname()[:2]
+    return f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"

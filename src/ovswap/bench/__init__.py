@@ -1,0 +1,1 @@
+"""Measures a real server against baselines, in one run on one machine."""

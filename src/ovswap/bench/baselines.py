@@ -1,0 +1,53 @@
+"""The process that runs the baselines; see tools/baselines.py."""
+
+import contextlib
+import importlib.util
+import json
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ovswap.errors import OvswapError
+from ovswap.system import children, host
+
+
+def has_native() -> bool:
+    return importlib.util.find_spec("optimum") is not None
+
+
+class Baseline:
+    def __init__(self, process: subprocess.Popen[str], log: Path) -> None:
+        self.process = process
+        self._log = log
+
+    def run(self, method: str, **arguments: object) -> Any:
+        assert self.process.stdin and self.process.stdout
+        print(json.dumps([method, arguments], default=str), file=self.process.stdin, flush=True)
+        if not (answer := self.process.stdout.readline()):
+            ending = host.describe_exit(self.process.wait())
+            raise OvswapError(f"the baseline {ending}: {self._log.read_text()[-2000:]}")
+        return json.loads(answer)
+
+
+@contextlib.contextmanager
+def baseline(kind: str, scratch: Path) -> Iterator[Baseline]:
+    """Gives it with its imports done, since no figure includes those."""
+    log = scratch / f"baseline-{kind}.log"
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(
+            children.command("ovswap.tools.baselines", kind),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            env=children.environment(),
+            text=True,
+        ) as process,
+    ):
+        try:
+            running = Baseline(process, log)
+            running.run("ready")
+            yield running
+        finally:
+            process.kill()

@@ -1,0 +1,61 @@
+"""A benchmark's results."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Comparison = Literal["faster", "cost", "rate", "limit"]
+
+
+@dataclass(frozen=True)
+class Figure:
+    measure: str
+    unit: str
+    ours: Sequence[float]
+    comparison: Comparison
+    """faster: baseline over ours, at least the target. cost: ours over baseline, at most.
+    rate: ours over baseline, at least. limit: ours alone, at most."""
+    target: float
+    baseline_name: str = ""
+    baseline: Sequence[float] = ()
+    note: str = ""
+
+    @property
+    def result(self) -> float | None:
+        ours = statistics.median(self.ours)
+        if self.comparison == "limit":
+            return ours
+        if not self.baseline:
+            return None
+        ratio = ours / statistics.median(self.baseline)
+        return 1 / ratio if self.comparison == "faster" else ratio
+
+    @property
+    def met(self) -> bool | None:
+        if self.result is None:
+            return None
+        at_least = self.comparison in ("faster", "rate")
+        return self.result >= self.target if at_least else self.result <= self.target
+
+    def row(self) -> tuple[str, ...]:
+        suffix = {"faster": "x faster", "limit": f" {self.unit}"}.get(self.comparison, "x")
+        bound = ">=" if self.comparison in ("faster", "rate") else "<="
+        return (
+            self.measure,
+            self._median(self.ours),
+            f"{self._median(self.baseline)} ({self.baseline_name})" if self.baseline else "-",
+            "-" if self.result is None else f"{self.result:.3g}{suffix}",
+            f"{bound} {self.target:g}",
+            {True: "yes", False: "NO", None: "no baseline"}[self.met],
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        return {**vars(self), "result": self.result, "met": self.met}
+
+    def _median(self, samples: Sequence[float]) -> str:
+        median = statistics.median(samples)
+        return f"{median:.0f} {self.unit}" if median >= 100 else f"{median:.3g} {self.unit}"
+
+
+HEADINGS = ("MEASURE", "OVSWAP", "BASELINE", "RESULT", "TARGET", "MET")

@@ -1,0 +1,96 @@
+"""The headline: two copies of the first model, with memory for only one."""
+
+import shutil
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from ovswap.bench.baselines import baseline, has_native
+from ovswap.bench.figures import Figure
+from ovswap.bench.memory_cap import MemoryCap, memory_cap
+from ovswap.bench.server import Server, serving
+from ovswap.bench.setting import Setting, announce, fresh_question
+from ovswap.bench.switching import native_switch
+from ovswap.config.quantities import show_size
+from ovswap.errors import OvswapError
+from ovswap.store.inspection import inspect_model
+from ovswap.system import host
+
+_PROCESSES_BYTES = 610 << 20
+"""The front, the spare, the parked remainder, and the resident worker's own needs."""
+
+
+def shortage(setting: Setting) -> Iterator[Figure]:
+    weight_bytes = inspect_model(setting.first).weight_bytes
+    limit = weight_bytes * 115 // 100 + _PROCESSES_BYTES
+    twins = setting.first, shutil.copytree(setting.first, setting.scratch / "twin")
+    count = setting.count(100)
+    try:
+        with memory_cap(limit) as cap:
+            announce(f"{count} switches in {show_size(limit)}")
+            ours, disk_reads, lost = _alternate(setting, twins, cap, limit, count)
+            native = _native(setting, twins, cap) if has_native() else []
+    finally:
+        shutil.rmtree(twins[1])
+    note = f"A cgroup capped memory at {limit >> 20} MiB."
+    if not cap:
+        note = "No cgroup could be made, so parked pages and native's files were evicted instead."
+    note += f" A switch read {show_size(disk_reads)} from the disk."
+    if disk_reads < weight_bytes // (4 if cap else 2):
+        note += " That is too little: memory was not really short, so this is not the headline."
+    yield Figure("Switch when memory is short", "s", ours, "faster", 6, "native", native, note)
+    yield Figure(f"Workers lost in {count} such switches", "", [lost], "limit", 0)
+
+
+def _alternate(
+    setting: Setting, twins: tuple[Path, Path], cap: MemoryCap | None, limit: int, count: int
+) -> tuple[list[float], float, int]:
+    _evict(*twins)  # Pages that are already cached would count against somebody else.
+    models = {f"twin{number}": {"path": folder} for number, folder in enumerate(twins)}
+    config = {"maxResident": 1, "memoryBudget": limit * 9 // 10, "models": models}
+    environment = {} if cap else {"OVSWAP_PAGE_OUT_PARKED": "1"}
+    seconds, disk_reads = [], []
+    with serving(config, setting.scratch, environment, cap.admit if cap else None) as server:
+        for name in 2 * list(models):
+            server.chat(name, fresh_question())
+        pids = {name: status["pid"] for name, status in server.models().items()}
+        for number in range(count):
+            before = _bytes_read(server)
+            seconds.append(server.first_token(f"twin{number % 2}", fresh_question()))
+            disk_reads.append(_bytes_read(server) - before)
+        lost = sum(not s["pid"] or s["pid"] != pids[name] for name, s in server.models().items())
+    return seconds, statistics.median(disk_reads), max(lost, cap.kills() if cap else 0)
+
+
+def _native(setting: Setting, twins: tuple[Path, Path], cap: MemoryCap | None) -> list[float]:
+    announce("native switches in the same memory")
+    cache = setting.scratch / "native-cache"
+    seconds = []
+    with baseline("native", setting.scratch) as native:
+        for folder in twins:
+            native_switch(native, folder, setting)
+        native.run("release")
+        _evict(cache, *twins)
+        if cap:
+            cap.admit(native.process.pid)
+        for number in range(setting.rounds + 1):
+            if not cap:
+                native.run("release")
+                _evict(cache, *twins)
+            seconds.append(native_switch(native, twins[number % 2], setting)["first_token"])
+    return seconds[1:]
+
+
+def _bytes_read(server: Server) -> int:
+    workers = psutil.Process(server.process.pid).children()
+    return sum(worker.io_counters().read_bytes for worker in workers)
+
+
+def _evict(*folders: Path) -> None:
+    try:
+        for file in (file for folder in folders for file in folder.rglob("*") if file.is_file()):
+            host.drop_from_page_cache(file)
+    except OSError as error:
+        raise OvswapError(f"files cannot be evicted from memory here: {error}") from error

@@ -1,0 +1,72 @@
+"""bench"""
+
+import json
+import platform
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ovswap.cli.options import JsonOption, print_table
+from ovswap.config import home
+from ovswap.config.names import parse_model_argument
+from ovswap.errors import ConfigError, OvswapError
+
+
+def bench(
+    first: Annotated[str, typer.Argument(help="The larger chat model: a hub id or a folder.")],
+    second: Annotated[str, typer.Argument(help="The chat model that it alternates with.")],
+    only: Annotated[list[str] | None, typer.Option(help="Run this suite; may be repeated.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Samples behind each median.")] = 5,
+    quick: Annotated[bool, typer.Option("--quick", help="Shorten the long runs.")] = False,
+    output: Annotated[Path | None, typer.Option(help="Write the JSON here too.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure switches on this machine, beside plain OpenVINO."""
+    import psutil
+
+    from ovswap.bench.baselines import has_native
+    from ovswap.bench.figures import HEADINGS, Figure
+    from ovswap.bench.setting import Setting
+    from ovswap.bench.suites import SUITES
+    from ovswap.store.pulling import pull
+    from ovswap.store.repository import Repository
+
+    if unknown := set(only or ()) - SUITES.keys():
+        raise ConfigError(f"there is no suite {unknown.pop()}; the suites are {', '.join(SUITES)}")
+    folders = [pull(parse_model_argument(model), Repository.at(None)) for model in (first, second)]
+    figures: list[Figure] = []
+    failures: list[str] = []
+    home.cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=home.cache_folder()) as scratch:
+        setting = Setting(folders[0], folders[1], Path(scratch), rounds, 0.05 if quick else 1)
+        for name in only or SUITES:
+            try:
+                figures.extend(SUITES[name](setting))
+            except OvswapError as error:
+                failures.append(f"The {name} suite did not finish: {error}")
+    report = {
+        "version": 1,
+        "models": [first, second],
+        "machine": {
+            "system": platform.platform(),
+            "cores": psutil.cpu_count(),
+            "memory_bytes": psutil.virtual_memory().total,
+            "openvino": version("openvino"),
+        },
+        "figures": [figure.as_json() for figure in figures],
+        "failures": failures,
+    }
+    if output:
+        output.write_text(json.dumps(report, indent=2))
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        print_table(HEADINGS, [figure.row() for figure in figures])
+        print(*(f"{f.measure}: {f.note}" for f in figures if f.note), *failures, sep="\n")
+        if not has_native():
+            print("The native baseline needs the 'convert' extra.")
+    sys.exit(bool(failures))

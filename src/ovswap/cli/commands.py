@@ -1,0 +1,23 @@
+"""The table of commands. Each imports what it needs when it runs, so that all start quickly."""
+
+from typing import Annotated
+
+import typer
+
+from ovswap import __version__
+from ovswap.cli import bench, models, serve
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(serve.serve)
+app.command()(models.pull)
+app.command("list")(models.list_models)
+app.command("rm")(models.remove)
+app.command()(bench.bench)
+
+
+@app.callback(invoke_without_command=True)
+def ovswap(version: Annotated[bool, typer.Option("--version", is_eager=True)] = False) -> None:
+    """Serve more OpenVINO models than fit in memory."""
+    if version:
+        print(f"ovswap {__version__}")
+        raise typer.Exit

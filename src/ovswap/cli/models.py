@@ -1,0 +1,61 @@
+"""pull, list and rm."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ovswap.cli.options import JsonOption, TrustOption, WeightsOption, conversion, print_table
+from ovswap.config.names import parse_model_argument
+from ovswap.config.quantities import show_size
+from ovswap.store.files import folder_bytes
+from ovswap.store.inspection import inspect_model
+from ovswap.store.repository import Repository
+
+RepositoryOption = Annotated[
+    Path | None, typer.Option(help="A folder of models to use instead of ovswap's own.")
+]
+
+
+def pull(
+    model: Annotated[str, typer.Argument(help="A hub id, or a folder to convert.")],
+    weight_format: WeightsOption = None,
+    trust_remote_code: TrustOption = False,
+    again: Annotated[bool, typer.Option("--again", help="Replace the stored copy.")] = False,
+    repository: RepositoryOption = None,
+) -> None:
+    """Download a model, converting it to OpenVINO IR if it needs that."""
+    from ovswap.store import pulling
+
+    spec = parse_model_argument(model)
+    spec = replace(spec, conversion=conversion(weight_format, trust_remote_code))
+    folder = pulling.pull(spec, Repository.at(repository), again=again)
+    inspect_model(folder)
+    print(folder)
+
+
+def list_models(as_json: JsonOption = False, repository: RepositoryOption = None) -> None:
+    """List the models that have been pulled."""
+    store = Repository.at(repository)
+    models = [
+        {
+            "id": model_id,
+            "bytes": folder_bytes(store.root / model_id),
+            "weight_format": store.record(model_id).get("weight_format"),
+            "path": str(store.root / model_id),
+        }
+        for model_id in store.model_ids()
+    ]
+    if as_json:
+        print(json.dumps({"models": models}, indent=2))
+    else:
+        rows = [(m["id"], show_size(int(m["bytes"] or 0)), m["weight_format"]) for m in models]
+        print_table(("MODEL", "SIZE", "WEIGHTS"), rows)
+
+
+def remove(model: str, repository: RepositoryOption = None) -> None:
+    """Delete a pulled model."""
+    Repository.at(repository).remove(model)
+    print(f"Removed {model}")

@@ -1,0 +1,1 @@
+"""Turns every configuration format into the same `ModelSpec` and `Policy`."""

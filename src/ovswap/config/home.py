@@ -1,0 +1,25 @@
+"""Where ovswap keeps its files."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def _chosen_home() -> Path | None:
+    home = os.environ.get("OVSWAP_HOME")
+    return Path(home).expanduser().absolute() if home else None
+
+
+def models_folder() -> Path:
+    return (_chosen_home() or platformdirs.user_data_path("ovswap", appauthor=False)) / "models"
+
+
+def cache_folder() -> Path:
+    """Holds only what can be made again."""
+    home = _chosen_home()
+    return home / "cache" if home else platformdirs.user_cache_path("ovswap", appauthor=False)
+
+
+def spill_folder() -> Path:
+    return cache_folder() / "spill"

@@ -1,0 +1,144 @@
+"""A parsed document whose values remember where they were written."""
+
+import difflib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ovswap.config.quantities import parse_seconds, parse_size
+from ovswap.config.text_files import resolve_path
+from ovswap.errors import ConfigError
+
+T = TypeVar("T")
+Scalar = str | int | float | bool | None
+
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Value:
+    content: "Scalar | list[Value] | dict[str, Value]"
+    file: Path
+    key: str = ""
+    line: int | None = None
+    spelling: str | None = None
+    """A scalar as it was written, since 1.10 and 007 are good names."""
+
+    @property
+    def place(self) -> str:
+        line = f", line {self.line}" if self.line else ""
+        return f"{self.file}{line}" + (f", {self.key}" if self.key else "")
+
+    def mistake(self, message: str) -> ConfigError:
+        return ConfigError(f"{self.place}: {message}")
+
+    def text(self) -> str:
+        if isinstance(self.content, list | dict):
+            raise self.mistake("expected one value, not a list or a mapping")
+        if self.content is None:
+            return ""
+        if isinstance(self.content, str):
+            return self.content
+        return self.spelling or str(self.content).lower()
+
+    def flag(self) -> bool:
+        if (flag := _FLAGS.get(self.text().strip().lower())) is None:
+            raise self.mistake(f"expected true or false, not {self.text()!r}")
+        return flag
+
+    def integer(self, minimum: int = 0) -> int:
+        try:
+            number = int(self.text().strip().removesuffix(".0"))
+        except ValueError:
+            raise self.mistake(f"expected a whole number, not {self.text()!r}") from None
+        if number < minimum:
+            raise self.mistake(f"must be at least {minimum}, not {number}")
+        return number
+
+    def count(self) -> int:
+        return self.integer(minimum=1)
+
+    def seconds(self) -> float:
+        return self.parsed(parse_seconds)
+
+    def size(self) -> int:
+        return self.parsed(parse_size)
+
+    def path(self) -> Path:
+        return resolve_path(self.text(), self.file.parent)
+
+    def choice(self, options: Iterable[T]) -> T:
+        named = {str(option).lower(): option for option in options}
+        if self.text().strip().lower() not in named:
+            raise self.mistake(f"{self.text()!r} is not one of {', '.join(named)}")
+        return named[self.text().strip().lower()]
+
+    def parsed(self, parse: Callable[[str], T]) -> T:
+        try:
+            return parse(self.text())
+        except ValueError as error:
+            raise self.mistake(str(error)) from None
+
+    def elements(self) -> list["Value"]:
+        if isinstance(self.content, dict):
+            raise self.mistake("expected a list, not a mapping")
+        if isinstance(self.content, list):
+            return self.content
+        return [] if self.content is None else [self]
+
+    def texts(self) -> tuple[str, ...]:
+        return tuple(element.text() for element in self.elements())
+
+    def entries(self) -> dict[str, "Value"]:
+        if self.content is not None and not isinstance(self.content, dict):
+            raise self.mistake("expected a mapping of keys to values")
+        return self.content or {}
+
+    def plain(self) -> Any:
+        if isinstance(self.content, dict):
+            return {key: value.plain() for key, value in self.content.items()}
+        if isinstance(self.content, list):
+            return [value.plain() for value in self.content]
+        return self.content
+
+
+class Section:
+    """A mapping that notes which keys were asked for, so that the rest can be reported."""
+
+    def __init__(self, value: Value, warnings: list[str]) -> None:
+        self.value = value
+        self.warnings = warnings
+        self._entries = value.entries()
+        self._known: set[str] = set()
+
+    def get(self, key: str) -> Value | None:
+        self._known.add(key)
+        value = self._entries.get(key)
+        return None if value is None or value.content is None else value
+
+    def read(self, key: str, convert: Callable[[Value], T], default: T) -> T:
+        value = self.get(key)
+        return default if value is None else convert(value)
+
+    def optional(self, key: str, convert: Callable[[Value], T]) -> T | None:
+        value = self.get(key)
+        return None if value is None else convert(value)
+
+    def require(self, key: str) -> Value:
+        if (value := self.get(key)) is None:
+            near = difflib.get_close_matches(key, self._entries.keys() - self._known, n=1)
+            hint = f" (is {near[0]!r} a misspelling of it?)" if near else ""
+            raise self.value.mistake(f"{key!r} is missing{hint}")
+        return value
+
+    def warn_of_unknown_keys(self) -> None:
+        for key, value in self._entries.items():
+            if key not in self._known:
+                self.warnings.append(f"{value.place}: unknown key{suggestion(key, self._known)}")
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    folded = {name.lower(): name for name in sorted(known)}
+    near = difflib.get_close_matches(word.lower()[:100], folded, n=1, cutoff=0.5)
+    return f"; did you mean {folded[near[0]]!r}?" if near else ""

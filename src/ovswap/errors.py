@@ -1,0 +1,63 @@
+"""Failures that are shown to a user as a plain message, never as a traceback."""
+
+
+class OvswapError(Exception):
+    """The message names the cause and, where there is one, the remedy."""
+
+    status = 500
+    code = "internal_error"
+    parameter: str | None = None
+    retry_after: int | None = None
+
+
+class ConfigError(OvswapError):
+    status = 400
+    code = "invalid_config"
+
+
+class BadRequest(OvswapError):
+    status = 400
+    code = "invalid_request"
+
+    def __init__(self, message: str, parameter: str | None = None) -> None:
+        super().__init__(message)
+        self.parameter = parameter
+
+
+class ContextExceeded(BadRequest):
+    code = "context_length_exceeded"
+
+
+class Unauthorized(OvswapError):
+    status = 401
+    code = "invalid_api_key"
+
+
+class UnknownModel(OvswapError):
+    status = 404
+    code = "model_not_found"
+
+
+class TooManyRequests(OvswapError):
+    status = 429
+    code = "too_many_requests"
+    retry_after = 1
+
+
+class ModelUnavailable(OvswapError):
+    """The model's files, device or size keep it from loading."""
+
+    code = "model_unavailable"
+
+
+class WorkerFailed(OvswapError):
+    code = "worker_failed"
+
+
+class ShuttingDown(OvswapError):
+    status = 503
+    code = "shutting_down"
+
+
+class StoreError(OvswapError):
+    code = "store_error"

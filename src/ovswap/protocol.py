@@ -1,0 +1,152 @@
+"""Everything that crosses the pipe between the front and a worker.
+
+A frame is a little-endian 32-bit length and then MessagePack: one order on the way to a worker,
+a list of reports on the way back.
+"""
+
+import struct
+from typing import Literal
+
+import msgspec
+
+FRAME_HEADER = struct.Struct("<I")
+
+Property = str | int | float | bool
+FinishReason = Literal["stop", "length"]
+EngineName = Literal["batched", "stateful"]
+
+
+class Message(msgspec.Struct, tag=True, frozen=True, kw_only=True):
+    pass
+
+
+class Tuning(msgspec.Struct, frozen=True, kw_only=True):
+    """How a text engine batches and speculates."""
+
+    prefix_caching: bool = True
+    max_sequences: int = 256
+    max_batched_tokens: int = 256
+    split_prompts: bool = True
+    prompt_lookup: bool = False
+    draft_path: str | None = None
+    draft_device: str | None = None
+
+
+class Load(Message, frozen=True, kw_only=True):
+    """Build and warm an engine. Answered by `Loaded` or `Fatal`."""
+
+    path: str
+    engine: EngineName
+    device: str
+    kv_tokens: int
+    tuning: Tuning = Tuning()
+    properties: dict[str, Property] = {}
+    unhurried: bool = False
+    """Nobody is waiting, so the warm-up may be thorough."""
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True):
+    max_tokens: int
+    min_tokens: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int | None = None
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int = 0
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    logprobs: bool = False
+    beams: int = 1
+    beam_rank: int = 0
+    """Which of a beam search's results to return; 0 is the best."""
+    length_penalty: float = 1.0
+    draft_tokens: int | None = None
+    draft_confidence: float | None = None
+    lookup_ngram_size: int = 3
+
+
+class Generate(Message, frozen=True, kw_only=True):
+    """Continue one sequence. Answered by `Tokens` until one has a finish reason."""
+
+    job: int
+    prompt: list[int]
+    sampling: Sampling
+
+
+class Cancel(Message, frozen=True, kw_only=True):
+    job: int
+
+
+class Spill(Message, frozen=True, kw_only=True):
+    """Write changed memory to the spill file. Any later order but `Cancel` interrupts it."""
+
+    serial: int
+    disk_limit: int
+    park: bool
+    """The model is leaving memory, not merely getting ready to."""
+
+
+class Wake(Message, frozen=True, kw_only=True):
+    """Start reading a parked model back."""
+
+
+Order = Load | Generate | Cancel | Spill | Wake
+
+
+class Started(Message, frozen=True, kw_only=True):
+    """The libraries are imported and parking has been self-tested."""
+
+    parking_problem: str | None
+
+
+class Loaded(Message, frozen=True, kw_only=True):
+    private_bytes: int
+    build_seconds: float
+    warm_up_seconds: float
+
+
+class Progress(Message, frozen=True, kw_only=True):
+    """Work went on but gave no output."""
+
+
+class Tokens(Message, frozen=True, kw_only=True):
+    job: int
+    ids: list[int]
+    logprobs: list[float] = []
+    finish: FinishReason | None = None
+
+
+class JobFailed(Message, frozen=True, kw_only=True):
+    job: int
+    cause: str
+    caller_at_fault: bool = False
+
+
+class Spilled(Message, frozen=True, kw_only=True):
+    serial: int
+    private_bytes: int
+    disk_bytes: int
+
+
+class SpillFailed(Message, frozen=True, kw_only=True):
+    cause: str
+
+
+class Fatal(Message, frozen=True, kw_only=True):
+    """The worker's last words."""
+
+    cause: str
+
+
+Report = Started | Loaded | Progress | Tokens | JobFailed | Spilled | SpillFailed | Fatal
+
+decode_order = msgspec.msgpack.Decoder(Order).decode
+decode_reports = msgspec.msgpack.Decoder(list[Report]).decode
+
+
+def frame(content: Order | list[Report]) -> bytes:
+    payload = msgspec.msgpack.encode(content)
+    return FRAME_HEADER.pack(len(payload)) + payload

@@ -1,0 +1,1 @@
+"""Carries out the scheduler's commands: processes, pipes, timers and memory readings."""

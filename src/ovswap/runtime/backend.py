@@ -1,0 +1,43 @@
+"""What the runtime needs from the process behind a model."""
+
+import contextlib
+import time
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+import psutil
+
+from ovswap.protocol import Loaded, Spilled
+
+
+class Observer(Protocol):
+    def loaded(self, slot: int, report: Loaded) -> None: ...
+    def spilled(self, slot: int, report: Spilled) -> None: ...
+    def cannot_park(self, slot: int, cause: str) -> None: ...
+    def exited(self, slot: int, cause: str) -> None: ...
+
+
+class Backend(ABC):
+    pid: int | None = None
+
+    def __init__(self) -> None:
+        self.began = time.monotonic()
+
+    @abstractmethod
+    def stop(self, cause: str) -> None:
+        """End the process. Requests that it still has fail with this cause."""
+
+    @abstractmethod
+    async def ended(self) -> None: ...
+
+    @abstractmethod
+    def watch(self) -> None:
+        """Called every second, to notice a process that is stuck."""
+
+    def freeze(self, *, frozen: bool) -> None:
+        with contextlib.suppress(psutil.Error):
+            if self.pid:
+                process = psutil.Process(self.pid)
+                # On Windows, a virtual environment's python.exe runs the real one as its child.
+                for each in process, *process.children():
+                    each.suspend() if frozen else each.resume()

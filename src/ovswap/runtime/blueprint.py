@@ -1,0 +1,120 @@
+"""Work out, from a model's spec and files, how it would be loaded and what that would cost."""
+
+import hashlib
+from dataclasses import dataclass
+
+import msgspec
+
+from ovswap.config.spec import ModelSpec, Policy
+from ovswap.protocol import EngineName, Load, Property
+from ovswap.runtime import sizing
+from ovswap.runtime.machine import Machine
+from ovswap.scheduler.slot import Profile
+from ovswap.store.files import FileIdentity
+from ovswap.store.inspection import ModelFacts
+from ovswap.store.measurements import Measurement, Measurements
+
+_LOAD_BYTES_PER_SECOND = 150 << 20
+_NPU_PROMPT_TOKENS, _NPU_REPLY_TOKENS = 1024, 128
+_MOST_PARKED_NEIGHBOURS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    facts: ModelFacts
+    fingerprint: str
+    """The same for the same files and settings, whatever the model is called."""
+    load: Load
+    profile: Profile
+
+    @property
+    def context_length(self) -> int:
+        return min(self.facts.context_length, self.load.kv_tokens)
+
+    @property
+    def longest_prompt(self) -> int:
+        if self.load.device == "NPU":
+            return int(self.load.properties.get("MAX_PROMPT_LEN", _NPU_PROMPT_TOKENS))
+        return self.context_length - 1
+
+
+@dataclass(frozen=True)
+class Planner:
+    machine: Machine
+    policy: Policy
+    measurements: Measurements
+
+    def plan(
+        self,
+        spec: ModelSpec,
+        facts: ModelFacts,
+        identity: FileIdentity,
+        rooms: dict[str, int],
+        neighbours: int,
+        kv_tokens: int | None = None,
+    ) -> Blueprint:
+        """`rooms` is each pool's budget less what is pinned; `kv_tokens`, a choice already made."""
+        device = self.machine.choose_device(spec.device)
+        load = Load(
+            path=str(facts.folder),
+            engine=_engine(spec, device),
+            device=device,
+            kv_tokens=0,
+            tuning=spec.tuning,
+            properties=_properties(spec, device),
+        )
+        described = msgspec.json.encode((load, spec.kv_cache, identity), order="sorted")
+        fingerprint = hashlib.sha256(described).hexdigest()[:32]
+        measured = self.measurements.get(fingerprint)
+        # A process's own size says nothing of what a GPU or NPU driver holds for it.
+        private_bytes = measured.private_bytes if measured and device == "CPU" else None
+        footprint = sizing.estimate(facts, spec, device, private_bytes)
+        pool = self.machine.pool_of(device)
+        can_park = device == "CPU" and self.policy.parking and not self.machine.parking_problem
+        if kv_tokens is None:
+            parked = min(neighbours, _MOST_PARKED_NEIGHBOURS) if can_park else 0
+            kv_tokens = sizing.choose_kv_tokens(footprint, facts, spec, rooms[pool], parked)
+            if device == "NPU":
+                kv_tokens = _npu_context(load)
+        profile = Profile(
+            name=spec.name,
+            pool=pool,
+            resident_bytes=min(footprint.resident_bytes(kv_tokens), rooms[pool]),
+            parked_bytes=sizing.PARKED_BYTES if can_park else None,
+            spill_bytes=facts.weight_bytes,
+            load_seconds=_load_seconds(facts, measured),
+            ttl=spec.ttl,
+            pinned=spec.pin,
+            max_running=spec.tuning.max_sequences if load.engine == "batched" else 1,
+            concurrency_limit=spec.concurrency_limit,
+        )
+        return Blueprint(
+            facts=facts,
+            fingerprint=fingerprint,
+            load=msgspec.structs.replace(load, kv_tokens=kv_tokens),
+            profile=profile,
+        )
+
+
+def _engine(spec: ModelSpec, device: str) -> EngineName:
+    if device == "NPU":
+        return "stateful"
+    return "batched" if spec.engine == "auto" else spec.engine
+
+
+def _properties(spec: ModelSpec, device: str) -> dict[str, Property]:
+    properties = dict(spec.properties)
+    if device == "CPU" and _engine(spec, device) == "batched":
+        # The CPU plugin cannot import these blobs, so it would only rewrite one at every load.
+        properties.pop("CACHE_DIR", None)
+    return properties
+
+
+def _npu_context(load: Load) -> int:
+    """An NPU's context is fixed when the model is compiled."""
+    prompt = load.properties.get("MAX_PROMPT_LEN", _NPU_PROMPT_TOKENS)
+    return int(prompt) + int(load.properties.get("MIN_RESPONSE_LEN", _NPU_REPLY_TOKENS))
+
+
+def _load_seconds(facts: ModelFacts, measured: Measurement | None) -> float:
+    return measured.load_seconds if measured else 1 + facts.weight_bytes / _LOAD_BYTES_PER_SECOND

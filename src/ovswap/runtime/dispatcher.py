@@ -1,0 +1,170 @@
+"""Feeds events to the scheduler and carries out what it decides."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import math
+import time
+from collections.abc import AsyncIterator
+
+from ovswap.config import home
+from ovswap.config.quantities import show_size
+from ovswap.config.spec import Config
+from ovswap.errors import ModelUnavailable, OvswapError, ShuttingDown, TooManyRequests
+from ovswap.protocol import Loaded, Spilled
+from ovswap.runtime.backend import Backend
+from ovswap.runtime.blueprint import Planner
+from ovswap.runtime.catalog import Catalog, Model
+from ovswap.runtime.fleet import Fleet
+from ovswap.runtime.machine import Machine
+from ovswap.scheduler.commands import Dismissed, Forget, Grant, Refusal, Refuse
+from ovswap.scheduler.core import Scheduler
+from ovswap.scheduler.slot import Limits, State
+from ovswap.store.measurements import Measurement, Measurements
+
+log = logging.getLogger("ovswap")
+
+
+class Dispatcher:
+    def __init__(self, config: Config) -> None:
+        self.policy = config.policy
+        self.measurements = Measurements(home.cache_folder() / "measurements.json")
+        self.scheduler = Scheduler(Limits(budgets={}))
+        self.catalog = Catalog(self.scheduler, Planner(Machine(()), self.policy, self.measurements))
+        self.fleet = Fleet(self)
+        self.closed = False
+        self._tickets = itertools.count()
+        self._answers: dict[int, asyncio.Future[Backend]] = {}
+        self._dismissals: dict[int, asyncio.Event] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._parking_problems: set[tuple[str, str]] = set()
+
+    def configure(self, config: Config, machine: Machine) -> None:
+        self.policy = policy = config.policy
+        self.scheduler.limits = Limits(
+            budgets=machine.budgets(policy.memory_budget),
+            disk_budget=policy.disk_budget,
+            max_resident=policy.max_resident,
+            max_wait=policy.max_wait,
+            max_queue=policy.max_queue,
+            prewarm=policy.prewarm,
+        )
+        planner = Planner(machine, policy, self.measurements)
+        self.catalog.replace_all(config.models, planner, time.monotonic())
+
+    @contextlib.asynccontextmanager
+    async def lease(self, model: Model) -> AsyncIterator[Backend]:
+        """Wait until the model is resident, and hold it there."""
+        if self.closed:
+            raise ShuttingDown("the server is shutting down")
+        if model.slot not in self.scheduler.slots:  # A reload has replaced it meanwhile.
+            model = self.catalog.find(model.name)
+        if model.slot is None:
+            raise model.unavailable()
+        ticket = next(self._tickets)
+        answer = self._answers[ticket] = asyncio.get_running_loop().create_future()
+        self.scheduler.request(ticket, model.slot, time.monotonic())
+        try:
+            self.decide()
+            yield await answer
+        finally:
+            del self._answers[ticket]
+            self.scheduler.release(ticket, time.monotonic())
+            self.decide()
+
+    async def dismiss(self, slot: int, *, unload: bool) -> None:
+        if slot not in self.scheduler.slots:
+            return
+        deadline = time.monotonic() + self.policy.unload_timeout if unload else math.inf
+        self.scheduler.dismiss(slot, unload=unload, deadline=deadline)
+        done = self._dismissals.setdefault(slot, asyncio.Event())
+        self.decide()
+        await done.wait()
+
+    def decide(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self.closed:
+            return
+        now = time.monotonic()
+        for command in self.scheduler.decide(now):
+            model = self.catalog.by_slot[command.slot]
+            match command:
+                case Grant() | Refuse() if self._answers[command.ticket].done():
+                    pass  # Its client has just gone.
+                case Grant():
+                    self._answers[command.ticket].set_result(self.fleet.backends[command.slot])
+                case Refuse():
+                    self._answers[command.ticket].set_exception(self._explain(command, model))
+                case Dismissed() | Forget():
+                    if done := self._dismissals.pop(command.slot, None):
+                        done.set()
+                    if isinstance(command, Forget):
+                        del self.catalog.by_slot[command.slot]
+                case _:
+                    self.fleet.carry_out(command, model, self.policy)
+        if self.scheduler.next_deadline < math.inf:
+            delay = self.scheduler.next_deadline - now + 0.002
+            self._timer = asyncio.get_running_loop().call_later(delay, self.decide)
+
+    async def close(self) -> None:
+        self.closed = True
+        for answer in self._answers.values():
+            if not answer.done():
+                answer.set_exception(ShuttingDown("the server is shutting down"))
+        await self.fleet.close()
+        for done in self._dismissals.values():
+            done.set()
+
+    def loaded(self, slot: int, report: Loaded) -> None:
+        model, seconds = self.catalog.by_slot[slot], self.fleet.seconds_since_start(slot)
+        log.info("%s: loaded in %.1f s", model.name, seconds)
+        model.problem = None
+        fingerprint = model.usable().fingerprint
+        is_new = self.measurements.get(fingerprint) is None
+        work_seconds = report.build_seconds + report.warm_up_seconds
+        self.measurements.remember(fingerprint, Measurement(report.private_bytes, work_seconds))
+        self.catalog.remeasure(model)
+        self.scheduler.loaded(slot, time.monotonic())
+        self.decide()
+        if is_new:
+            asyncio.get_running_loop().run_in_executor(None, self.measurements.save)
+
+    def spilled(self, slot: int, report: Spilled) -> None:
+        self.scheduler.spilled(slot, report.private_bytes, report.disk_bytes)
+        self.decide()
+
+    def cannot_park(self, slot: int, cause: str) -> None:
+        name = self.catalog.by_slot[slot].name
+        if (key := (name, cause[:20])) not in self._parking_problems:
+            self._parking_problems.add(key)
+            log.warning("%s: cannot be parked, so it will be unloaded instead: %s", name, cause)
+        self.scheduler.cannot_park(slot)
+        self.decide()
+
+    def exited(self, slot: int, cause: str) -> None:
+        del self.fleet.backends[slot]
+        if self.scheduler.slots[slot].state is not State.STOPPING and not self.closed:
+            model = self.catalog.by_slot[slot]
+            model.problem = cause
+            log.error("%s: %s", model.name, cause)
+        self.scheduler.exited(slot, time.monotonic())
+        self.decide()
+
+    def _explain(self, refuse: Refuse, model: Model) -> OvswapError:
+        match refuse.refusal:
+            case Refusal.FAILED:
+                return model.unavailable()
+            case Refusal.QUEUE_FULL:
+                return TooManyRequests(f"{self.policy.max_queue} requests are waiting (maxQueue)")
+            case Refusal.OVER_CONCURRENCY_LIMIT:
+                limit = model.spec.concurrency_limit
+                return TooManyRequests(f"{model.name} has {limit} requests (concurrencyLimit)")
+            case Refusal.NEVER_FITS:
+                profile = model.usable().profile
+                return ModelUnavailable(
+                    f"{model.name} needs {show_size(profile.resident_bytes)}, which a budget "
+                    f"of {show_size(self.scheduler.limits.budgets[profile.pool])} does not leave "
+                    "beside the pinned models; raise memoryBudget or unpin one"
+                )

@@ -1,0 +1,65 @@
+"""The processes behind the scheduler's slots, and the spare worker."""
+
+import asyncio
+import logging
+import time
+
+import msgspec
+
+from ovswap.config.spec import Policy
+from ovswap.protocol import Started
+from ovswap.runtime.backend import Backend, Observer
+from ovswap.runtime.catalog import Model
+from ovswap.runtime.worker import Worker
+from ovswap.scheduler.commands import Resume, Start, Stop, Suspend, WriteOut
+
+log = logging.getLogger("ovswap")
+
+
+class Fleet:
+    def __init__(self, observer: Observer) -> None:
+        self.backends: dict[int, Backend] = {}
+        self._observer = observer
+        self._spare: Worker | None = None
+
+    async def first_report(self) -> Started:
+        return await asyncio.shield(self.keep_spare().started)
+
+    def keep_spare(self) -> Worker:
+        if self._spare is None or not self._spare.is_alive:
+            self._spare = Worker()
+        return self._spare
+
+    def carry_out(
+        self, command: Start | Stop | Resume | WriteOut | Suspend, model: Model, policy: Policy
+    ) -> None:
+        if isinstance(command, Start):
+            log.info("%s: %s", model.name, "prewarming" if command.prewarming else "loading")
+            load = msgspec.structs.replace(model.usable().load, unhurried=command.prewarming)
+            worker, self._spare = self.keep_spare(), None
+            worker.assign(command.slot, model.name, load, policy, self._observer)
+            self.backends[command.slot] = worker
+            return
+        backend = self.backends[command.slot]
+        match command:
+            case Stop():
+                log.info("%s: unloading (%s)", model.name, command.reason)
+                backend.stop(f"it was unloaded ({command.reason})")
+            case Suspend():
+                backend.freeze(frozen=command.frozen)
+            case Resume() if isinstance(backend, Worker):
+                log.info("%s: waking", model.name)
+                backend.wake()
+            case WriteOut() if isinstance(backend, Worker):
+                if command.park_reason:
+                    log.info("%s: parking (%s)", model.name, command.park_reason)
+                backend.write_out(command.disk_limit, park=bool(command.park_reason))
+
+    def seconds_since_start(self, slot: int) -> float:
+        return time.monotonic() - self.backends[slot].began
+
+    async def close(self) -> None:
+        everyone = [*self.backends.values(), *filter(None, [self._spare])]
+        for backend in everyone:
+            backend.stop("the server is shutting down")
+        await asyncio.gather(*(backend.ended() for backend in everyone))

@@ -1,0 +1,67 @@
+"""Estimate a model's memory, and choose a KV cache that fits the budget."""
+
+from dataclasses import dataclass
+
+from ovswap.config.quantities import show_size
+from ovswap.config.spec import ModelSpec
+from ovswap.errors import ModelUnavailable
+from ovswap.store.inspection import ModelFacts
+
+PARKED_BYTES = 120 << 20
+"""What a parked worker keeps, until it has been measured."""
+
+_PROCESS_BYTES = 130 << 20
+_WORKING_BYTES = 32 << 20
+_SPILL_SLICE_BYTES = 64 << 20
+_FEWEST_KV_TOKENS = 256
+_COMFORTABLE_KV_TOKENS = 1024
+_USUAL_KV_TOKENS = 8192
+
+
+@dataclass(frozen=True)
+class Footprint:
+    loaded_bytes: int
+    """Private memory straight after the warm-up."""
+    token_bytes: int = 0
+
+    @property
+    def fixed_bytes(self) -> int:
+        # A spill holds two copies of the slice that it is writing.
+        spill_bytes = min(self.loaded_bytes // 10, _SPILL_SLICE_BYTES)
+        return self.loaded_bytes + spill_bytes + _WORKING_BYTES
+
+    def resident_bytes(self, kv_tokens: int) -> int:
+        return self.fixed_bytes + kv_tokens * self.token_bytes
+
+
+def estimate(facts: ModelFacts, spec: ModelSpec, device: str, measured: int | None) -> Footprint:
+    precision = str(spec.properties.get("KV_CACHE_PRECISION", "u8" if device == "CPU" else "f16"))
+    element_bytes = {"f32": 4, "f16": 2, "bf16": 2}.get(precision.lower(), 1.25)  # With scales.
+    token_bytes = int(2 * facts.layers * facts.kv_heads * facts.head_size * element_bytes)
+    repacked_bytes = facts.weight_bytes * 11 // 10
+    return Footprint(measured or repacked_bytes + _PROCESS_BYTES, token_bytes)
+
+
+def choose_kv_tokens(
+    footprint: Footprint, facts: ModelFacts, spec: ModelSpec, room: int, parked_neighbours: int
+) -> int:
+    """Shrinks the cache before giving up. `room` is the budget less what is pinned."""
+    token_bytes = max(1, footprint.token_bytes)
+    most = (room - footprint.fixed_bytes) // token_bytes
+    fewest = min(_FEWEST_KV_TOKENS, facts.context_length)
+    if most < fewest:
+        raise never_fits(footprint.resident_bytes(fewest), room)
+    if spec.kv_cache:
+        wanted = spec.kv_cache // token_bytes
+    else:
+        full = max(facts.context_length, _USUAL_KV_TOKENS)
+        wanted = min(full, max(_USUAL_KV_TOKENS, room // 3 // token_bytes))
+    beside_parked = most - parked_neighbours * PARKED_BYTES // token_bytes
+    return max(fewest, min(wanted, most, max(beside_parked, _COMFORTABLE_KV_TOKENS)))
+
+
+def never_fits(needed: int, room: int) -> ModelUnavailable:
+    return ModelUnavailable(
+        f"it needs {show_size(needed)}, but the memory budget leaves it "
+        f"{show_size(max(0, room))}; raise memoryBudget or use a smaller weight format"
+    )

@@ -1,0 +1,51 @@
+"""What listings show. Nothing here loads or wakes a model."""
+
+from dataclasses import dataclass
+
+from ovswap.runtime.catalog import Model
+from ovswap.runtime.dispatcher import Dispatcher
+from ovswap.scheduler.slot import State
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelStatus:
+    id: str
+    state: str
+    pid: int | None = None
+    memory_bytes: int = 0
+    """What the model counts for in the budget now."""
+    disk_bytes: int = 0
+    running: int = 0
+    waiting: int = 0
+    pinned: bool = False
+    aliases: tuple[str, ...] = ()
+    device: str | None = None
+    engine: str | None = None
+    context_length: int | None = None
+    error: str | None = None
+
+
+def status_of(model: Model, dispatcher: Dispatcher) -> ModelStatus:
+    spec, blueprint = model.spec, model.blueprint
+    slot = dispatcher.scheduler.slots.get(-1 if model.slot is None else model.slot)
+    if slot is None or blueprint is None:
+        state = State.FAILED if model.problem else State.COLD
+        return ModelStatus(id=spec.name, state=state, aliases=spec.aliases, error=model.problem)
+    backend = dispatcher.fleet.backends.get(slot.id)
+    return ModelStatus(
+        id=spec.name,
+        state=slot.visible_state,
+        pid=backend.pid if backend else None,
+        memory_bytes=slot.settled_bytes
+        if slot.visible_state is State.PARKED
+        else slot.process.memory,
+        disk_bytes=slot.process.disk,
+        running=len(slot.running),
+        waiting=len(slot.waiting),
+        pinned=spec.pin,
+        aliases=spec.aliases,
+        device=blueprint.load.device,
+        engine=blueprint.load.engine,
+        context_length=blueprint.context_length,
+        error=model.problem if slot.state is State.FAILED else None,
+    )

@@ -1,0 +1,39 @@
+"""Tell a stuck process from a slow one."""
+
+import contextlib
+
+import psutil
+
+MOTIONLESS_SECONDS = 20
+
+
+class Watchdog:
+    """Counts one-second ticks instead of reading a clock, so a laptop's sleep costs nothing."""
+
+    def __init__(self) -> None:
+        self._silent_ticks = 0
+        self._motionless_ticks = 0
+        self._cpu_seconds = 0.0
+
+    def heard(self) -> None:
+        self._silent_ticks = self._motionless_ticks = 0
+
+    def tick(self, pid: int, deadline: float, *, on_cpu: bool) -> str | None:
+        """What is wrong, if anything. Work on another device need not use the CPU."""
+        self._silent_ticks += 1
+        if self._silent_ticks > deadline:
+            return f"made no progress for {deadline:g} s"
+        if on_cpu and self._silent_ticks > 1:
+            self._motionless_ticks = 0 if self._is_moving(pid) else self._motionless_ticks + 1
+        if self._motionless_ticks >= MOTIONLESS_SECONDS:
+            return f"hung: it used no CPU time for {MOTIONLESS_SECONDS} s"
+        return None
+
+    def _is_moving(self, pid: int) -> bool:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            family = [process, *process.children()]
+            before = self._cpu_seconds
+            self._cpu_seconds = sum(sum(each.cpu_times()[:2]) for each in family)
+            return self._cpu_seconds != before or process.status() == psutil.STATUS_DISK_SLEEP
+        return True

@@ -1,0 +1,251 @@
+"""The front's handle on one worker process."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from ovswap.config import home
+from ovswap.config.spec import Policy
+from ovswap.errors import BadRequest, WorkerFailed
+from ovswap.protocol import (
+    FRAME_HEADER,
+    Cancel,
+    Fatal,
+    Generate,
+    JobFailed,
+    Load,
+    Loaded,
+    Order,
+    Report,
+    Spill,
+    Spilled,
+    SpillFailed,
+    Started,
+    Tokens,
+    Wake,
+    decode_reports,
+    frame,
+)
+from ovswap.runtime.backend import Backend, Observer
+from ovswap.runtime.watchdog import Watchdog
+from ovswap.system import children, host
+
+log = logging.getLogger("ovswap")
+
+_ENVIRONMENT = {
+    # Unbounded, this cache grows a parked worker with every prompt length.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16",
+    # Python's own allocator unmaps memory, which parking may be reading at that moment.
+    "PYTHONMALLOC": "malloc",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+Inbox = asyncio.Queue[Tokens | JobFailed | WorkerFailed]
+
+
+class Jobs:
+    """One request's jobs on a worker."""
+
+    def __init__(self, worker: "Worker") -> None:
+        self.inbox: Inbox = asyncio.Queue()
+        self.open: set[int] = set()
+        self._worker = worker
+
+    def submit(self, make_job: Callable[[int], Generate]) -> int:
+        job = self._worker.submit(make_job, self.inbox)
+        self.open.add(job)
+        return job
+
+    def cancel(self, job: int) -> None:
+        self.open.discard(job)
+        self._worker.cancel(job)
+
+    async def next(self) -> Tokens:
+        """Call only while some job is open."""
+        while True:
+            report = await self.inbox.get()
+            if isinstance(report, WorkerFailed):
+                raise report
+            if report.job not in self.open:
+                continue
+            if isinstance(report, JobFailed):
+                raise (BadRequest if report.caller_at_fault else WorkerFailed)(report.cause)
+            if report.finish:
+                self.open.discard(report.job)
+            return report
+
+
+class Worker(Backend):
+    """Starts as a spare that has only imported its libraries; `assign` gives it a model."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.started: asyncio.Future[Started] = asyncio.get_running_loop().create_future()
+        self._name = "spare worker"
+        self._slot = -1
+        self._observer: Observer | None = None
+        self._policy = Policy()
+        self._process: asyncio.subprocess.Process | None = None
+        self._unsent: list[Order] = []
+        self._inboxes: dict[int, Inbox] = {}
+        self._numbers = itertools.count()
+        self._awaited_spill: int | None = None
+        self._loading = self._frozen = False
+        self._on_cpu = True
+        self._watchdog = Watchdog()
+        self._cause: str | None = None
+        self._last_lines: deque[str] = deque(maxlen=20)
+        self._life = asyncio.create_task(self._live())
+
+    @property
+    def is_alive(self) -> bool:
+        return self._cause is None
+
+    def assign(self, slot: int, name: str, load: Load, policy: Policy, observer: Observer) -> None:
+        self._slot, self._name, self._policy, self._observer = slot, name, policy, observer
+        self._loading, self._on_cpu = True, load.device == "CPU"
+        self.began = time.monotonic()
+        self._send(load)
+
+    @contextlib.contextmanager
+    def jobs(self) -> Iterator[Jobs]:
+        """Whatever is still running at the end is cancelled."""
+        jobs = Jobs(self)
+        try:
+            yield jobs
+        finally:
+            for job in list(jobs.open):
+                jobs.cancel(job)
+
+    def submit(self, make_job: Callable[[int], Generate], inbox: Inbox) -> int:
+        if not self.is_alive:
+            raise self._failure()
+        job = next(self._numbers)
+        self._send(make_job(job))
+        self._inboxes[job] = inbox
+        self._awaited_spill = None
+        return job
+
+    def cancel(self, job: int) -> None:
+        if self._inboxes.pop(job, None):
+            self._send(Cancel(job=job))
+
+    def write_out(self, disk_limit: int, *, park: bool) -> None:
+        self._awaited_spill = next(self._numbers)
+        self._send(Spill(serial=self._awaited_spill, disk_limit=disk_limit, park=park))
+
+    def wake(self) -> None:
+        self._awaited_spill = None
+        self._send(Wake())
+
+    def freeze(self, *, frozen: bool) -> None:
+        self._frozen = frozen
+        super().freeze(frozen=frozen)
+
+    def stop(self, cause: str) -> None:
+        self._cause = self._cause or cause
+        if self._process:
+            with contextlib.suppress(ProcessLookupError):
+                self._process.kill()
+
+    async def ended(self) -> None:
+        await asyncio.shield(self._life)
+
+    def watch(self) -> None:
+        if not (self._loading or self._inboxes or self._awaited_spill is not None):
+            self._watchdog.heard()
+        elif self.pid and not self._frozen:
+            deadline = self._policy.load_timeout if self._loading else self._policy.stall_timeout
+            if problem := self._watchdog.tick(self.pid, deadline, on_cpu=self._on_cpu):
+                self.stop(f"its worker {problem}" + (" while loading" if self._loading else ""))
+
+    def _send(self, order: Order) -> None:
+        if self._process is None:
+            self._unsent.append(order)
+        elif self._process.stdin and self.is_alive and not self._process.stdin.is_closing():
+            self._process.stdin.write(frame(order))
+
+    async def _live(self) -> None:
+        try:
+            await self._run()
+        except OSError as error:
+            self._cause = self._cause or f"its worker could not be started: {error}"
+        finally:
+            self.stop("its worker was stopped")
+            assert self._cause is not None
+            if not self.started.done():
+                self.started.set_result(Started(parking_problem=self._cause))
+            for inbox in self._inboxes.values():
+                inbox.put_nowait(self._failure())
+            self._inboxes.clear()
+            if self._observer:
+                self._observer.exited(self._slot, self._cause)
+
+    async def _run(self) -> None:
+        self._process = process = await asyncio.create_subprocess_exec(
+            *children.command("ovswap.worker", str(home.spill_folder())),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+            env=children.environment(**_ENVIRONMENT),
+            **host.DETACHED,
+        )
+        assert process.stdin and process.stdout and process.stderr
+        self.pid = process.pid
+        host.adopt(process.pid)
+        if self._cause:
+            process.kill()
+        for order in self._unsent:
+            self._send(order)
+        await asyncio.gather(self._read_reports(process.stdout), self._read_log(process.stderr))
+        status = await process.wait()
+        process.stdin.close()
+        if self._cause is None:
+            self._cause = f"its worker {host.describe_exit(status)}"
+            if self._last_lines:
+                log.error(
+                    "%s: the worker's last output:\n%s", self._name, "\n".join(self._last_lines)
+                )
+
+    async def _read_reports(self, pipe: asyncio.StreamReader) -> None:
+        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                (length,) = FRAME_HEADER.unpack(await pipe.readexactly(FRAME_HEADER.size))
+                self._watchdog.heard()
+                for report in decode_reports(await pipe.readexactly(length)):
+                    self._receive(report)
+
+    async def _read_log(self, pipe: asyncio.StreamReader) -> None:
+        while output := await pipe.read(1 << 16):
+            for line in output.decode(errors="replace").splitlines():
+                self._last_lines.append(line[:500])
+                log.debug("%s: %s", self._name, line)
+
+    def _receive(self, report: Report) -> None:
+        match report:
+            case Tokens(finish=None):
+                if inbox := self._inboxes.get(report.job):
+                    inbox.put_nowait(report)
+            case Tokens() | JobFailed():
+                if inbox := self._inboxes.pop(report.job, None):
+                    inbox.put_nowait(report)
+            case Started():
+                self.started.set_result(report)
+            case Fatal():
+                self.stop(report.cause)
+            case Loaded() if self._observer:
+                self._loading = False
+                self._observer.loaded(self._slot, report)
+            case Spilled() if self._observer and report.serial == self._awaited_spill:
+                self._awaited_spill = None
+                self._observer.spilled(self._slot, report)
+            case SpillFailed() if self._observer:
+                self._awaited_spill = None
+                self._observer.cannot_park(self._slot, report.cause)
+
+    def _failure(self) -> WorkerFailed:
+        return WorkerFailed(f"{self._name} failed: {self._cause}")

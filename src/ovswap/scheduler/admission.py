@@ -1,0 +1,87 @@
+"""Serve waiting requests: make room, bring models in, grant."""
+
+import math
+
+from ovswap.scheduler.commands import Grant, Refusal, Refuse
+from ovswap.scheduler.slot import Slot, State
+from ovswap.scheduler.turn import Turn
+
+
+def admit(turn: Turn) -> None:
+    wanted = sorted((slot for slot in turn.slots if slot.waiting), key=lambda s: s.waiting_since)
+    promised: list[Slot] = []
+    closed_since: dict[Slot, float] = {}
+    for slot in wanted:
+        if slot.process.owed_turn:
+            # Whatever else is overdue, a model that was brought in serves those who waited.
+            _grant(turn, slot, math.inf)
+        elif slot.dismissal:
+            continue
+        elif slot.state is State.FAILED and turn.now < slot.retry_at:
+            refuse_all(turn, slot, Refusal.FAILED)
+        elif _bring_in(turn, slot, promised, closed_since):
+            _grant(turn, slot, closed_since.get(slot, math.inf))
+
+
+def refuse_all(turn: Turn, slot: Slot, refusal: Refusal) -> None:
+    turn.commands += [Refuse(ticket, slot.id, refusal) for ticket in slot.waiting]
+    slot.waiting.clear()
+
+
+def _bring_in(
+    turn: Turn, slot: Slot, promised: list[Slot], closed_since: dict[Slot, float]
+) -> bool:
+    """Whether the slot may take requests. If it has to wait its turn, it joins `promised`."""
+    if slot.state is State.LOADING and not slot.process.unwanted:
+        return False
+    room = turn.room_for(slot)
+    if slot.state is not State.STOPPING and room.is_free(promised):
+        if slot.state is not State.RESIDENT:
+            turn.bring_in(slot)
+        return slot.state is State.RESIDENT
+    evictions = room.evictions()
+    if evictions is None:
+        refuse_all(turn, slot, Refusal.NEVER_FITS)
+        return False
+    since = slot.waiting_since
+    overdue = turn.is_due(since + turn.limits.max_wait)
+    if any(older.profile.pool == slot.profile.pool for older in promised):
+        return False
+    free = {
+        victim: how for victim, how in evictions.items() if not _is_held(victim, since, overdue)
+    }
+    if not overdue and len(free) < len(evictions):
+        return False
+    for victim in evictions:
+        closed_since.setdefault(victim, since)
+    for victim, how in free.items():
+        if victim.state is not State.STOPPING:  # Clearing disk for one victim can stop another.
+            turn.evict(victim, how, f"{slot.profile.name} needs the room")
+    if slot.state is not State.STOPPING and room.is_free(promised):
+        turn.bring_in(slot)
+        return slot.state is State.RESIDENT
+    promised.append(slot)
+    return False
+
+
+def _is_held(victim: Slot, since: float, overdue: bool) -> bool:
+    if victim.running:
+        return True
+    if victim.state is State.LOADING:
+        return not victim.process.unwanted
+    if victim.state is not State.RESIDENT or not victim.waiting:
+        return False
+    return victim.process.owed_turn or not overdue or victim.waiting_since < since
+
+
+def _grant(turn: Turn, slot: Slot, arrived_before: float) -> None:
+    if slot.process.owed_turn:
+        arrived_before = math.inf
+    slot.process.owed_turn = False
+    for ticket, arrival in list(slot.waiting.items()):
+        if arrival >= arrived_before or len(slot.running) >= slot.profile.max_running:
+            break
+        del slot.waiting[ticket]
+        slot.running.add(ticket)
+        slot.process.changed, slot.process.spilling = True, False
+        turn.commands.append(Grant(ticket, slot.id))

@@ -1,0 +1,82 @@
+"""What the scheduler asks the runtime to do."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Refusal(Enum):
+    QUEUE_FULL = auto()
+    OVER_CONCURRENCY_LIMIT = auto()
+    NEVER_FITS = auto()
+    FAILED = auto()
+
+
+@dataclass(frozen=True)
+class Grant:
+    ticket: int
+    slot: int
+
+
+@dataclass(frozen=True)
+class Refuse:
+    ticket: int
+    slot: int
+    refusal: Refusal
+
+
+@dataclass(frozen=True)
+class Start:
+    """Answer with `loaded` or `exited`."""
+
+    slot: int
+    prewarming: bool
+
+
+@dataclass(frozen=True)
+class Resume:
+    """Bring back a parked model. It takes requests at once."""
+
+    slot: int
+
+
+@dataclass(frozen=True)
+class WriteOut:
+    """Answer with `spilled` or `cannot_park`, unless a grant or `Resume` interrupts it."""
+
+    slot: int
+    disk_limit: int
+    park_reason: str | None
+    """None when the model stays resident and is only made quick to park."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Answer with `exited`."""
+
+    slot: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Suspend:
+    """Freeze or thaw a load that nobody is waiting for."""
+
+    slot: int
+    frozen: bool
+
+
+@dataclass(frozen=True)
+class Dismissed:
+    """A `dismiss` has been carried out."""
+
+    slot: int
+
+
+@dataclass(frozen=True)
+class Forget:
+    """A retired slot has ended and is gone."""
+
+    slot: int
+
+
+Command = Grant | Refuse | Start | Resume | WriteOut | Stop | Suspend | Dismissed | Forget

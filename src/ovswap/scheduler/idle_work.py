@@ -1,0 +1,61 @@
+"""Use a quiet server to make the next switch fast."""
+
+from ovswap.scheduler.room import Exit
+from ovswap.scheduler.slot import Slot, State
+from ovswap.scheduler.turn import Turn
+
+QUIET_SECONDS = 0.5
+"""Requests often come in runs, so idle work waits this long after the last one."""
+IN_USE_SECONDS = 15
+"""A model used this recently is not parked for the sake of prewarming another."""
+
+
+def use_idle_time(turn: Turn, quiet_since: float | None) -> None:
+    prewarming = next((slot for slot in turn.live if _is_prewarming(slot)), None)
+    if quiet_since is None:
+        if prewarming:
+            turn.freeze(prewarming, frozen=True)
+        return
+    changing = (State.LOADING, State.PARKING, State.STOPPING)
+    if any(s.process.spilling or s.state in changing for s in turn.live if s is not prewarming):
+        return
+    if not turn.is_due(quiet_since + QUIET_SECONDS):
+        return
+    if prewarming:
+        turn.freeze(prewarming, frozen=False)
+    elif unspilled := next((slot for slot in turn.live if _should_spill(turn, slot)), None):
+        turn.write_out(unspilled, None)
+    elif turn.limits.prewarm:
+        any(_prewarm(turn, slot) for slot in turn.slots if _should_prewarm(slot))
+
+
+def _is_prewarming(slot: Slot) -> bool:
+    return slot.state is State.LOADING and slot.process.unwanted
+
+
+def _should_spill(turn: Turn, slot: Slot) -> bool:
+    may_leave = not slot.profile.pinned and (len(turn.slots) > 1 or slot.profile.ttl is not None)
+    ready = slot.is_idle and slot.process.changed and slot.can_park
+    return may_leave and ready and turn.has_disk_for(slot)
+
+
+def _should_prewarm(slot: Slot) -> bool:
+    fresh = slot.state is State.COLD and not slot.prewarm_tried and slot.retired_at is None
+    return fresh and slot.can_park and not slot.profile.pinned
+
+
+def _prewarm(turn: Turn, slot: Slot) -> bool:
+    """Take one step towards having the slot parked, if that harms nobody."""
+    room = turn.room_for(slot)
+    evictions = room.evictions()
+    if evictions is None or Exit.UNLOAD in evictions.values() or not turn.has_disk_for(slot):
+        return False
+    if not all(turn.is_due(victim.last_used + IN_USE_SECONDS) for victim in evictions):
+        return False
+    if not all(victim.process.spilled_once for victim in evictions):
+        return False
+    for victim in evictions:
+        turn.evict(victim, Exit.PARK, f"prewarming {slot.profile.name}")
+    if not evictions and room.is_free():
+        turn.start(slot, prewarming=True)
+    return True

@@ -1,0 +1,111 @@
+"""Work out whether a model fits, and who has to leave so that it does."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from ovswap.scheduler.slot import Limits, Slot, State
+
+
+class Exit(Enum):
+    PARK = auto()
+    UNLOAD = auto()
+
+
+Evictions = dict[Slot, Exit]
+
+
+@dataclass(frozen=True)
+class Room:
+    """The question of room for `target`, beside the `others` that have a process."""
+
+    target: Slot
+    others: Sequence[Slot]
+    limits: Limits
+    now: float
+
+    def is_free(self, promised: Sequence[Slot] = ()) -> bool:
+        """Whether the target can come in this instant, leaving room for the `promised`."""
+        if any(slot.takes_a_place for slot in self._displaced()):
+            return False
+        if self.target.state is State.RESIDENT:
+            return True
+        rest = [slot for slot in self.others if slot not in promised]
+        memory = sum(slot.process.memory for slot in self._in_pool(rest))
+        memory += sum(slot.profile.resident_bytes for slot in self._in_pool(promised))
+        places = sum(slot.takes_a_place for slot in rest)
+        places += sum(not slot.profile.pinned for slot in promised)
+        return self._has_memory(memory) and self._has_place(places)
+
+    def evictions(self) -> Evictions | None:
+        """The cheapest way to make room, busy models included. None if there is none."""
+        forced = {slot: usual_exit(slot) for slot in self._displaced() if slot.is_active}
+        chosen: list[tuple[Slot, Exit]] = []
+        options = iter(self._options())
+        while not self._would_fit(forced | dict(chosen)):
+            if (option := next(options, None)) is None:
+                return None
+            if forced.get(option[0]) is not Exit.UNLOAD:
+                chosen.append(option)
+        for option in reversed(chosen[:-1]):  # A later, larger victim can spare an earlier one.
+            fewer = [other for other in chosen if other != option]
+            if self._would_fit(forced | dict(fewer)):
+                chosen = fewer
+        return forced | dict(chosen)
+
+    def _displaced(self) -> list[Slot]:
+        """Those that must leave however much memory there is."""
+        if self.target.state is State.RESIDENT:
+            return []
+        return [
+            slot
+            for slot in self.others
+            if slot.retired_at is not None and not (slot.running or slot.waiting)
+        ]
+
+    def _options(self) -> list[tuple[Slot, Exit]]:
+        movable = [slot for slot in self.others if not slot.profile.pinned]
+        by_staleness = sorted(movable, key=lambda slot: staleness(slot, self.now), reverse=True)
+        idle = [slot for slot in by_staleness if slot.is_idle]
+        prewarming = [s for s in movable if s.state is State.LOADING and s.process.unwanted]
+        busy = [s for s in movable if s.is_active and not s.is_idle and s not in prewarming]
+        busy.sort(key=lambda slot: (slot.process.resident_since, slot.id))
+        parked = [slot for slot in by_staleness if slot.state in (State.PARKED, State.PARKING)]
+        return [
+            *((slot, usual_exit(slot)) for slot in idle),
+            *((slot, Exit.UNLOAD) for slot in prewarming),
+            *((slot, usual_exit(slot)) for slot in busy),
+            *((slot, Exit.UNLOAD) for slot in parked + idle + busy),
+        ]
+
+    def _would_fit(self, evictions: Evictions) -> bool:
+        if self.target.state is State.RESIDENT:
+            return True
+        memory = 0
+        for slot in self._in_pool(self.others):
+            if slot not in evictions:
+                memory += slot.settled_bytes
+            elif evictions[slot] is Exit.PARK:
+                memory += slot.parked_bytes
+        staying = [slot for slot in self.others if slot.is_active and slot not in evictions]
+        return self._has_memory(memory) and self._has_place(sum(s.takes_a_place for s in staying))
+
+    def _in_pool(self, slots: Sequence[Slot]) -> list[Slot]:
+        return [slot for slot in slots if slot.profile.pool == self.target.profile.pool]
+
+    def _has_memory(self, taken: int) -> bool:
+        profile = self.target.profile
+        return taken + profile.resident_bytes <= self.limits.budgets[profile.pool]
+
+    def _has_place(self, taken: int) -> bool:
+        most = self.limits.max_resident
+        return most is None or self.target.profile.pinned or taken < most
+
+
+def usual_exit(slot: Slot) -> Exit:
+    return Exit.PARK if slot.can_park else Exit.UNLOAD
+
+
+def staleness(slot: Slot, now: float) -> float:
+    """Idle time weighed against the cost of coming back. The stalest leaves first."""
+    return (now - slot.last_used) / slot.return_seconds

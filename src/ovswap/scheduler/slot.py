@@ -1,0 +1,144 @@
+"""What the scheduler knows about one model."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+HOST = "host"
+
+_WAKE_BYTES_PER_SECOND = 1 << 30
+
+
+class State(StrEnum):
+    COLD = "cold"
+    LOADING = "loading"
+    RESIDENT = "resident"
+    PARKING = "parking"
+    PARKED = "parked"
+    STOPPING = "stopping"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    budgets: Mapping[str, int]
+    """Bytes, by memory pool."""
+    disk_budget: int = 0
+    max_resident: int | None = None
+    max_wait: float = 10
+    max_queue: int = 1024
+    prewarm: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    name: str
+    pool: str = HOST
+    resident_bytes: int
+    parked_bytes: int | None = None
+    """What stays in memory when parked. None if the model cannot park."""
+    spill_bytes: int = 0
+    load_seconds: float = 1
+    ttl: float | None = None
+    pinned: bool = False
+    max_running: int = 256
+    concurrency_limit: int | None = None
+
+
+@dataclass(eq=False)
+class Process:
+    """Whatever is forgotten when a model's process ends."""
+
+    memory: int = 0
+    disk: int = 0
+    remainder: int | None = None
+    """Memory when last parked."""
+    changed: bool = True
+    spilling: bool = False
+    spilled_once: bool = False
+    spill_failed: bool = False
+    unwanted: bool = False
+    """Being prewarmed, with no request for it yet."""
+    frozen: bool = False
+    owed_turn: bool = False
+    resident_since: float = 0
+    state_before_stop: State = State.COLD
+
+
+@dataclass(frozen=True)
+class Dismissal:
+    unload: bool
+    deadline: float
+    """When running requests are cut short."""
+
+
+@dataclass(eq=False)
+class Slot:
+    id: int
+    profile: Profile
+    state: State = State.COLD
+    process: Process = field(default_factory=Process)
+    waiting: dict[int, float] = field(default_factory=dict)
+    """Arrival times by ticket, oldest first."""
+    running: set[int] = field(default_factory=set)
+    last_used: float = -math.inf
+    dismissal: Dismissal | None = None
+    retired_at: float | None = None
+    prewarm_tried: bool = False
+    failures: int = 0
+    retry_at: float = -math.inf
+
+    @property
+    def has_process(self) -> bool:
+        return self.state not in (State.COLD, State.FAILED)
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in (State.LOADING, State.RESIDENT)
+
+    @property
+    def is_idle(self) -> bool:
+        return self.state is State.RESIDENT and not self.running and not self.waiting
+
+    @property
+    def can_park(self) -> bool:
+        return self.profile.parked_bytes is not None and not self.process.spill_failed
+
+    @property
+    def waiting_since(self) -> float:
+        return next(iter(self.waiting.values()), math.inf)
+
+    @property
+    def parked_bytes(self) -> int:
+        remainder = self.process.remainder
+        expected = (self.profile.parked_bytes or 0) if remainder is None else remainder
+        return min(expected, self.profile.resident_bytes)
+
+    @property
+    def settled_bytes(self) -> int:
+        """Memory once the change under way is complete."""
+        if self.state is State.STOPPING:
+            return 0
+        return self.parked_bytes if self.state is State.PARKING else self.process.memory
+
+    @property
+    def return_seconds(self) -> float:
+        if self.can_park and self.state is not State.PARKED:
+            return 0.1 + self.profile.spill_bytes / _WAKE_BYTES_PER_SECOND
+        return max(0.1, self.profile.load_seconds)
+
+    @property
+    def visible_state(self) -> State:
+        """One of the five states that users see."""
+        state = self.process.state_before_stop if self.state is State.STOPPING else self.state
+        if state is State.PARKING:
+            return State.PARKED if self.process.spilled_once else State.RESIDENT
+        return state
+
+    @property
+    def takes_a_place(self) -> bool:
+        """Whether it counts towards `max_resident`."""
+        if self.profile.pinned or self.process.unwanted:
+            return False
+        return self.visible_state in (State.LOADING, State.RESIDENT)

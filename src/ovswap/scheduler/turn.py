@@ -1,0 +1,94 @@
+"""One round of decisions: the changes of state that it can make, and the commands they give."""
+
+import math
+from collections.abc import Collection
+
+from ovswap.scheduler.commands import Command, Resume, Start, Stop, Suspend, WriteOut
+from ovswap.scheduler.room import Exit, Room, staleness
+from ovswap.scheduler.slot import Limits, Process, Slot, State
+
+
+class Turn:
+    def __init__(self, slots: Collection[Slot], limits: Limits, now: float) -> None:
+        self.slots = slots
+        self.live = [slot for slot in slots if slot.has_process]
+        self.limits = limits
+        self.now = now
+        self.commands: list[Command] = []
+        self.next_deadline = math.inf
+
+    def is_due(self, moment: float) -> bool:
+        """If it is not, another turn is asked for at that moment."""
+        if moment > self.now:
+            self.next_deadline = min(self.next_deadline, moment)
+        return moment <= self.now
+
+    def room_for(self, target: Slot) -> Room:
+        others = [slot for slot in self.live if slot is not target]
+        return Room(target, others, self.limits, self.now)
+
+    def start(self, slot: Slot, *, prewarming: bool) -> None:
+        slot.state = State.LOADING
+        slot.process = Process(memory=slot.profile.resident_bytes, resident_since=self.now)
+        slot.process.unwanted = prewarming
+        slot.prewarm_tried = True
+        self.live.append(slot)
+        self.commands.append(Start(slot.id, prewarming))
+
+    def bring_in(self, slot: Slot) -> None:
+        """Call only once the room is free."""
+        if not slot.has_process:
+            self.start(slot, prewarming=False)
+            return
+        slot.process.unwanted = False
+        slot.process.resident_since = self.now
+        if slot.state is State.LOADING:
+            self.freeze(slot, frozen=False)
+        elif slot.state is not State.RESIDENT:
+            slot.state = State.RESIDENT
+            slot.process.memory = slot.profile.resident_bytes
+            slot.process.spilling = False
+            slot.process.owed_turn = True
+            self.commands.append(Resume(slot.id))
+
+    def freeze(self, slot: Slot, *, frozen: bool) -> None:
+        if slot.process.frozen != frozen:
+            slot.process.frozen = frozen
+            self.commands.append(Suspend(slot.id, frozen))
+
+    def evict(self, slot: Slot, how: Exit, reason: str) -> None:
+        if how is Exit.UNLOAD or slot.state is State.LOADING:
+            self.stop(slot, reason)
+        elif self._clear_disk_for(slot):
+            slot.state = State.PARKING
+            self.write_out(slot, reason)
+        else:
+            self.stop(slot, f"{reason}; diskBudget has no room to park it")
+
+    def stop(self, slot: Slot, reason: str) -> None:
+        slot.process.state_before_stop = slot.state
+        slot.process.disk = 0
+        slot.state = State.STOPPING
+        self.commands.append(Stop(slot.id, reason))
+
+    def write_out(self, slot: Slot, park_reason: str | None) -> None:
+        # A spill cannot be larger than the model, so that much is held until it reports.
+        slot.process.disk = min(self.disk_room(slot), slot.profile.resident_bytes)
+        slot.process.spilling = True
+        self.commands.append(WriteOut(slot.id, slot.process.disk, park_reason))
+
+    def disk_room(self, slot: Slot) -> int:
+        taken = sum(other.process.disk for other in self.live if other is not slot)
+        return max(0, self.limits.disk_budget - taken)
+
+    def has_disk_for(self, slot: Slot) -> bool:
+        return self.disk_room(slot) >= slot.profile.spill_bytes
+
+    def _clear_disk_for(self, slot: Slot) -> bool:
+        parked = [s for s in self.live if s.state is State.PARKED and not s.waiting]
+        if self.disk_room(slot) + sum(s.process.disk for s in parked) < slot.profile.spill_bytes:
+            return False
+        parked.sort(key=lambda other: staleness(other, self.now))
+        while parked and not self.has_disk_for(slot):
+            self.stop(parked.pop(), f"{slot.profile.name} needs its share of diskBudget")
+        return self.has_disk_for(slot)

@@ -1,0 +1,1 @@
+"""Finds, pulls and inspects model folders without loading them."""

@@ -1,0 +1,66 @@
+"""Read and write the small files of a model folder or a cache."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ovswap.config.text_files import decode_text
+from ovswap.errors import ModelUnavailable
+
+FileIdentity = tuple[tuple[str, int, int], ...]
+
+_MODEL_SUFFIXES = (".xml", ".bin", ".json", ".jinja", ".safetensors")
+
+
+def read_optional_text(path: Path) -> str | None:
+    try:
+        return decode_text(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, UnicodeDecodeError) as error:
+        raise ModelUnavailable(f"cannot read {path}: {error}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """An absent file reads as empty."""
+    text = read_optional_text(path)
+    try:
+        content = {} if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ModelUnavailable(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ModelUnavailable(f"{path} should hold a JSON object")
+    return content
+
+
+def write_atomically(path: Path, content: str) -> None:
+    """A reader sees the old file or the new one, whenever this is interrupted."""
+    path = path.resolve()  # Replace what a link points to, not the link.
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with open(descriptor, "w", encoding="utf-8") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        os.chmod(draft, path.stat().st_mode if path.exists() else 0o644)
+        os.replace(draft, path)
+    except BaseException:
+        os.unlink(draft)
+        raise
+
+
+def file_identity(folder: Path) -> FileIdentity:
+    """Changes whenever a file that a model is loaded from does."""
+    try:
+        with os.scandir(folder) as entries:
+            found = [(e.name, e.stat()) for e in entries if e.name.endswith(_MODEL_SUFFIXES)]
+    except OSError:
+        return ()
+    return tuple(sorted((name, status.st_size, status.st_mtime_ns) for name, status in found))
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -1,0 +1,125 @@
+"""Talk to a Hugging Face hub. HF_TOKEN, HF_ENDPOINT and HF_HUB_OFFLINE apply."""
+
+import contextlib
+import hashlib
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from ovswap.errors import StoreError
+
+_DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_OTHER_RUNTIMES = ["onnx/*", "openvino/*", "runs/*", "original/*", "consolidated*", "*.fp16.*"]
+
+
+@dataclass(frozen=True)
+class HubModel:
+    id: str
+    revision: str | None
+    files: list[str]
+    offline: bool = False
+
+    @property
+    def is_ready_made(self) -> bool:
+        models = [name for name in self.files if name.endswith("model.xml")]
+        # A subfolder of IR beside other weights is an extra, with no config of its own.
+        return any(not name.startswith("openvino/") for name in models)
+
+
+def look_up(model_id: str) -> HubModel:
+    with _plain_errors(model_id):
+        try:
+            info = huggingface_hub.model_info(model_id, timeout=30)
+        except (hub_errors.OfflineModeIsEnabled, httpx.TransportError) as unreachable:
+            try:
+                cached = Path(huggingface_hub.snapshot_download(model_id, local_files_only=True))
+            except FileNotFoundError:
+                raise unreachable from None
+            files = [path.relative_to(cached).as_posix() for path in cached.rglob("*")]
+            return HubModel(model_id, cached.name, files, offline=True)
+    return HubModel(model_id, info.sha, [sibling.rfilename for sibling in info.siblings or []])
+
+
+def download_ready_made(model: HubModel, folder: Path) -> None:
+    """Carries on from wherever an interrupted attempt stopped."""
+    with _plain_errors(model.id):
+        if model.offline:
+            cached = huggingface_hub.snapshot_download(model.id, local_files_only=True)
+            shutil.copytree(cached, folder, dirs_exist_ok=True)
+            return
+        revision_file = folder.with_name("revision")
+        if not revision_file.exists() or revision_file.read_text() != str(model.revision):
+            shutil.rmtree(folder, ignore_errors=True)
+            revision_file.write_text(str(model.revision))
+        for name in model.files:
+            target = (folder / name).resolve()
+            if not target.is_relative_to(folder.resolve()):
+                raise StoreError(f"{model.id} lists a file outside its folder: {name!r}")
+            if not target.exists():
+                _download(
+                    huggingface_hub.hf_hub_url(model.id, name, revision=model.revision), target
+                )
+
+
+def _download(url: str, target: Path) -> None:
+    # The library's own downloads throw a partial file away, and weights are one large file.
+    metadata = huggingface_hub.get_hf_file_metadata(url)
+    partial = target.with_name(f"{target.name}.partial")
+    partial.parent.mkdir(parents=True, exist_ok=True)
+    with partial.open("ab") as file:
+        if file.tell() != metadata.size:
+            http_get(
+                url,
+                file,
+                resume_size=file.tell(),
+                headers=build_hf_headers(),
+                expected_size=metadata.size,
+                displayed_filename=target.name,
+            )
+    if metadata.etag and len(metadata.etag) == 64:  # Large files are tagged with their SHA-256.
+        with partial.open("rb") as file:
+            intact = hashlib.file_digest(file, "sha256").hexdigest() == metadata.etag
+        if not intact:
+            partial.unlink()
+            raise StoreError(f"{target.name} arrived damaged; pull the model again")
+    partial.rename(target)
+
+
+def download_for_conversion(model: HubModel, *, with_code: bool) -> Path:
+    """Fetch the original weights into the hub library's own cache, which other tools share."""
+    has_safetensors = any(name.endswith(".safetensors") for name in model.files)
+    wanted = [*_DESCRIPTIONS, "*.safetensors" if has_safetensors else "*.bin"]
+    with _plain_errors(model.id):
+        return Path(
+            huggingface_hub.snapshot_download(
+                model.id,
+                allow_patterns=[*wanted, "*.py"] if with_code else wanted,
+                ignore_patterns=_OTHER_RUNTIMES,
+                local_files_only=model.offline,
+            )
+        )
+
+
+@contextlib.contextmanager
+def _plain_errors(model_id: str) -> Iterator[None]:
+    endpoint = huggingface_hub.constants.ENDPOINT
+    try:
+        yield
+    except hub_errors.GatedRepoError as error:
+        message = f"{model_id} is gated: accept its terms on {endpoint} and set HF_TOKEN"
+        raise StoreError(message) from error
+    except hub_errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        hint = "; check the name, and set HF_TOKEN if it is private" if status < 405 else ""
+        raise StoreError(f"{endpoint} answered {status} for {model_id}{hint}") from error
+    except hub_errors.OfflineModeIsEnabled as error:
+        raise StoreError(f"{model_id} has not been pulled, and HF_HUB_OFFLINE is set") from error
+    except (httpx.HTTPError, OSError, ValueError) as error:
+        raise StoreError(f"cannot download {model_id} from {endpoint}: {error}") from error

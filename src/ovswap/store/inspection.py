@@ -1,0 +1,121 @@
+"""What a model's files say about it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ovswap.errors import ModelUnavailable
+from ovswap.store.files import read_json, read_optional_text
+
+_CONTEXT_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "seq_len",
+    "seq_length",
+    "n_ctx",
+    "sliding_window",
+)
+_UNSTATED_CONTEXT = 4096
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    folder: Path
+    weight_bytes: int
+    context_length: int
+    vocabulary_size: int | None
+    layers: int
+    kv_heads: int
+    head_size: int
+    stop_token_ids: tuple[int, ...]
+    generation_defaults: Mapping[str, Any]
+    special_tokens: Mapping[str, str]
+    chat_templates: Mapping[str, str]
+    """By name: `default`, and sometimes `tool_use`."""
+
+
+def needs_conversion(folder: Path) -> bool:
+    has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+    return has_weights and not any(folder.glob("openvino*model.xml"))
+
+
+def inspect_model(folder: Path) -> ModelFacts:
+    if not folder.is_dir():
+        problem = "is a file, not a model folder" if folder.exists() else "does not exist"
+        raise ModelUnavailable(f"{folder} {problem}")
+    for name in "openvino_model.xml", "openvino_model.bin", "config.json", "tokenizer.json":
+        _check_present(folder / name)
+    config = read_json(folder / "config.json")
+    generation = read_json(folder / "generation_config.json")
+    tokenizer = read_json(folder / "tokenizer_config.json")
+    heads = _first_number(config, "num_attention_heads", "n_head", "num_heads") or 1
+    width = _first_number(config, "hidden_size", "n_embd", "d_model") or 0
+    stops = generation.get("eos_token_id", config.get("eos_token_id"))
+    return ModelFacts(
+        folder=folder,
+        weight_bytes=(folder / "openvino_model.bin").stat().st_size,
+        context_length=_first_number(config, *_CONTEXT_KEYS) or _UNSTATED_CONTEXT,
+        vocabulary_size=_first_number(config, "vocab_size"),
+        layers=_first_number(config, "num_hidden_layers", "n_layer", "num_layers") or 0,
+        kv_heads=_first_number(config, "num_key_value_heads", "multi_query_group_num") or heads,
+        head_size=_first_number(config, "head_dim") or width // heads,
+        stop_token_ids=tuple(
+            token
+            for token in (stops if isinstance(stops, list) else [stops])
+            if isinstance(token, int) and token >= 0
+        ),
+        generation_defaults=generation,
+        special_tokens=_special_tokens(read_json(folder / "special_tokens_map.json"), tokenizer),
+        chat_templates=_chat_templates(folder, tokenizer),
+    )
+
+
+def _check_present(file: Path) -> None:
+    try:
+        with file.open("rb") as content:
+            opening = content.read(len(_LFS_POINTER))
+    except FileNotFoundError:
+        raise ModelUnavailable(f"{file.parent} has no {file.name}") from None
+    except OSError as error:
+        raise ModelUnavailable(f"cannot read {file}: {error.strerror}") from None
+    if opening == _LFS_POINTER:
+        raise ModelUnavailable(f"{file} is only a Git LFS pointer; run 'git lfs pull' there")
+
+
+def _first_number(config: Mapping[str, Any], *keys: str) -> int | None:
+    sections = [config.get("text_config"), config.get("llm_config"), config]
+    numbers = (
+        section.get(key) for section in sections if isinstance(section, dict) for key in keys
+    )
+    return next((number for number in numbers if isinstance(number, int) and number > 0), None)
+
+
+def _special_tokens(*files: Mapping[str, Any]) -> dict[str, str]:
+    tokens = {}
+    for file in files:
+        for key, token in file.items():
+            text = token.get("content") if isinstance(token, dict) else token
+            if key.endswith("_token") and isinstance(text, str):
+                tokens[key] = text
+    return tokens
+
+
+def _chat_templates(folder: Path, tokenizer: Mapping[str, Any]) -> dict[str, str]:
+    stated = read_json(folder / "chat_template.json").get("chat_template")
+    stated = stated or tokenizer.get("chat_template")
+    templates = {"default": stated} if isinstance(stated, str) else {}
+    if isinstance(stated, list):
+        templates = {
+            str(each.get("name")): str(each.get("template"))
+            for each in stated
+            if isinstance(each, dict)
+        }
+    for name, file in (
+        ("default", "chat_template.jinja"),
+        ("tool_use", "additional_chat_templates/tool_use.jinja"),
+    ):
+        if text := read_optional_text(folder / file):
+            templates[name] = text
+    return templates

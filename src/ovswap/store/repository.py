@@ -1,0 +1,131 @@
+"""A folder of models, laid out as ORG/NAME. A model appears in it whole or not at all."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ovswap.config import home
+from ovswap.config.names import is_hub_id
+from ovswap.config.spec import ModelSpec
+from ovswap.errors import StoreError
+from ovswap.store.files import file_identity, read_json, write_atomically
+from ovswap.store.inspection import needs_conversion
+
+RECORD_FILE = "ovswap.json"
+RECORD_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Repository:
+    root: Path
+
+    @classmethod
+    def at(cls, root: Path | None) -> "Repository":
+        return cls(root or home.models_folder())
+
+    def folder(self, model_id: str) -> Path:
+        if not is_hub_id(model_id):
+            raise StoreError(f"{model_id!r} is not a model id such as ORG/NAME")
+        return self.root / model_id
+
+    def stored_id(self, spec: ModelSpec) -> str | None:
+        """Where in here the model is kept, or None if it is served from its own folder."""
+        if spec.path is None or not needs_conversion(spec.path):
+            return spec.source
+        digest = hashlib.sha256(repr((spec.path, file_identity(spec.path))).encode()).hexdigest()
+        return f"converted/{digest[:16]}"
+
+    def locate(self, spec: ModelSpec) -> Path:
+        model_id = self.stored_id(spec)
+        folder = self.folder(model_id) if model_id else spec.path
+        assert folder is not None
+        return folder
+
+    def lacks(self, spec: ModelSpec) -> bool:
+        model_id = self.stored_id(spec)
+        if model_id is None:
+            return False
+        if not _holds_model(self.folder(model_id)):
+            return True
+        stored_format = self.record(model_id).get("weight_format")
+        return bool(stored_format) and spec.conversion.weight_format not in (None, stored_format)
+
+    def record(self, model_id: str) -> dict[str, Any]:
+        """How the model was made. Empty for one that something else put here."""
+        return read_json(self.root / model_id / RECORD_FILE)
+
+    def model_ids(self) -> list[str]:
+        found = []
+        for folder, children, _ in os.walk(self.root):
+            children[:] = [child for child in children if not child.startswith(".")]
+            if Path(folder) != self.root and _holds_model(Path(folder)):
+                found.append(Path(folder).relative_to(self.root).as_posix())
+                children.clear()
+        return sorted(found)
+
+    def remove(self, model_id: str) -> None:
+        folder = self.folder(model_id)
+        if not (_holds_model(folder) or self._workshop(model_id).exists()):
+            known = ", ".join(self.model_ids()) or "nothing"
+            raise StoreError(f"{model_id} is not in {self.root}, which holds {known}")
+        with self.working_on(model_id) as workshop:
+            if _holds_model(folder):
+                folder.rename(workshop / "removed")
+            shutil.rmtree(workshop, ignore_errors=True)
+        if folder.parent != self.root:
+            with contextlib.suppress(OSError):
+                folder.parent.rmdir()
+
+    @contextlib.contextmanager
+    def working_on(self, model_id: str) -> Iterator[Path]:
+        """Lock a model and give a folder for unfinished work, which outlasts an interruption."""
+        import filelock
+
+        workshop = self._workshop(model_id)
+        try:
+            workshop.parent.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(f"{workshop}.lock")
+            try:
+                lock.acquire(timeout=0.5)
+            except filelock.Timeout:
+                print(f"Waiting for another process that is pulling {model_id}", file=sys.stderr)
+                lock.acquire()
+            try:
+                workshop.mkdir(exist_ok=True)
+                shutil.rmtree(workshop / "removed", ignore_errors=True)
+                yield workshop
+            finally:
+                lock.release()
+        except OSError as error:
+            raise StoreError(f"cannot change {model_id} in {self.root}: {error}") from error
+
+    def publish(self, model_id: str, finished: Path, record: dict[str, Any]) -> None:
+        """Move a finished folder into place. Call inside `working_on`."""
+        record = {"version": RECORD_VERSION, **record}
+        write_atomically(finished / RECORD_FILE, json.dumps(record, indent=2))
+        for file in finished.rglob("*"):
+            if file.is_file():
+                with file.open("rb+") as content:
+                    os.fsync(content.fileno())
+        folder, workshop = self.folder(model_id), self._workshop(model_id)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        if _holds_model(folder):
+            folder.rename(workshop / "removed")
+        elif folder.exists():
+            folder.rmdir()  # Fails, rightly, if it holds anything else.
+        finished.rename(folder)
+        shutil.rmtree(workshop, ignore_errors=True)
+
+    def _workshop(self, model_id: str) -> Path:
+        return self.root / ".unfinished" / model_id.replace("/", "+")
+
+
+def _holds_model(folder: Path) -> bool:
+    return (folder / RECORD_FILE).exists() or any(folder.glob("openvino*.xml"))

@@ -1,0 +1,15 @@
+"""How to start one of ovswap's own modules as a child process."""
+
+import os
+import sys
+
+_NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+def command(module: str, *arguments: str) -> list[str]:
+    # -P keeps a stray numpy.py in the user's folder from being imported.
+    return [sys.executable, "-P", "-m", module, *arguments]
+
+
+def environment(**defaults: str) -> dict[str, str]:
+    return {**defaults, **os.environ, **_NO_TELEMETRY, "PYTHONUTF8": "1"}

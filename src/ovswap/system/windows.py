@@ -1,0 +1,95 @@
+"""Windows."""
+
+import sys
+
+assert sys.platform == "win32"
+
+import _winapi
+import ctypes
+import functools
+import msvcrt
+import socket
+import subprocess
+from ctypes import wintypes
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+_KILL_ON_JOB_CLOSE = 0x2000
+_EXTENDED_LIMIT_INFORMATION = 9
+_SET_QUOTA_AND_TERMINATE = 0x0101
+
+DETACHED: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+"""Keeps a console's Ctrl-C from a child, so that the parent can drain it first."""
+
+_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+_kernel32.CreateJobObjectW.restype = wintypes.HANDLE
+
+
+class _JobLimits(ctypes.Structure):
+    _fields_ = (
+        ("time_limits", ctypes.c_int64 * 2),
+        ("flags", wintypes.DWORD),
+        ("working_set_limits", ctypes.c_size_t * 2),
+        ("process_limit", wintypes.DWORD),
+        ("affinity", ctypes.c_size_t),
+        ("scheduling", wintypes.DWORD * 2),
+        ("io_counters", ctypes.c_uint64 * 6),
+        ("memory_limits", ctypes.c_size_t * 4),
+    )
+
+
+@functools.cache
+def _job() -> wintypes.HANDLE:
+    """A job whose only handle is ours, so that its members end when this process does."""
+    job = wintypes.HANDLE(_kernel32.CreateJobObjectW(None, None))
+    limits = _JobLimits(flags=_KILL_ON_JOB_CLOSE)
+    if not _kernel32.SetInformationJobObject(
+        job, _EXTENDED_LIMIT_INFORMATION, ctypes.byref(limits), ctypes.sizeof(limits)
+    ):
+        raise ctypes.WinError(ctypes.get_last_error())
+    return job
+
+
+def has_input(descriptor: int) -> bool:
+    try:
+        return _winapi.PeekNamedPipe(msvcrt.get_osfhandle(descriptor))[0] != 0
+    except BrokenPipeError:
+        return True  # The next read reports the end.
+
+
+def die_with_parent() -> None:
+    """Nothing to do here: the parent calls `adopt`."""
+
+
+def adopt(pid: int) -> None:
+    """Make a child end when this process does."""
+    try:
+        process = _winapi.OpenProcess(_SET_QUOTA_AND_TERMINATE, False, pid)
+    except OSError:
+        return  # It has already ended.
+    try:
+        _kernel32.AssignProcessToJobObject(_job(), wintypes.HANDLE(process))
+    finally:
+        _winapi.CloseHandle(process)
+
+
+def describe_exit(status: int) -> str:
+    return f"exited with status {status & 0xFFFFFFFF:#x}"
+
+
+def allow_quick_rebind(listener: socket.socket) -> None:
+    """Windows rebinds at once, and its SO_REUSEADDR would let two servers share a port."""
+
+
+def private_bytes(pid: int) -> int:
+    return int(psutil.Process(pid).memory_info().private)
+
+
+def drop_from_page_cache(file: Path) -> None:
+    raise OSError("Windows has no call for this")
+
+
+def container_memory() -> tuple[int, int] | None:
+    return None

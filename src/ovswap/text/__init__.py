@@ -1,0 +1,1 @@
+"""Prompts in and text out, the same for every engine."""

@@ -1,0 +1,59 @@
+"""Render chat templates in a sandbox, with the dialect of Jinja that transformers uses."""
+
+import functools
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ovswap.errors import BadRequest, ModelUnavailable
+
+
+class _GenerationTag(Extension):
+    """{% generation %} marks text for training; a prompt just includes it."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **more: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **more)
+
+
+_environment = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+)
+_environment.filters |= {"tojson": _to_json, "from_json": json.loads}
+_environment.globals["raise_exception"] = _raise_exception
+_environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(source: str) -> jinja2.Template:
+    try:
+        return _environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        message = f"the model's chat template is broken at line {error.lineno}: {error.message}"
+        raise ModelUnavailable(message) from error
+
+
+def render_chat(source: str, variables: Mapping[str, Any]) -> str:
+    template = _compiled(source)
+    try:
+        return template.render({"tools": None, "documents": None, **variables})
+    except Exception as error:  # A template can fail in any way that Python can.
+        message = f"the model's chat template refused these messages: {error}"
+        raise BadRequest(message, "messages") from error

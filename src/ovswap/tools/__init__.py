@@ -1,0 +1,1 @@
+"""Programs that need heavy imports. They run only as subprocesses."""

@@ -1,0 +1,88 @@
+"""python -m ovswap.tools.baselines KIND: what people would run without ovswap.
+
+Each line of input is a JSON pair, a method and its arguments. Each line of output is its result.
+"""
+
+import gc
+import json
+import os
+import sys
+import time
+from typing import Any
+
+from ovswap.system import host
+from ovswap.tools.torch_imports import hide_broken_torchvision
+
+Messages = list[dict[str, str]]
+
+
+class Native:
+    """optimum-intel at its fastest: compile_only, with a compile cache."""
+
+    def __init__(self) -> None:
+        hide_broken_torchvision()
+        from optimum.intel import OVModelForCausalLM
+        from transformers import AutoTokenizer
+
+        self._load_model = OVModelForCausalLM.from_pretrained
+        self._load_tokenizer = AutoTokenizer.from_pretrained
+        self._model: Any = None
+
+    def release(self) -> None:
+        self._model = None
+        gc.collect()
+
+    def switch(self, folder: str, cache: str, messages: Messages) -> dict[str, float]:
+        """Freeing the last model and reading the tokenizer are left out, in its favour."""
+        self.release()
+        tokenizer: Any = self._load_tokenizer(folder)
+        prompt = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
+        )
+        began = time.perf_counter()
+        self._model = self._load_model(
+            folder, device="CPU", compile_only=True, ov_config={"CACHE_DIR": cache}
+        )
+        loaded = time.perf_counter() - began
+        self._model.generate(**prompt, max_new_tokens=1, do_sample=False)
+        return {"loaded": loaded, "first_token": time.perf_counter() - began}
+
+
+class GenAI:
+    """The batching pipeline, called directly."""
+
+    def __init__(self) -> None:
+        import openvino_genai
+
+        self._genai = openvino_genai
+        self._pipeline: Any = None
+
+    def load(self, folder: str, messages: Messages) -> float:
+        """Seconds to the first token."""
+        scheduler = self._genai.SchedulerConfig()
+        scheduler.enable_prefix_caching, scheduler.num_kv_blocks = True, 256
+        began = time.perf_counter()
+        self._pipeline = self._genai.ContinuousBatchingPipeline(folder, scheduler, "CPU")
+        self.generate([messages], tokens=1)
+        return time.perf_counter() - began
+
+    def generate(self, questions: list[Messages], tokens: int) -> float:
+        began = time.perf_counter()
+        config = self._genai.GenerationConfig(max_new_tokens=tokens, ignore_eos=True)
+        histories = [self._genai.ChatHistory(messages) for messages in questions]
+        self._pipeline.generate(histories, [config] * len(histories))
+        return time.perf_counter() - began
+
+
+def main() -> None:
+    host.die_with_parent()
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    baseline = {"native": Native, "genai": GenAI}[sys.argv[1]]()
+    for line in sys.stdin:
+        method, arguments = json.loads(line)
+        result = None if method == "ready" else getattr(baseline, method)(**arguments)
+        print(json.dumps(result), file=answers, flush=True)
+
+
+main()

@@ -1,0 +1,46 @@
+"""python -m ovswap.worker SPILL_FOLDER, with the front on standard input and output."""
+
+import faulthandler
+import os
+import sys
+import traceback
+from pathlib import Path
+
+from ovswap.protocol import Fatal, Started
+from ovswap.system import host
+from ovswap.worker.channel import Channel
+from ovswap.worker.parking import ParkingError, open_parking
+
+
+def main() -> None:
+    host.die_with_parent()
+    faulthandler.enable()
+    channel = Channel.from_standard_streams()
+    try:
+        # Imported late, so that a broken OpenVINO install is reported like any other failure.
+        from ovswap.worker.loop import WorkerLoop
+
+        parking, problem = None, None
+        try:
+            parking = open_parking(Path(sys.argv[1]))
+        except ParkingError as error:
+            problem = str(error)
+        channel.send([Started(parking_problem=problem)])
+        WorkerLoop(channel, parking).run()
+    except (EOFError, BrokenPipeError):
+        os._exit(0)
+    except Exception as error:
+        traceback.print_exc()
+        channel.send([Fatal(cause=describe(error))])
+    # Engines can hang or crash in their destructors.
+    os._exit(1)
+
+
+def describe(error: Exception) -> str:
+    """OpenVINO's messages open with a trail of source locations; keep what follows it."""
+    lines = [line.strip() for line in str(error).splitlines()]
+    useful = [line for line in lines if line and not line.startswith("Exception from ")]
+    return " ".join(useful)[-1000:] or type(error).__name__
+
+
+main()

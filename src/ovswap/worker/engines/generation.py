@@ -1,0 +1,72 @@
+"""Translate orders into GenAI's terms, for every text engine."""
+
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino_genai as genai
+
+from ovswap.protocol import FinishReason, Load, Sampling, Tuning
+
+_DEFAULT_DRAFT_TOKENS = 5
+
+
+def pipeline_properties(order: Load) -> dict[str, Any]:
+    properties: dict[str, Any] = dict(order.properties)
+    if order.device == "CPU":
+        # Unbounded, this cache keeps a kernel for every prompt length it has seen.
+        properties.setdefault("CPU_RUNTIME_CACHE_CAPACITY", 100)
+    if order.tuning.prompt_lookup:
+        properties["prompt_lookup"] = True
+    if order.tuning.draft_path:
+        device = order.tuning.draft_device or order.device
+        properties["draft_model"] = genai.draft_model(order.tuning.draft_path, device)
+    return properties
+
+
+def prompt_tensor(prompt: list[int]) -> ov.Tensor:
+    return ov.Tensor(np.array([prompt], dtype=np.int64))
+
+
+def generation_config(sampling: Sampling, tuning: Tuning) -> genai.GenerationConfig:
+    """Raises RuntimeError for a combination that GenAI refuses."""
+    config = genai.GenerationConfig()
+    config.apply_chat_template = False
+    config.max_new_tokens = sampling.max_tokens
+    config.min_new_tokens = sampling.min_tokens
+    config.stop_token_ids = set(sampling.stop_token_ids)
+    config.ignore_eos = sampling.ignore_eos
+    config.logprobs = int(sampling.logprobs)
+    config.repetition_penalty = sampling.repetition_penalty
+    config.presence_penalty = sampling.presence_penalty
+    config.frequency_penalty = sampling.frequency_penalty
+    if sampling.beams > 1:
+        config.num_beams = sampling.beams
+        config.num_return_sequences = sampling.beam_rank + 1
+        config.length_penalty = sampling.length_penalty
+    elif sampling.temperature > 0:
+        config.do_sample = True
+        config.temperature = sampling.temperature
+        config.top_p = sampling.top_p
+        config.min_p = sampling.min_p
+        config.rng_seed = sampling.seed
+        if sampling.top_k:
+            config.top_k = sampling.top_k
+    if tuning.draft_path and sampling.draft_confidence:
+        config.assistant_confidence_threshold = sampling.draft_confidence
+    elif tuning.draft_path or tuning.prompt_lookup:
+        config.num_assistant_tokens = sampling.draft_tokens or _DEFAULT_DRAFT_TOKENS
+    if tuning.prompt_lookup:
+        config.max_ngram_size = sampling.lookup_ngram_size
+    config.validate()
+    return config
+
+
+def finish_reason(generated: int, last_token: int | None, sampling: Sampling) -> FinishReason:
+    ended_itself = last_token in sampling.stop_token_ids and not sampling.ignore_eos
+    return "length" if generated >= sampling.max_tokens and not ended_itself else "stop"
+
+
+def refusal(error: RuntimeError) -> str:
+    """The last line of a failed check is its explanation."""
+    return str(error).strip().splitlines()[-1]

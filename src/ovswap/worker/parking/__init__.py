@@ -1,0 +1,22 @@
+"""Let a loaded model leave memory and come back without being loaded again.
+
+A wrong answer is never acceptable and a slow one is, so any doubt raises `ParkingError`, and the
+front then unloads the model instead. docs/parking.md explains the method and its rules.
+"""
+
+import platform
+import sys
+from pathlib import Path
+
+from ovswap.worker.parking.base import Parking, ParkingError
+
+__all__ = ["Parking", "ParkingError", "open_parking"]
+
+
+def open_parking(folder: Path) -> Parking:
+    """Prove that parking works here. Call after the imports and before a load."""
+    if sys.platform != "linux" or platform.libc_ver()[0] != "glibc":
+        raise ParkingError("parking needs Linux with glibc")
+    from ovswap.worker.parking.linux import LinuxParking
+
+    return LinuxParking(folder)

@@ -1,0 +1,117 @@
+"""Ask the kernel and the allocator what this process's memory holds right now.
+
+Nothing here makes a large allocation, because that would change the answer.
+"""
+
+import os
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ovswap.worker.parking import libc
+from ovswap.worker.parking.base import ParkingError
+from ovswap.worker.parking.libc import PAGE
+
+assert sys.platform == "linux"
+
+_WINDOW = 8192 * PAGE
+_PRESENT, _SWAPPED = 0b100, 0b010  # The top bits of a pagemap entry; the third means file-backed.
+_IS_MMAPPED = 2
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+
+
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    mode: bytes
+    offset: int
+    inode: int
+    name: bytes
+
+
+class AllocatorMismatch(ParkingError):
+    """The blocks found are not the ones that glibc counts."""
+
+
+def mappings() -> list[Mapping]:
+    found = []
+    with open("/proc/self/maps", "rb") as listing:
+        for line in listing:
+            addresses, mode, offset, _, inode, *name = line.rstrip().split(None, 5)
+            start, end = addresses.split(b"-")
+            numbers = int(offset, 16), int(inode)
+            found.append(Mapping(int(start, 16), int(end, 16), mode, *numbers, b"".join(name)))
+    return found
+
+
+def joined(spans: list[Span], gap: int = 0) -> list[Span]:
+    """Merge ascending spans that overlap or are at most `gap` apart."""
+    merged: list[Span] = []
+    for span in spans:
+        if merged and span.start - merged[-1].end <= gap:
+            merged[-1] = Span(merged[-1].start, max(merged[-1].end, span.end))
+        else:
+            merged.append(span)
+    return merged
+
+
+class AddressSpace:
+    def __init__(self) -> None:
+        self._pagemap = os.open("/proc/self/pagemap", os.O_RDONLY)
+
+    def blocks(self, regions: list[Span]) -> list[Span]:
+        """The allocations within these regions that glibc gave a mapping of their own."""
+        found = []
+        for region in joined(regions):  # One allocation can lie in several mappings.
+            at = region.start
+            while at < region.end:
+                block = self._next_block(at, region.end)
+                if block is None:
+                    break
+                found.append(block)
+                at = block.end
+        seen = len(found), sum(block.end - block.start for block in found)
+        if seen != (counted := libc.mapped_allocations()):
+            raise AllocatorMismatch(f"found (blocks, bytes) {seen} where glibc counts {counted}")
+        return found
+
+    def private_spans(self, span: Span) -> list[Span]:
+        """The pages that exist only in this process: neither untouched nor backed by a file."""
+        spans: list[Span] = []
+        for start, private in self._windows(span):
+            if private.any():
+                edges = np.flatnonzero(np.diff(private, prepend=False, append=False))
+                addresses = (edges * PAGE + start).tolist()
+                spans += map(Span, addresses[::2], addresses[1::2])
+        return joined(spans)
+
+    def _next_block(self, at: int, end: int) -> Span | None:
+        # Blocks mostly lie side by side, so look at one page before scanning many.
+        for span in Span(at, at + PAGE), Span(at + PAGE, end):
+            for start, private in self._windows(span):
+                pages = np.flatnonzero(private)
+                words = np.frombuffer(libc.view(start, start + len(private) * PAGE), np.uint64)
+                headers = words.reshape(-1, PAGE // 8)
+                plausible = (headers[pages, 0] == 0) & (headers[pages, 1] % PAGE == _IS_MMAPPED)
+                for page in pages[plausible].tolist():
+                    address = start + page * PAGE
+                    length = int(headers[page, 1]) - _IS_MMAPPED
+                    if 0 < length <= end - address:
+                        return Span(address, address + length)
+        return None
+
+    def _windows(self, span: Span) -> Iterator[tuple[int, NDArray[np.bool_]]]:
+        for start in range(span.start, span.end, _WINDOW):
+            size = min(_WINDOW, span.end - start) // PAGE * 8
+            entries = os.pread(self._pagemap, size, start // PAGE * 8)
+            if len(entries) != size:
+                raise ParkingError("the kernel's page map is incomplete")
+            state = np.frombuffer(entries, np.uint64) >> np.uint64(61)
+            yield start, (state == _PRESENT) | (state == _SWAPPED)

@@ -1,0 +1,18 @@
+from typing import Protocol
+
+
+class ParkingError(Exception):
+    """Parking cannot be trusted now. Memory is as it was."""
+
+
+class Parking(Protocol):
+    def spill_slice(self, disk_limit: int) -> bool:
+        """Write out some changed memory; true once none is left. No other thread may be at work."""
+
+    def rest(self) -> None:
+        """After a complete spill, give back whatever else can be given back."""
+
+    def wake(self) -> None:
+        """Start reading spilled memory back, without waiting for it."""
+
+    def disk_bytes(self) -> int: ...

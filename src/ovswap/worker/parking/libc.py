@@ -1,0 +1,94 @@
+"""The glibc calls that parking needs and Python does not wrap."""
+
+import ctypes
+import mmap
+import os
+import sys
+from ctypes import c_int, c_long, c_size_t, c_void_p
+
+assert sys.platform == "linux"
+
+PAGE = mmap.PAGESIZE
+MADV_PAGEOUT, MADV_POPULATE_READ = 21, 22
+
+_M_MMAP_THRESHOLD = -3
+_MAP_FIXED = 0x10
+_READ_ONLY = 0x100
+_PUNCH_HOLE_KEEPING_SIZE = 0x03
+_MEMORY_FILESYSTEMS = (0x01021994, 0x858458F6)  # tmpfs, ramfs
+
+
+class _MallocStatistics(ctypes.Structure):
+    _fields_ = (
+        ("heap", c_size_t * 3),
+        ("mapped_blocks", c_size_t),
+        ("mapped_bytes", c_size_t),
+        ("rest", c_size_t * 5),
+    )
+
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = c_long
+_libc.mmap.argtypes = (c_void_p, c_size_t, c_int, c_int, c_int, c_long)
+_libc.mprotect.argtypes = _libc.madvise.argtypes = (c_void_p, c_size_t, c_int)
+_libc.fallocate.argtypes = (c_int, c_int, c_long, c_long)
+
+# A ctypes array would do, but making its type writes to the interpreter's own large tables,
+# which may be write-protected at that moment.
+_memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_ssize_t, c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+
+HAS_STATISTICS = hasattr(_libc, "mallinfo2")
+if HAS_STATISTICS:
+    _libc.mallinfo2.restype = _MallocStatistics
+
+
+def _check(result: int) -> None:
+    if result == -1:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+
+
+def map_allocations_from(size: int) -> None:
+    """Give every allocation of this size or more a mapping of its own."""
+    _libc.mallopt(_M_MMAP_THRESHOLD, size)
+
+
+def mapped_allocations() -> tuple[int, int]:
+    """How many allocations have a mapping of their own, and their total size."""
+    statistics = _libc.mallinfo2()
+    return statistics.mapped_blocks, statistics.mapped_bytes
+
+
+def trim_heap() -> None:
+    _libc.malloc_trim(0)
+
+
+def view(start: int, end: int) -> memoryview:
+    return _memory_view(start, end - start, _READ_ONLY)  # type: ignore[no-any-return]
+
+
+def protect(start: int, end: int, *, writable: bool) -> None:
+    _check(_libc.mprotect(start, end - start, mmap.PROT_READ | (mmap.PROT_WRITE * writable)))
+
+
+def map_file_over(start: int, end: int, descriptor: int, offset: int) -> None:
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    flags = mmap.MAP_PRIVATE | _MAP_FIXED
+    _check(_libc.mmap(start, end - start, access, flags, descriptor, offset))
+
+
+def advise(start: int, end: int, advice: int) -> bool:
+    """Advice is a hint, so a refusal is no error."""
+    return bool(_libc.madvise(start, end - start, advice) == 0)
+
+
+def punch_hole(descriptor: int, start: int, end: int) -> None:
+    _check(_libc.fallocate(descriptor, _PUNCH_HOLE_KEEPING_SIZE, start, end - start))
+
+
+def is_memory_backed(descriptor: int) -> bool:
+    statistics = (c_long * 32)()  # struct statfs, which begins with the filesystem's type.
+    _check(_libc.fstatfs(descriptor, statistics))
+    return statistics[0] & 0xFFFFFFFF in _MEMORY_FILESYSTEMS

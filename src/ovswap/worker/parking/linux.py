@@ -1,0 +1,181 @@
+"""Park by moving large allocations into a file that is mapped at the same addresses."""
+
+import gc
+import mmap
+import os
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from ovswap.worker.parking import libc
+from ovswap.worker.parking.address_space import (
+    AddressSpace,
+    AllocatorMismatch,
+    Span,
+    joined,
+    mappings,
+)
+from ovswap.worker.parking.base import ParkingError
+from ovswap.worker.parking.libc import PAGE
+from ovswap.worker.parking.spill_file import SpillFile
+
+assert sys.platform == "linux"
+
+SLICE_BYTES = 64 << 20
+_BLOCK_BYTES = 128 << 10
+_BRIDGED_GAP = 8 * PAGE  # Writing a few clean pages is cheaper than one more mapping.
+_DISK_LEFT_FREE = 256 << 20
+_PREFETCH_BYTES = 8 << 20
+_MISMATCH_RETRIES = 5
+
+
+class LinuxParking:
+    def __init__(self, folder: Path) -> None:
+        if not libc.HAS_STATISTICS:
+            raise ParkingError("parking needs glibc 2.33 or later")
+        libc.map_allocations_from(_BLOCK_BYTES)
+        self._folder = folder
+        self._mismatches = 0
+        self._spilled: list[Span] = []
+        self._prefetcher: threading.Thread | None = None
+        self._prefetching = False
+        sample = np.arange(1 << 17, dtype=np.uint64)
+        with _doubting():
+            self._memory = AddressSpace()
+            self._file = SpillFile(folder, near=sample.ctypes.data)
+            # The interpreter's own tables stay put: it may write to them in the midst of a spill.
+            self._exempt = {
+                block
+                for block in self._survey()[1]
+                if not block.start <= sample.ctypes.data < block.end
+            }
+        self._self_test(sample)
+
+    def disk_bytes(self) -> int:
+        return self._file.disk_bytes()
+
+    def spill_slice(self, disk_limit: int) -> bool:
+        self._stop_prefetching()
+        try:
+            with _doubting():
+                done = self._spill_slice(disk_limit)
+        except AllocatorMismatch:
+            # A thread may still have been freeing what the last request used.
+            self._mismatches += 1
+            if self._mismatches > _MISMATCH_RETRIES:
+                self._mismatches = 0
+                raise
+            time.sleep(0.01 * self._mismatches)
+            return False
+        self._mismatches = 0
+        return done
+
+    def rest(self) -> None:
+        libc.trim_heap()
+        if os.environ.get("OVSWAP_PAGE_OUT_PARKED"):  # How a benchmark imitates a shortage.
+            for span in self._spilled:
+                libc.advise(*span, libc.MADV_PAGEOUT)
+            os.posix_fadvise(self._file.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def wake(self) -> None:
+        self._stop_prefetching()
+        self._prefetching = True
+        self._prefetcher = threading.Thread(target=self._prefetch, daemon=True)
+        self._prefetcher.start()
+
+    def _survey(self) -> tuple[list[Span], list[Span]]:
+        """Where the file is mapped, and where the allocator's blocks are."""
+        current = mappings()
+        mapped = self._file.mapped_spans(current)
+        anonymous = [Span(m.start, m.end) for m in current if m.mode == b"rw-p" and not m.name]
+        return mapped, self._memory.blocks(sorted(anonymous + mapped))
+
+    def _spill_slice(self, disk_limit: int) -> bool:
+        # Blocks are freed and their addresses reused between slices, so look again each time.
+        mapped, blocks = self._survey()
+        chosen, done = self._choose_slice(blocks)
+        self._file.release_unmapped(mapped)
+        after = joined(sorted(mapped + chosen))
+        self._check_room(_size(after), _size(after) - _size(mapped), disk_limit)
+        if chosen:
+            self._file.absorb(chosen)
+        self._spilled = after
+        return done
+
+    def _choose_slice(self, blocks: list[Span]) -> tuple[list[Span], bool]:
+        chosen: list[Span] = []
+        room = SLICE_BYTES
+        for block in blocks:
+            if block in self._exempt or not self._file.covers(block):
+                continue
+            # The header's page stays anonymous: glibc writes to it, and a block in two kinds of
+            # mapping cannot be moved or grown by mremap, so realloc copies it instead.
+            changed = self._memory.private_spans(Span(block.start + PAGE, block.end))
+            for span in joined(changed, _BRIDGED_GAP):
+                chosen.append(Span(span.start, min(span.end, span.start + room)))
+                room -= chosen[-1].end - span.start
+                if not room:
+                    return chosen, False
+        return chosen, True
+
+    def _check_room(self, total: int, growth: int, disk_limit: int) -> None:
+        if total > disk_limit:
+            raise ParkingError(f"it needs more than the {disk_limit >> 20} MiB left of diskBudget")
+        if growth and shutil.disk_usage(self._folder).free - growth < _DISK_LEFT_FREE:
+            raise ParkingError(f"the disk that holds {self._folder} is nearly full")
+
+    def _prefetch(self) -> None:
+        # Mappings are handed out downwards, so this is the order in which the layers run.
+        for span in reversed(self._spilled):
+            for start in range(span.start, span.end, _PREFETCH_BYTES):
+                if not self._prefetching:
+                    return
+                end = min(span.end, start + _PREFETCH_BYTES)
+                if not libc.advise(start, end, libc.MADV_POPULATE_READ):  # Before Linux 5.14.
+                    libc.advise(start, end, mmap.MADV_WILLNEED)
+
+    def _stop_prefetching(self) -> None:
+        self._prefetching = False
+        if self._prefetcher:
+            self._prefetcher.join()
+            self._prefetcher = None
+
+    def _self_test(self, sample: np.ndarray[tuple[int], np.dtype[np.uint64]]) -> None:
+        """Spill, change, spill again and read back from the disk."""
+        first_whole_page = -(-sample.ctypes.data // PAGE) * PAGE
+        inside = Span(first_whole_page, first_whole_page + sample.nbytes // 2)
+        for _ in range(2):
+            sample[::1000] += 1
+            expected = hash(sample.tobytes())
+            if not self._memory.private_spans(inside):
+                raise ParkingError("the kernel's page map does not show changed pages")
+            while not self.spill_slice(disk_limit=sys.maxsize):
+                pass
+            os.posix_fadvise(self._file.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            if self._memory.private_spans(inside):
+                raise ParkingError("large allocations do not come from glibc's allocator")
+            if hash(sample.tobytes()) != expected:
+                raise ParkingError("spilled memory did not read back unchanged")
+
+
+@contextmanager
+def _doubting() -> Iterator[None]:
+    gc.disable()  # A finalizer could free a block between finding it and mapping over it.
+    # A name pushed out of this cache can be freed, which writes to the table of interned strings.
+    getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
+    try:
+        yield
+    except OSError as error:
+        raise ParkingError(f"the spill file failed: {error}") from error
+    finally:
+        gc.enable()
+
+
+def _size(spans: list[Span]) -> int:
+    return sum(span.end - span.start for span in spans)
