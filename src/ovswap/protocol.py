@@ -90,7 +90,7 @@ class Spill(Message, frozen=True, kw_only=True):
 
 
 class Wake(Message, frozen=True, kw_only=True):
-    """Start reading a parked model back."""
+    """Read a parked model back."""
 
 
 Order = Load | Generate | Cancel | Spill | Wake

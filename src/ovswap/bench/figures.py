@@ -16,7 +16,7 @@ class Figure:
     comparison: Comparison
     """faster: baseline over ours, at least the target. cost: ours over baseline, at most.
     rate: ours over baseline, at least. limit: ours alone, at most."""
-    target: float
+    target: float | None
     baseline_name: str = ""
     baseline: Sequence[float] = ()
     note: str = ""
@@ -33,7 +33,7 @@ class Figure:
 
     @property
     def met(self) -> bool | None:
-        if self.result is None:
+        if self.result is None or self.target is None:
             return None
         at_least = self.comparison in ("faster", "rate")
         return self.result >= self.target if at_least else self.result <= self.target
@@ -46,8 +46,8 @@ class Figure:
             self._median(self.ours),
             f"{self._median(self.baseline)} ({self.baseline_name})" if self.baseline else "-",
             "-" if self.result is None else f"{self.result:.3g}{suffix}",
-            f"{bound} {self.target:g}",
-            {True: "yes", False: "NO", None: "no baseline"}[self.met],
+            "-" if self.target is None else f"{bound} {self.target:g}",
+            {True: "yes", False: "NO", None: "-"}[self.met],
         )
 
     def as_json(self) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def memory_cap(limit: int) -> Iterator[MemoryCap | None]:
     """None where this user may not make a group."""
     group = next(filter(None, (_make_group(parent, limit) for parent in own_groups())), None)
     try:
-        yield group and MemoryCap(group)
+        yield MemoryCap(group) if group else None
     finally:
         for _ in range(50):  # Its last processes take a moment to leave.
             with contextlib.suppress(OSError):

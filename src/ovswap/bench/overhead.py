@@ -51,6 +51,6 @@ def _throughput(
             seconds = bare.run("generate", questions=questions, tokens=_REPLY_TOKENS)
             theirs.append(streams * _REPLY_TOKENS / seconds)
             began = time.perf_counter()
-            list(clients.map(lambda each: server.chat("first", each, _REPLY_TOKENS), questions))
+            list(clients.map(lambda each: server.generate("first", each, _REPLY_TOKENS), questions))
             ours.append(streams * _REPLY_TOKENS / (time.perf_counter() - began))
     return Figure(measure, "tokens/s", ours[1:], "rate", 0.95, "GenAI", theirs[1:])

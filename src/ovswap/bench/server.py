@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ovswap.bench.setting import Messages
+from ovswap.bench.setting import Prompt
 from ovswap.errors import OvswapError
 from ovswap.system import children, host
 
@@ -25,7 +25,6 @@ _PATIENCE_SECONDS = 1800
 class Reply:
     first_token_seconds: float
     text: str
-    prompt_tokens: int
 
 
 def free_port() -> int:
@@ -56,31 +55,30 @@ class Server:
         with self.send(path, body) as response:
             return json.load(response)
 
-    def chat(self, model: str, messages: Messages, tokens: int = 1) -> Reply:
+    def generate(self, model: str, prompt: Prompt, tokens: int = 1) -> Reply:
+        is_chat = not isinstance(prompt, str)
         body = {
             "model": model,
-            "messages": messages,
+            "messages" if is_chat else "prompt": prompt,
             "max_tokens": tokens,
             "temperature": 0,
             "ignore_eos": True,
             "stream": True,
-            "stream_options": {"include_usage": True},
         }
-        began, first, text, prompt_tokens = time.perf_counter(), 0.0, "", 0
-        with self.send("/v1/chat/completions", body) as response:
+        began, first, text = time.perf_counter(), 0.0, ""
+        with self.send("/v1/chat/completions" if is_chat else "/v1/completions", body) as response:
             for line in response:
                 chunk = json.loads(line[6:]) if line.startswith(b"data: {") else {}
                 if "error" in chunk:
                     raise OvswapError(chunk["error"]["message"])
                 for choice in chunk.get("choices", ()):
-                    text += choice["delta"].get("content") or ""
+                    text += (choice["delta"].get("content") or "") if is_chat else choice["text"]
                     if not first and (text or choice["finish_reason"]):
                         first = time.perf_counter() - began
-                prompt_tokens = (chunk.get("usage") or {}).get("prompt_tokens", prompt_tokens)
-        return Reply(first, text, prompt_tokens)
+        return Reply(first, text)
 
-    def first_token(self, model: str, messages: Messages) -> float:
-        return self.chat(model, messages).first_token_seconds
+    def first_token(self, model: str, prompt: Prompt) -> float:
+        return self.generate(model, prompt).first_token_seconds
 
     def models(self) -> dict[str, dict[str, Any]]:
         return {model["id"]: model for model in self.call("/api/models")["models"]}

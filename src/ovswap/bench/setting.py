@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 Messages = list[dict[str, str]]
+Prompt = str | Messages
 
 _WORDS = (  # noqa: SIM905
     "river stone market window garden letter winter bridge music paper island doctor morning "
@@ -33,6 +34,11 @@ def words(count: int) -> str:
 def fresh_question(length: int = 3) -> Messages:
     """A repeated prompt would come from the prefix cache."""
     return [{"role": "user", "content": f"{words(length)}: tell me a story."}]
+
+
+def fresh_prompt() -> str:
+    """About eight tokens, with no template."""
+    return f"{words(3)} is a fine title."
 
 
 def announce(step: str) -> None:

@@ -11,7 +11,7 @@ from ovswap.bench.baselines import baseline, has_native
 from ovswap.bench.figures import Figure
 from ovswap.bench.memory_cap import MemoryCap, memory_cap
 from ovswap.bench.server import Server, serving
-from ovswap.bench.setting import Setting, announce, fresh_question
+from ovswap.bench.setting import Setting, announce, fresh_prompt
 from ovswap.bench.switching import native_switch
 from ovswap.config.quantities import show_size
 from ovswap.errors import OvswapError
@@ -54,11 +54,11 @@ def _alternate(
     seconds, disk_reads = [], []
     with serving(config, setting.scratch, environment, cap.admit if cap else None) as server:
         for name in 2 * list(models):
-            server.chat(name, fresh_question())
+            server.generate(name, fresh_prompt())
         pids = {name: status["pid"] for name, status in server.models().items()}
         for number in range(count):
             before = _bytes_read(server)
-            seconds.append(server.first_token(f"twin{number % 2}", fresh_question()))
+            seconds.append(server.first_token(f"twin{number % 2}", fresh_prompt()))
             disk_reads.append(_bytes_read(server) - before)
         lost = sum(not s["pid"] or s["pid"] != pids[name] for name, s in server.models().items())
     return seconds, statistics.median(disk_reads), max(lost, cap.kills() if cap else 0)
@@ -70,7 +70,7 @@ def _native(setting: Setting, twins: tuple[Path, Path], cap: MemoryCap | None) -
     seconds = []
     with baseline("native", setting.scratch) as native:
         for folder in twins:
-            native_switch(native, folder, setting)
+            native_switch(native, folder, fresh_prompt(), setting.scratch)
         native.run("release")
         _evict(cache, *twins)
         if cap:
@@ -79,7 +79,8 @@ def _native(setting: Setting, twins: tuple[Path, Path], cap: MemoryCap | None) -
             if not cap:
                 native.run("release")
                 _evict(cache, *twins)
-            seconds.append(native_switch(native, twins[number % 2], setting)["first_token"])
+            times = native_switch(native, twins[number % 2], fresh_prompt(), setting.scratch)
+            seconds.append(times["first_token"])
     return seconds[1:]
 
 

@@ -1,7 +1,7 @@
 """Switches with memory to spare, conversations across them, and what the processes keep."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import psutil
@@ -9,50 +9,70 @@ import psutil
 from ovswap.bench.baselines import Baseline, baseline, has_native
 from ovswap.bench.figures import Figure
 from ovswap.bench.server import Server, serving
-from ovswap.bench.setting import Messages, Setting, announce, fresh_question, words
+from ovswap.bench.setting import (
+    Messages,
+    Prompt,
+    Setting,
+    announce,
+    fresh_prompt,
+    fresh_question,
+    words,
+)
 from ovswap.system import host
 
 MB = 1e6
+_PAUSE_SECONDS = 0.3
+"""Long enough for the last victim to be parked completely."""
 
 
-def native_switch(native: Baseline, folder: Path, setting: Setting) -> dict[str, float]:
+def native_switch(
+    native: Baseline, folder: Path, prompt: Prompt, scratch: Path
+) -> dict[str, float]:
     """Seconds to `loaded` and to `first_token`."""
-    cache = setting.scratch / "native-cache" / str(abs(hash(folder)))
-    seconds: dict[str, float] = native.run(
-        "switch", folder=folder, cache=cache, messages=fresh_question()
-    )
+    cache = scratch / "native-cache" / str(abs(hash(folder)))
+    seconds: dict[str, float] = native.run("switch", folder=folder, cache=cache, prompt=prompt)
     return seconds
 
 
-def native_switches(setting: Setting) -> dict[str, list[dict[str, float]]]:
-    """Alternating, with a warm compile cache. Empty without the convert extra."""
-    samples: dict[str, list[dict[str, float]]] = {"first": [], "second": []}
+def native_switches(
+    setting: Setting, cases: Mapping[str, tuple[Path, Callable[[], Prompt]]]
+) -> dict[str, list[dict[str, float]]]:
+    """In turn, with a warm compile cache. Empty without the convert extra."""
+    samples: dict[str, list[dict[str, float]]] = {name: [] for name in cases}
     if has_native():
         announce("native switches")
         with baseline("native", setting.scratch) as native:
-            for _ in range(setting.rounds + 1):
-                samples["first"].append(native_switch(native, setting.first, setting))
-                samples["second"].append(native_switch(native, setting.second, setting))
-    return {name: seconds[1:] for name, seconds in samples.items()}
+            for folder in {folder for folder, _ in cases.values()}:
+                native_switch(native, folder, fresh_prompt(), setting.scratch)
+            for name in setting.rounds * list(cases):
+                folder, make_prompt = cases[name]
+                samples[name].append(native_switch(native, folder, make_prompt(), setting.scratch))
+    return samples
 
 
 def switching(setting: Setting) -> Iterator[Figure]:
-    native = native_switches(setting)
+    with_template = "Switch to the first model, chat template"
+    cases: dict[str, tuple[Path, Callable[[], Prompt]]] = {
+        "Switch to the first model": (setting.first, fresh_prompt),
+        "Switch to the second model": (setting.second, fresh_prompt),
+        with_template: (setting.first, fresh_question),
+    }
+    native = native_switches(setting, cases)
     models = {"first": {"path": setting.first}, "second": {"path": setting.second}}
     with serving({"maxResident": 1, "models": models}, setting.scratch) as server:
         announce("switches")
         for name in 2 * list(models):
-            server.chat(name, fresh_question())
-        switched: dict[str, list[float]] = {name: [] for name in models}
-        stayed: dict[str, list[float]] = {name: [] for name in models}
-        for name in setting.rounds * 3 * list(models):
-            switched[name].append(server.first_token(name, fresh_question()))
-            stayed[name].append(server.first_token(name, fresh_question()))
-        for name in models:
-            measure, seconds = f"Switch to the {name} model", switched[name]
-            natives = [sample["first_token"] for sample in native[name]]
-            yield Figure(measure, "s", seconds, "faster", 12, "native", natives)
-            yield Figure(measure, "s", seconds, "cost", 1.5, "no switch", stayed[name])
+            server.generate(name, fresh_question())
+        for measure, (_, make_prompt) in cases.items():
+            name, other = ("first", "second") if "first" in measure else ("second", "first")
+            switched, stayed = [], []
+            for _ in range(setting.rounds * 2):
+                _first_token_after_pause(server, other, fresh_prompt())
+                switched.append(_first_token_after_pause(server, name, make_prompt()))
+                stayed.append(_first_token_after_pause(server, name, make_prompt()))
+            natives = [sample["first_token"] for sample in native[measure]]
+            yield Figure(measure, "s", switched, "faster", 12, "native", natives)
+            yield Figure(measure, "s", switched, "cost", 1.5, "no switch", stayed)
         yield _conversation(server, setting)
         yield _parked_memory(server, setting)
         front_bytes = psutil.Process(server.process.pid).memory_info().rss
@@ -64,13 +84,18 @@ def switching(setting: Setting) -> Iterator[Figure]:
     yield Figure("Front process, time to listen", "s", starts, "limit", 1.5)
 
 
+def _first_token_after_pause(server: Server, model: str, prompt: Prompt) -> float:
+    time.sleep(_PAUSE_SECONDS)
+    return server.first_token(model, prompt)
+
+
 def _conversation(server: Server, setting: Setting) -> Figure:
     announce("a long conversation")
     history: Messages = []
 
     def next_turn(length: int) -> float:
         history.extend(fresh_question(length))
-        reply = server.chat("first", history, tokens=4)
+        reply = server.generate("first", history, tokens=4)
         history.append({"role": "assistant", "content": reply.text})
         return reply.first_token_seconds
 
@@ -78,7 +103,8 @@ def _conversation(server: Server, setting: Setting) -> Figure:
     stayed, switched = [], []
     for _ in range(setting.rounds * 2):
         stayed.append(next_turn(3))
-        server.chat("second", fresh_question())
+        server.generate("second", fresh_prompt())
+        time.sleep(_PAUSE_SECONDS)
         switched.append(next_turn(3))
     measure = "Next turn of a long conversation"
     return Figure(measure, "s", switched, "cost", 1.5, "no switch", stayed)
@@ -88,9 +114,8 @@ def _parked_memory(server: Server, setting: Setting) -> Figure:
     count = setting.count(120)
     announce(f"a parked worker after {count} prompts")
     for length in range(1, count + 1):
-        server.chat("first", [{"role": "user", "content": words(length)}], tokens=2)
+        server.generate("first", words(length), tokens=2)
     status = server.change("park", "first")
-    time.sleep(0.1)
     private_bytes = host.private_bytes(status["pid"]) if status["pid"] else 0
     note = "" if status["state"] == "parked" else "The model cannot park here, so it was unloaded."
     return Figure(

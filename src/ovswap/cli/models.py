@@ -7,9 +7,10 @@ from typing import Annotated
 
 import typer
 
-from ovswap.cli.options import JsonOption, TrustOption, WeightsOption, conversion, print_table
+from ovswap.cli.options import JsonOption, TrustOption, WeightsOption, print_table
 from ovswap.config.names import parse_model_argument
 from ovswap.config.quantities import show_size
+from ovswap.config.spec import Conversion
 from ovswap.store.files import folder_bytes
 from ovswap.store.inspection import inspect_model
 from ovswap.store.repository import Repository
@@ -30,7 +31,10 @@ def pull(
     from ovswap.store import pulling
 
     spec = parse_model_argument(model)
-    spec = replace(spec, conversion=conversion(weight_format, trust_remote_code))
+    spec = replace(
+        spec,
+        conversion=Conversion(weight_format=weight_format, trust_remote_code=trust_remote_code),
+    )
     folder = pulling.pull(spec, Repository.at(repository), again=again)
     inspect_model(folder)
     print(folder)

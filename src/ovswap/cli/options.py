@@ -1,33 +1,20 @@
 """Options and output that several commands share."""
 
 from collections.abc import Iterable, Sequence
-from enum import StrEnum
-from typing import Annotated, cast
+from typing import Annotated
 
 import typer
 
 from ovswap.config.quantities import parse_size
-from ovswap.config.spec import Conversion, WeightFormat
-
-
-class Weights(StrEnum):
-    int4 = "int4"
-    int8 = "int8"
-    fp16 = "fp16"
-
+from ovswap.config.spec import WeightFormat
 
 WeightsOption = Annotated[
-    Weights | None, typer.Option(help="For models that need converting. [default: int8]")
+    WeightFormat | None, typer.Option(help="For models that need converting. [default: int8]")
 ]
 TrustOption = Annotated[
     bool, typer.Option("--trust-remote-code", help="Let a conversion run the model's own code.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
-def conversion(weights: Weights | None, trust_remote_code: bool) -> Conversion:
-    weight_format = cast(WeightFormat, weights.value) if weights else None
-    return Conversion(weight_format=weight_format, trust_remote_code=trust_remote_code)
 
 
 def size(text: str) -> int:

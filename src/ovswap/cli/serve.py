@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from ovswap.cli.logs import start_logging
-from ovswap.cli.options import TrustOption, WeightsOption, conversion, size
+from ovswap.cli.options import TrustOption, WeightsOption, size
 from ovswap.config.api_keys import read_key_file
 from ovswap.config.names import check_names_differ, parse_address, parse_model_argument
-from ovswap.config.spec import Config, ModelSpec
+from ovswap.config.spec import Config, Conversion, ModelSpec
 from ovswap.errors import ConfigError, OvswapError
 from ovswap.store.inspection import inspect_model
 from ovswap.store.repository import Repository
@@ -46,7 +46,7 @@ def serve(
     start_logging()
     if not (models or config):
         raise ConfigError("name a model to serve, or give --config FILE")
-    how = conversion(weight_format, trust_remote_code)
+    how = Conversion(weight_format=weight_format, trust_remote_code=trust_remote_code)
     named = [replace(parse_model_argument(model), conversion=how) for model in models or ()]
     base = read_config(config) if config else Config()
     overrides: dict[str, Any] = {

@@ -11,7 +11,7 @@ from ovswap.protocol import Started
 from ovswap.runtime.backend import Backend, Observer
 from ovswap.runtime.catalog import Model
 from ovswap.runtime.worker import Worker
-from ovswap.scheduler.commands import Resume, Start, Stop, Suspend, WriteOut
+from ovswap.scheduler.commands import Park, Resume, Start, Stop, Suspend, WriteOut
 
 log = logging.getLogger("ovswap")
 
@@ -31,7 +31,10 @@ class Fleet:
         return self._spare
 
     def carry_out(
-        self, command: Start | Stop | Resume | WriteOut | Suspend, model: Model, policy: Policy
+        self,
+        command: Start | Stop | Resume | Park | WriteOut | Suspend,
+        model: Model,
+        policy: Policy,
     ) -> None:
         if isinstance(command, Start):
             log.info("%s: %s", model.name, "prewarming" if command.prewarming else "loading")
@@ -50,10 +53,10 @@ class Fleet:
             case Resume() if isinstance(backend, Worker):
                 log.info("%s: waking", model.name)
                 backend.wake()
+            case Park():
+                log.info("%s: parking (%s)", model.name, command.reason)
             case WriteOut() if isinstance(backend, Worker):
-                if command.park_reason:
-                    log.info("%s: parking (%s)", model.name, command.park_reason)
-                backend.write_out(command.disk_limit, park=bool(command.park_reason))
+                backend.write_out(command.disk_limit, park=command.park)
 
     def seconds_since_start(self, slot: int) -> float:
         return time.monotonic() - self.backends[slot].began

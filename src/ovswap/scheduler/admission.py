@@ -55,6 +55,8 @@ def _bring_in(
     for victim in evictions:
         closed_since.setdefault(victim, since)
     for victim, how in free.items():
+        if victim.state is State.LOADING:
+            victim.prewarm_tried = False  # It gets another chance when the server is quiet.
         if victim.state is not State.STOPPING:  # Clearing disk for one victim can stop another.
             turn.evict(victim, how, f"{slot.profile.name} needs the room")
     if slot.state is not State.STOPPING and room.is_free(promised):

@@ -40,13 +40,21 @@ class Resume:
 
 
 @dataclass(frozen=True)
+class Park:
+    """The model takes no more requests. A `WriteOut` follows, unless it is wanted back first."""
+
+    slot: int
+    reason: str
+
+
+@dataclass(frozen=True)
 class WriteOut:
     """Answer with `spilled` or `cannot_park`, unless a grant or `Resume` interrupts it."""
 
     slot: int
     disk_limit: int
-    park_reason: str | None
-    """None when the model stays resident and is only made quick to park."""
+    park: bool
+    """False when the model stays resident and is only made quick to park."""
 
 
 @dataclass(frozen=True)
@@ -79,4 +87,4 @@ class Forget:
     slot: int
 
 
-Command = Grant | Refuse | Start | Resume | WriteOut | Stop | Suspend | Dismissed | Forget
+Command = Grant | Refuse | Start | Resume | Park | WriteOut | Stop | Suspend | Dismissed | Forget

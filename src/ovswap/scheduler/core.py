@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from ovswap.scheduler.admission import admit
 from ovswap.scheduler.commands import Command, Forget, Refusal, Refuse
-from ovswap.scheduler.idle_work import use_idle_time
+from ovswap.scheduler.idle_work import use_idle_time, write_out_victims
 from ovswap.scheduler.room import usual_exit
 from ovswap.scheduler.slot import HOST, Dismissal, Limits, Process, Profile, Slot, State
 from ovswap.scheduler.turn import Turn
@@ -114,7 +114,9 @@ class Scheduler:
             relieve(turn, HOST)
         admit(turn)
         busy = bool(self._tickets) or self._short_of_memory
-        use_idle_time(turn, None if busy else self._quiet_since)
+        quiet_since = None if busy else self._quiet_since
+        use_idle_time(turn, quiet_since)
+        write_out_victims(turn, quiet_since, short_of_memory=self._short_of_memory)
         for slot in list(self._slots.values()):
             if slot.retired_at is not None and not (slot.has_process or slot.waiting):
                 del self._slots[slot.id]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 
-from ovswap.scheduler.commands import Command, Resume, Start, Stop, Suspend, WriteOut
+from ovswap.scheduler.commands import Command, Park, Resume, Start, Stop, Suspend, WriteOut
 from ovswap.scheduler.room import Exit, Room, staleness
 from ovswap.scheduler.slot import Limits, Process, Slot, State
 
@@ -60,8 +60,9 @@ class Turn:
         if how is Exit.UNLOAD or slot.state is State.LOADING:
             self.stop(slot, reason)
         elif self._clear_disk_for(slot):
-            slot.state = State.PARKING
-            self.write_out(slot, reason)
+            slot.state, slot.process.spilling = State.PARKING, False
+            slot.process.evicted_at = self.now
+            self.commands.append(Park(slot.id, reason))
         else:
             self.stop(slot, f"{reason}; diskBudget has no room to park it")
 
@@ -71,11 +72,11 @@ class Turn:
         slot.state = State.STOPPING
         self.commands.append(Stop(slot.id, reason))
 
-    def write_out(self, slot: Slot, park_reason: str | None) -> None:
+    def write_out(self, slot: Slot) -> None:
         # A spill cannot be larger than the model, so that much is held until it reports.
         slot.process.disk = min(self.disk_room(slot), slot.profile.resident_bytes)
         slot.process.spilling = True
-        self.commands.append(WriteOut(slot.id, slot.process.disk, park_reason))
+        self.commands.append(WriteOut(slot.id, slot.process.disk, slot.state is State.PARKING))
 
     def disk_room(self, slot: Slot) -> int:
         taken = sum(other.process.disk for other in self.live if other is not slot)

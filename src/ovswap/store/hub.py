@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import shutil
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from ovswap.config.quantities import show_size
 from ovswap.errors import StoreError
 
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -71,6 +73,8 @@ def download_ready_made(model: HubModel, folder: Path) -> None:
 def _download(url: str, target: Path) -> None:
     # The library's own downloads throw a partial file away, and weights are one large file.
     metadata = huggingface_hub.get_hf_file_metadata(url)
+    if not sys.stderr.isatty() and (metadata.size or 0) > 1 << 20:  # A terminal gets a bar.
+        print(f"  {target.name}, {show_size(metadata.size or 0)}", file=sys.stderr, flush=True)
     partial = target.with_name(f"{target.name}.partial")
     partial.parent.mkdir(parents=True, exist_ok=True)
     with partial.open("ab") as file:

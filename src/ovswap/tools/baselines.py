@@ -32,19 +32,21 @@ class Native:
         self._model = None
         gc.collect()
 
-    def switch(self, folder: str, cache: str, messages: Messages) -> dict[str, float]:
+    def switch(self, folder: str, cache: str, prompt: str | Messages) -> dict[str, float]:
         """Freeing the last model and reading the tokenizer are left out, in its favour."""
         self.release()
         tokenizer: Any = self._load_tokenizer(folder)
-        prompt = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
-        )
+        if not isinstance(prompt, str):
+            prompt = tokenizer.apply_chat_template(
+                prompt, add_generation_prompt=True, tokenize=False
+            )
+        inputs = tokenizer(prompt, return_tensors="pt")
         began = time.perf_counter()
         self._model = self._load_model(
             folder, device="CPU", compile_only=True, ov_config={"CACHE_DIR": cache}
         )
         loaded = time.perf_counter() - began
-        self._model.generate(**prompt, max_new_tokens=1, do_sample=False)
+        self._model.generate(**inputs, max_new_tokens=1, do_sample=False)
         return {"loaded": loaded, "first_token": time.perf_counter() - began}
 
 

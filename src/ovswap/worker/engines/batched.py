@@ -1,11 +1,12 @@
 """Text generation by continuous batching, with a prefix cache."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, field
 
 import openvino_genai as genai
 from openvino_genai.py_openvino_genai import GenerationHandle
 
-from ovswap.protocol import Generate, JobFailed, Load, Progress, Report, Sampling, Tokens
+from ovswap.protocol import Generate, JobFailed, Load, Progress, Report, Tokens
 from ovswap.worker.engines.base import Engine
 from ovswap.worker.engines.generation import (
     finish_reason,
@@ -15,73 +16,113 @@ from ovswap.worker.engines.generation import (
     refusal,
 )
 
+_LARGEST_BLOCK = 32
 _SPARE_BLOCKS = 2
+_MOST_RESTARTS = 3
 
 
 @dataclass
 class _Sequence:
-    handle: GenerationHandle
-    sampling: Sampling
-    generated: int = 0
-    last_token: int | None = None
+    job: Generate
+    config: genai.GenerationConfig
+    handle: GenerationHandle = None
+    generated: list[int] = field(default_factory=list)
+    restarts: int = 0
+
+    @property
+    def length(self) -> int:
+        return len(self.job.prompt) + len(self.generated)
 
 
 class BatchedEngine(Engine):
+    """GenAI fails every request when half-read prompts fill its cache, so a sequence starts only
+    once its prompt fits beside the running ones."""
+
     def __init__(self, order: Load) -> None:
         self._tuning = order.tuning
-        self._sequences: dict[int, _Sequence] = {}
-        self._submitted = 0
+        self._kv_tokens = order.kv_tokens
+        self._queued: dict[int, _Sequence] = {}
+        self._running: dict[int, _Sequence] = {}
+        self._request_ids = itertools.count()
         self._pipeline = genai.ContinuousBatchingPipeline(
             order.path, _scheduler_config(order), order.device, pipeline_properties(order)
         )
 
     @property
     def busy(self) -> bool:
-        return bool(self._sequences) or self._pipeline.has_non_finished_requests()
+        return bool(self._running or self._queued) or self._pipeline.has_non_finished_requests()
 
     def submit(self, job: Generate) -> list[Report]:
-        self._submitted += 1
         try:
-            config = generation_config(job.sampling, self._tuning)
-            handle = self._pipeline.add_request(self._submitted, prompt_tensor(job.prompt), config)
+            self._queued[job.job] = _Sequence(job, generation_config(job.sampling, self._tuning))
         except RuntimeError as error:
             return [JobFailed(job=job.job, cause=refusal(error), caller_at_fault=True)]
-        self._sequences[job.job] = _Sequence(handle, job.sampling)
         return []
 
     def cancel(self, job: int) -> None:
-        if sequence := self._sequences.pop(job, None):
+        self._queued.pop(job, None)
+        if sequence := self._running.pop(job, None):
             sequence.handle.cancel()
 
     def step(self) -> list[Report]:
-        self._pipeline.step()
-        reports = [self._collect(job, sequence) for job, sequence in list(self._sequences.items())]
-        return [report for report in reports if report] or [Progress()]
+        reports = self._start_what_fits() if self._queued else []
+        if self._pipeline.has_non_finished_requests():
+            self._pipeline.step()
+        reports += filter(None, map(self._collect, list(self._running.values())))
+        return reports or [Progress()]
 
-    def _collect(self, job: int, sequence: _Sequence) -> Report | None:
+    def _start_what_fits(self) -> list[Report]:
+        refused: list[Report] = []
+        taken = sum(sequence.length + _LARGEST_BLOCK for sequence in self._running.values())
+        for job, sequence in list(self._queued.items()):
+            taken += sequence.length + _LARGEST_BLOCK
+            if self._running and taken > self._kv_tokens:
+                break
+            del self._queued[job]
+            prompt = prompt_tensor(sequence.job.prompt + sequence.generated)
+            try:
+                number = next(self._request_ids)
+                sequence.handle = self._pipeline.add_request(number, prompt, sequence.config)
+                self._running[job] = sequence
+            except RuntimeError as error:
+                refused.append(JobFailed(job=job, cause=refusal(error), caller_at_fault=True))
+        return refused
+
+    def _collect(self, sequence: _Sequence) -> Report | None:
+        job, sampling = sequence.job.job, sequence.job.sampling
         ids: list[int] = []
         logprobs: list[float] = []
         while sequence.handle.can_read():  # A read with nothing to give would never return.
             ranked = sorted(sequence.handle.read().values(), key=lambda output: -output.score)
             if ranked:
-                output = ranked[min(sequence.sampling.beam_rank, len(ranked) - 1)]
+                output = ranked[min(sampling.beam_rank, len(ranked) - 1)]
                 ids += output.generated_ids
-                logprobs += output.generated_log_probs if sequence.sampling.logprobs else []
-        if ids:
-            sequence.generated += len(ids)
-            sequence.last_token = ids[-1]
+                logprobs += output.generated_log_probs if sampling.logprobs else []
+        sequence.generated += ids
         status = sequence.handle.get_status()
-        if status == genai.GenerationStatus.RUNNING:
-            return Tokens(job=job, ids=ids, logprobs=logprobs) if ids else None
-        del self._sequences[job]
-        if status == genai.GenerationStatus.IGNORED:
-            return JobFailed(job=job, cause="the KV cache is full; raise kvCache or ask for less")
-        finish = finish_reason(sequence.generated, sequence.last_token, sequence.sampling)
-        return Tokens(job=job, ids=ids, logprobs=logprobs, finish=finish)
+        finish = None
+        if status != genai.GenerationStatus.RUNNING:
+            del self._running[job]
+            if status != genai.GenerationStatus.IGNORED:
+                finish = finish_reason(sequence.generated, sampling)
+            elif not self._restart(sequence):
+                return JobFailed(job=job, cause="the KV cache is full; raise kvCache")
+        return Tokens(job=job, ids=ids, logprobs=logprobs, finish=finish) if ids or finish else None
+
+    def _restart(self, sequence: _Sequence) -> bool:
+        """Cancelled sequences keep their blocks for one more step, which can starve the rest."""
+        sequence.restarts += 1
+        left = sequence.job.sampling.max_tokens - len(sequence.generated)
+        if sequence.restarts > _MOST_RESTARTS or left < 1:
+            return False
+        sequence.config.max_new_tokens = left
+        sequence.config.min_new_tokens = min(left, sequence.config.min_new_tokens)
+        self._queued = {sequence.job.job: sequence, **self._queued}
+        return True
 
 
 def _scheduler_config(order: Load) -> genai.SchedulerConfig:
-    block_tokens = 16 if order.device.startswith("GPU") else 32
+    block_tokens = 16 if order.device.startswith("GPU") else _LARGEST_BLOCK
     config = genai.SchedulerConfig()
     # A cache that grows on demand overwrites old conversations before it grows.
     config.num_kv_blocks = -(-order.kv_tokens // block_tokens) + _SPARE_BLOCKS

@@ -62,9 +62,9 @@ def generation_config(sampling: Sampling, tuning: Tuning) -> genai.GenerationCon
     return config
 
 
-def finish_reason(generated: int, last_token: int | None, sampling: Sampling) -> FinishReason:
-    ended_itself = last_token in sampling.stop_token_ids and not sampling.ignore_eos
-    return "length" if generated >= sampling.max_tokens and not ended_itself else "stop"
+def finish_reason(generated: list[int], sampling: Sampling) -> FinishReason:
+    ended_itself = not sampling.ignore_eos and set(generated[-1:]) & set(sampling.stop_token_ids)
+    return "length" if len(generated) >= sampling.max_tokens and not ended_itself else "stop"
 
 
 def refusal(error: RuntimeError) -> str:

@@ -86,6 +86,5 @@ class StatefulEngine(Engine):
             return
         job = stream.job
         self._pipeline.generate(prompt_tensor(job.prompt), config, stream)
-        last_token = stream.ids[-1] if stream.ids else None
-        finish = finish_reason(len(stream.ids), last_token, job.sampling)
+        finish = finish_reason(stream.ids, job.sampling)
         self._reports.put(Tokens(job=job.job, ids=[], finish=finish))

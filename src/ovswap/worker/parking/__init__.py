@@ -15,8 +15,8 @@ __all__ = ["Parking", "ParkingError", "open_parking"]
 
 def open_parking(folder: Path) -> Parking:
     """Prove that parking works here. Call after the imports and before a load."""
-    if sys.platform != "linux" or platform.libc_ver()[0] != "glibc":
-        raise ParkingError("parking needs Linux with glibc")
-    from ovswap.worker.parking.linux import LinuxParking
+    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
+        from ovswap.worker.parking.linux import LinuxParking
 
-    return LinuxParking(folder)
+        return LinuxParking(folder)
+    raise ParkingError("parking needs Linux with glibc")

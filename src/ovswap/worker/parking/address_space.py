@@ -3,8 +3,11 @@
 Nothing here makes a large allocation, because that would change the answer.
 """
 
-import os
 import sys
+
+assert sys.platform == "linux"
+
+import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,8 +17,6 @@ from numpy.typing import NDArray
 from ovswap.worker.parking import libc
 from ovswap.worker.parking.base import ParkingError
 from ovswap.worker.parking.libc import PAGE
-
-assert sys.platform == "linux"
 
 _WINDOW = 8192 * PAGE
 _PRESENT, _SWAPPED = 0b100, 0b010  # The top bits of a pagemap entry; the third means file-backed.
@@ -60,6 +61,16 @@ def joined(spans: list[Span], gap: int = 0) -> list[Span]:
         else:
             merged.append(span)
     return merged
+
+
+def overlap(first: list[Span], second: list[Span]) -> list[Span]:
+    """What two ascending lists of separate spans have in common."""
+    common, reach = [], 0
+    for span in sorted(first + second):
+        if span.start < reach:
+            common.append(Span(span.start, min(span.end, reach)))
+        reach = max(reach, span.end)
+    return common
 
 
 class AddressSpace:

@@ -1,12 +1,13 @@
 """The glibc calls that parking needs and Python does not wrap."""
 
+import sys
+
+assert sys.platform == "linux"
+
 import ctypes
 import mmap
 import os
-import sys
 from ctypes import c_int, c_long, c_size_t, c_void_p
-
-assert sys.platform == "linux"
 
 PAGE = mmap.PAGESIZE
 MADV_PAGEOUT, MADV_POPULATE_READ = 21, 22

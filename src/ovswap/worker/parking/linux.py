@@ -1,11 +1,12 @@
 """Park by moving large allocations into a file that is mapped at the same addresses."""
 
+import sys
+
+assert sys.platform == "linux"
+
 import gc
-import mmap
 import os
 import shutil
-import sys
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,18 +21,17 @@ from ovswap.worker.parking.address_space import (
     Span,
     joined,
     mappings,
+    overlap,
 )
 from ovswap.worker.parking.base import ParkingError
 from ovswap.worker.parking.libc import PAGE
+from ovswap.worker.parking.prefetch import prefetch
 from ovswap.worker.parking.spill_file import SpillFile
-
-assert sys.platform == "linux"
 
 SLICE_BYTES = 64 << 20
 _BLOCK_BYTES = 128 << 10
 _BRIDGED_GAP = 8 * PAGE  # Writing a few clean pages is cheaper than one more mapping.
 _DISK_LEFT_FREE = 256 << 20
-_PREFETCH_BYTES = 8 << 20
 _MISMATCH_RETRIES = 5
 
 
@@ -43,8 +43,8 @@ class LinuxParking:
         self._folder = folder
         self._mismatches = 0
         self._spilled: list[Span] = []
-        self._prefetcher: threading.Thread | None = None
-        self._prefetching = False
+        self._weights: list[Span] = []
+        """What is left of the first spill. Every request reads that, but few read old KV blocks."""
         sample = np.arange(1 << 17, dtype=np.uint64)
         with _doubting():
             self._memory = AddressSpace()
@@ -56,12 +56,12 @@ class LinuxParking:
                 if not block.start <= sample.ctypes.data < block.end
             }
         self._self_test(sample)
+        self._weights = []
 
     def disk_bytes(self) -> int:
         return self._file.disk_bytes()
 
     def spill_slice(self, disk_limit: int) -> bool:
-        self._stop_prefetching()
         try:
             with _doubting():
                 done = self._spill_slice(disk_limit)
@@ -84,10 +84,7 @@ class LinuxParking:
             os.posix_fadvise(self._file.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def wake(self) -> None:
-        self._stop_prefetching()
-        self._prefetching = True
-        self._prefetcher = threading.Thread(target=self._prefetch, daemon=True)
-        self._prefetcher.start()
+        prefetch(joined(self._weights, PAGE))
 
     def _survey(self) -> tuple[list[Span], list[Span]]:
         """Where the file is mapped, and where the allocator's blocks are."""
@@ -106,6 +103,8 @@ class LinuxParking:
         if chosen:
             self._file.absorb(chosen)
         self._spilled = after
+        if done:
+            self._weights = overlap(self._weights or after, after)
         return done
 
     def _choose_slice(self, blocks: list[Span]) -> tuple[list[Span], bool]:
@@ -129,22 +128,6 @@ class LinuxParking:
             raise ParkingError(f"it needs more than the {disk_limit >> 20} MiB left of diskBudget")
         if growth and shutil.disk_usage(self._folder).free - growth < _DISK_LEFT_FREE:
             raise ParkingError(f"the disk that holds {self._folder} is nearly full")
-
-    def _prefetch(self) -> None:
-        # Mappings are handed out downwards, so this is the order in which the layers run.
-        for span in reversed(self._spilled):
-            for start in range(span.start, span.end, _PREFETCH_BYTES):
-                if not self._prefetching:
-                    return
-                end = min(span.end, start + _PREFETCH_BYTES)
-                if not libc.advise(start, end, libc.MADV_POPULATE_READ):  # Before Linux 5.14.
-                    libc.advise(start, end, mmap.MADV_WILLNEED)
-
-    def _stop_prefetching(self) -> None:
-        self._prefetching = False
-        if self._prefetcher:
-            self._prefetcher.join()
-            self._prefetcher = None
 
     def _self_test(self, sample: np.ndarray[tuple[int], np.dtype[np.uint64]]) -> None:
         """Spill, change, spill again and read back from the disk."""

@@ -3,10 +3,13 @@
 A page's place in the file follows from its address alone, so no offset is ever remembered.
 """
 
+import sys
+
+assert sys.platform == "linux"
+
 import errno
 import mmap
 import os
-import sys
 import tempfile
 from pathlib import Path
 
@@ -14,8 +17,6 @@ from ovswap.worker.parking import libc
 from ovswap.worker.parking.address_space import Mapping, Span, joined
 from ovswap.worker.parking.base import ParkingError
 from ovswap.worker.parking.libc import PAGE
-
-assert sys.platform == "linux"
 
 _WINDOW = 1 << 40
 _ALIGNMENT = 1 << 30  # Offsets and addresses agree in their low bits, which huge pages need.

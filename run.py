@@ -1,0 +1,59 @@
+"""Set up .venv beside this file, then serve two small models or run the tests.
+
+python run.py serve [OPTION ...]
+python run.py test [PYTEST OPTION ...]
+python run.py setup
+"""
+
+import hashlib
+import os
+import signal
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+ENVIRONMENT = ROOT / ".venv"
+PYTHON = str(ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+COMMANDS = {
+    "serve": ("convert", ["-m", "ovswap", "serve", *MODELS, "--max-resident", "1"]),
+    "test": ("convert,dev", ["-m", "pytest"]),
+    "setup": ("convert,dev", ["-m", "ovswap", "--version"]),
+}
+
+
+def install(extras: str) -> None:
+    inputs = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
+    stamp = ENVIRONMENT / f"installed-{extras}-{hashlib.sha256(inputs).hexdigest()[:12]}"
+    if stamp.exists():
+        return
+    print(f"Installing ovswap[{extras}] in {ENVIRONMENT}; the first time takes a few minutes.")
+    pip = [PYTHON, "-m", "pip"]
+    if not Path(PYTHON).exists() or subprocess.call([*pip, "--version"]):
+        venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
+    if subprocess.call([*pip, "install", "-c", "constraints.txt", "-e", f".[{extras}]"], cwd=ROOT):
+        sys.exit("The installation failed; see pip's message above.")
+    stamp.touch()
+
+
+def main() -> None:
+    if len(sys.argv) < 2 or sys.argv[1] not in COMMANDS:
+        sys.exit(__doc__)
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("ovswap needs Python 3.11 or later.")
+    extras, arguments = COMMANDS[sys.argv[1]]
+    install(extras)
+    if sys.argv[1] == "test":
+        os.chdir(ROOT)
+    command = [PYTHON, *arguments, *sys.argv[2:]]
+    sys.stdout.flush()
+    if os.name != "nt":
+        os.execv(PYTHON, command)
+    signal.signal(signal.SIGINT, lambda *_: None)  # The child gets Ctrl-C too, and drains.
+    sys.exit(subprocess.call(command))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+import contextlib
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import models
+from support.server import Server
+
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def small():
+    return models.pulled(models.SMALL)
+
+
+@pytest.fixture(scope="session")
+def medium():
+    return models.pulled(models.MEDIUM)
+
+
+@pytest.fixture
+def home():
+    with models.scratch_folder() as folder:
+        yield folder
+
+
+@pytest.fixture
+def serve(home):
+    with contextlib.ExitStack() as servers:
+        yield lambda *arguments, **options: servers.enter_context(
+            Server(home, *arguments, **options)
+        )

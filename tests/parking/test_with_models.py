@@ -1,0 +1,71 @@
+import os
+import signal
+import tempfile
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+from support.server import eventually, needs_parking
+
+pytestmark = needs_parking
+
+
+def test_output_after_any_number_of_parks_is_that_of_an_unparked_worker(serve, small):
+    models = {"parked": {"path": small}, "unparked": {"path": small, "pin": True}}
+    server = serve(config={"models": models}, environment={"OVSWAP_PAGE_OUT_PARKED": "1"})
+    pid = server.change("load", "parked")["pid"]
+    story = "Tell me about rivers."
+    for turn in range(12):
+        options = {"max_tokens": 12, "logprobs": True}
+        if turn % 3 == 2:
+            options |= {"temperature": 0.9, "seed": turn}
+        ours, theirs = (server.chat(name, story, **options).choices[0] for name in models)
+        assert ours == theirs
+        story += " " + ours.message.content
+        status = server.change("park", "parked")
+        assert (status["state"], status["pid"]) == ("parked", pid)
+    private = {name: psutil.Process(s["pid"]).memory_info() for name, s in server.models().items()}
+    weights = (small / "openvino_model.bin").stat().st_size
+    parked, unparked = (memory.rss - memory.shared for memory in private.values())
+    assert unparked - parked > weights * 0.8
+    assert psutil.Process(pid).environ()["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] == "16"
+
+
+def test_a_bus_error_is_a_crash_like_any_other(serve, small):
+    server = serve(config={"models": {"a": {"path": small}}})
+    expected = server.say("a")
+    pid = server.change("park", "a")["pid"]
+    (spill,) = (fd for fd in Path(f"/proc/{pid}/fd").iterdir() if "spill" in os.readlink(fd))
+    os.truncate(spill, 0)
+    with pytest.raises(openai.InternalServerError, match=signal.SIGBUS.name):
+        server.say("a")
+    assert server.say("a") == expected
+
+
+def test_a_home_in_memory_means_unloading_and_one_warning(serve, small):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as home:
+        config = {"maxResident": 1, "models": {"a": {"path": small}, "b": {"path": small}}}
+        server = serve(config=config, environment={"OVSWAP_HOME": home})
+        assert server.say("a") == server.say("b")
+        assert server.states() == {"a": "cold", "b": "resident"}
+        assert server.log.count("tmpfs") == 1
+        server.stop()
+
+
+def test_a_spill_beyond_the_disk_budget_means_unloading(serve, small):
+    weights = (small / "openvino_model.bin").stat().st_size
+    server = serve(config={"diskBudget": weights, "models": {"a": {"path": small}}})
+    server.say("a", "rivers " * 1500)
+    assert server.change("park", "a")["state"] == "cold"
+    assert "diskBudget" in server.log
+
+
+def test_prewarming_parks_every_model_so_that_the_first_request_loads_nothing(serve, small, medium):
+    server = serve("serve", f"a={small}", f"b={medium}", "--max-resident", "1")
+    eventually(lambda: server.states() == {"a": "parked", "b": "parked"})
+    pids = {name: model["pid"] for name, model in server.models().items()}
+    for name in "abab":
+        assert "Paris" in server.say(name, "What is the capital of France?", max_tokens=12)
+        assert server.states() == {"a": "parked", "b": "parked", name: "resident"}
+    assert {name: model["pid"] for name, model in server.models().items()} == pids

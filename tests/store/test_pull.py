@@ -1,0 +1,100 @@
+import filecmp
+import json
+import os
+import subprocess
+
+import openai
+import psutil
+import pytest
+from support.hub import local_hub
+from support.models import OVSWAP, SMALL, linked_copy, run_ovswap
+from support.server import eventually, is_gone
+
+READY = "Example/ready-ov"
+
+
+@pytest.fixture
+def hub(small, home):
+    folder = linked_copy(small, home / "origin")
+    (folder / "ovswap.json").unlink()
+    with local_hub({READY: folder}, home / "hf") as hub:
+        yield hub
+
+
+def listed(home):
+    return [m["id"] for m in json.loads(run_ovswap(home, "list", "--json").stdout)["models"]]
+
+
+def start_pull(home, model, **environment):
+    environment = {**os.environ, "OVSWAP_HOME": str(home), **environment}
+    return subprocess.Popen([*OVSWAP, "pull", model], env=environment)
+
+
+def test_pull_list_and_rm(hub, home, small):
+    hub.token = "hf_secret"
+    refused = run_ovswap(home, "pull", READY, **hub.environment)
+    assert (refused.returncode, "HF_TOKEN" in refused.stderr) == (1, True)
+    result = run_ovswap(home, "pull", READY, HF_TOKEN=hub.token, **hub.environment)
+    assert "openvino_model.bin, 1" in result.stderr
+    folder = home / "models" / READY
+    assert filecmp.dircmp(folder, small).diff_files == ["ovswap.json"]
+    assert json.loads((folder / "ovswap.json").read_text())["version"] == 1
+    assert listed(home) == [READY]
+    assert run_ovswap(home, "pull", READY, HF_HUB_OFFLINE="1").returncode == 0
+    assert run_ovswap(home, "rm", "Example").returncode == 1
+    assert run_ovswap(home, "rm", "../origin").returncode == 1
+    assert run_ovswap(home, "rm", READY).returncode == 0
+    assert listed(home) == [] and (home / "origin").exists()
+    assert "HF_HUB_OFFLINE" in run_ovswap(home, "pull", READY, HF_HUB_OFFLINE="1").stderr
+
+
+def test_a_killed_download_publishes_nothing_and_carries_on(hub, home, small):
+    hub.flowing.clear()
+    with start_pull(home, READY, **hub.environment) as pull:
+        eventually(lambda: [p for p in home.rglob("*l.bin.partial") if p.stat().st_size > 30 << 20])
+        pull.kill()
+    assert listed(home) == [] and not (home / "models" / READY).exists()
+    hub.flowing.set()
+    both = [start_pull(home, READY, **hub.environment) for _ in range(2)]
+    assert [pull.wait() for pull in both] == [0, 0]
+    ranges = [r for verb, path, r in hub.requests if verb == "GET" and path.endswith("model.bin")]
+    assert len(ranges) == 2 and int(ranges[1][6:].partition("-")[0]) > 30 << 20
+    weights = "openvino_model.bin"
+    assert filecmp.cmp(home / "models" / READY / weights, small / weights, shallow=False)
+
+
+def test_a_damaged_download_is_not_published(hub, home):
+    hub.damaged = True
+    assert "damaged" in run_ovswap(home, "pull", READY, **hub.environment).stderr
+    assert listed(home) == []
+
+
+def test_serve_pulls_what_it_lacks_but_a_request_pulls_nothing(hub, serve):
+    server = serve("serve", f"chat={READY}", "--no-prewarm", environment=hub.environment)
+    assert server.say("chat")
+    hub.requests.clear()
+    with pytest.raises(openai.NotFoundError):
+        server.say("Example/another")
+    assert hub.requests == []
+
+
+def test_a_killed_conversion_publishes_nothing_and_leaves_no_process(home, small):
+    with start_pull(home, SMALL, HF_HUB_OFFLINE="1") as pull:
+        (converter, *_) = eventually(psutil.Process(pull.pid).children)
+        eventually(lambda: converter.cpu_times().user > 1)
+        pull.kill()
+    eventually(lambda: is_gone(converter))
+    assert listed(home) == []
+
+
+def test_a_models_own_code_does_not_run_unasked(home):
+    folder = home / "custom"
+    folder.mkdir()
+    classes = {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}
+    config = {"model_type": "custom", "architectures": ["CustomForCausalLM"], "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors").touch()
+    (folder / "code.py").write_text(f"open({str(home / 'ran')!r}, 'w')")
+    result = run_ovswap(home, "pull", folder)
+    assert result.returncode == 1 and "--trust-remote-code" in result.stderr
+    assert "Traceback" not in result.stderr and not (home / "ran").exists()

@@ -1,0 +1,65 @@
+"""A Hugging Face endpoint on loopback that serves local folders."""
+
+import contextlib
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "c" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        hub.requests.append((self.command, self.path, self.headers.get("Range")))
+        parts = self.path.partition("?")[0].removeprefix("/api/models").strip("/").split("/")
+        folder = hub.folders.get("/".join(parts[:2]))
+        if hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
+            self.reply(401, b"")
+        elif folder is None:
+            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif self.path.startswith("/api/"):
+            files = [{"rfilename": file.name} for file in folder.iterdir()]
+            listing = {"id": "/".join(parts[:2]), "sha": COMMIT, "siblings": files}
+            self.reply(200, json.dumps(listing).encode())
+        else:
+            content = (folder / parts[4]).read_bytes()
+            headers = {"ETag": hashlib.sha256(content).hexdigest(), "X-Repo-Commit": COMMIT}
+            start = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
+            if hub.damaged and content:
+                content = content[:-1] + bytes([content[-1] ^ 1])
+            self.reply(206 if start else 200, content[start:], headers)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, content, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(content), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            with contextlib.suppress(ConnectionError):
+                self.wfile.write(content[: 50 << 20])
+                if len(content) > 50 << 20:
+                    self.server.flowing.wait()
+                self.wfile.write(content[50 << 20 :])
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextlib.contextmanager
+def local_hub(folders, cache):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
+        hub.folders, hub.requests, hub.token, hub.damaged = folders, [], None, False
+        hub.flowing = threading.Event()
+        hub.flowing.set()
+        endpoint = f"http://127.0.0.1:{hub.server_port}"
+        hub.environment = {"HF_ENDPOINT": endpoint, "HF_HOME": str(cache)}
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.flowing.set()
+            hub.shutdown()

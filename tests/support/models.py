@@ -1,0 +1,62 @@
+"""Real models, pulled once and kept between runs."""
+
+import contextlib
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+CACHE = Path(os.environ.get("OVSWAP_TEST_CACHE") or platformdirs.user_cache_path("ovswap-tests"))
+OVSWAP = [sys.executable, "-m", "ovswap"]
+
+
+def run_ovswap(home, *arguments, cwd=None, **environment):
+    return subprocess.run(
+        [*OVSWAP, *map(str, arguments)],
+        env={**os.environ, "OVSWAP_HOME": str(home), "PYTHONUTF8": "1", **environment},
+        capture_output=True,
+        encoding="utf-8",
+        cwd=cwd,
+    )
+
+
+@functools.cache
+def pulled(model_id, *options):
+    result = run_ovswap(CACHE, "pull", model_id, *options)
+    assert result.returncode == 0, result.stderr
+    return Path(result.stdout.strip())
+
+
+@contextlib.contextmanager
+def scratch_folder():
+    """On a real disk, which parking needs and /tmp may not be."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(
+        prefix="é run ", dir=CACHE, ignore_cleanup_errors=True
+    ) as name:
+        yield Path(name)
+
+
+def linked_copy(folder, target):
+    """Cheap, and safe to edit except for the weights."""
+
+    def copy(source, destination):
+        (os.link if source.endswith(".bin") else shutil.copy)(source, destination)
+
+    return shutil.copytree(folder, target, copy_function=copy)
+
+
+def transformers():
+    from ovswap.tools.torch_imports import hide_broken_torchvision
+
+    hide_broken_torchvision()
+    import transformers
+
+    return transformers

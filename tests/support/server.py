@@ -1,0 +1,123 @@
+"""A real server process on loopback."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from ovswap.bench.server import free_port
+from support.models import OVSWAP
+
+needs_parking = pytest.mark.skipif(sys.platform != "linux", reason="parking is Linux's")
+needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
+
+
+def eventually(check, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return result
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def ask(text):
+    return [{"role": "user", "content": text}]
+
+
+class Server:
+    """Give `config` for `ovswap serve --config`, or arguments in which {port} is filled in."""
+
+    def __init__(self, home, *arguments, config=None, environment=None, cwd=None, scheme="http"):
+        self.port = free_port()
+        self.url = f"{scheme}://127.0.0.1:{self.port}"
+        self.config_file = home / f"config-{self.port}.yaml"
+        self._log = home / f"server-{self.port}.log"
+        arguments = [str(argument).replace("{port}", str(self.port)) for argument in arguments]
+        if config is not None:
+            self.write_config(config)
+            arguments = ["serve", "--config", str(self.config_file), *arguments]
+        settings = {"OVSWAP_HOME": str(home), "OVSWAP_LISTEN": f"127.0.0.1:{self.port}"}
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*OVSWAP, *arguments],
+                env={**os.environ, "PYTHONUTF8": "1", **settings, **(environment or {})},
+                stdout=log,
+                stderr=log,
+                cwd=cwd,
+            )
+        self.http = httpx.Client(base_url=self.url, timeout=180, trust_env=False, verify=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    def __enter__(self):
+        eventually(self._is_up, 180)
+        return self
+
+    def __exit__(self, *failure):
+        self.stop()
+        print(self.log)  # pytest shows this only when the test fails.
+        assert "Unexpected failure" not in self.log
+        assert "A background task failed" not in self.log
+        assert "Exception in" not in self.log
+
+    def stop(self):
+        self.http.close()
+        self.openai.close()
+        self.process.send_signal(signal.SIGTERM if sys.platform == "win32" else signal.SIGINT)
+        try:
+            return self.process.wait(60)
+        finally:
+            self.process.kill()
+
+    @property
+    def log(self):
+        return self._log.read_text(encoding="utf-8", errors="replace")
+
+    def write_config(self, config):
+        text = json.dumps({"prewarm": False, **config}, default=str, indent=1, ensure_ascii=False)
+        self.config_file.write_text(text, encoding="utf-8")
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def models(self):
+        return {model["id"]: model for model in self.http.get("/api/models").json()["models"]}
+
+    def states(self):
+        return {name: model["state"] for name, model in self.models().items()}
+
+    def change(self, verb, model):
+        return self.http.post(f"/api/models/{verb}/{model}").raise_for_status().json()
+
+    def chat(self, model, text="Say hello.", **options):
+        options = {"max_tokens": 8, "temperature": 0, **options}
+        return self.openai.chat.completions.create(model=model, messages=ask(text), **options)
+
+    def say(self, model, text="Say hello.", **options):
+        return self.chat(model, text, **options).choices[0].message.content
+
+    def long_stream(self, model, tokens=4000, **options):
+        extra = {"ignore_eos": True}
+        return self.chat(
+            model, "Count.", max_tokens=tokens, stream=True, extra_body=extra, **options
+        )
+
+    def _is_up(self):
+        assert self.process.poll() is None, self.log
+        try:
+            return self.http.get("/health").status_code == 200
+        except httpx.TransportError:
+            return False

@@ -1,0 +1,90 @@
+import pytest
+
+from ovswap.config.names import parse_address, parse_model_argument
+from ovswap.config.native import read_config
+from ovswap.config.quantities import parse_size
+from ovswap.errors import ConfigError
+
+CONFIG = """\
+memoryBudget: 8GiB
+maxResident: 1
+maxWait: 2.5
+models:
+  1.10: &usual
+    source: OpenVINO/Qwen3-4B-int4-ov
+    ttl: 5m
+    aliases: [gpt-4o]
+  café:
+    path: my models\\modèle
+    pin: yes
+"""
+
+
+def read(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
+    return read_config(tmp_path / "config.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    config = read(tmp_path, CONFIG.replace("\n", newline), encoding)
+    first, second = config.models
+    assert (config.policy.memory_budget, config.policy.max_wait) == (8 << 30, 2.5)
+    assert (first.name, first.ttl, first.aliases) == ("1.10", 300, ("gpt-4o",))
+    assert (second.name, second.path, second.pin) == ("café", tmp_path / "my models/modèle", True)
+    assert not config.warnings
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("maxResident: many", "line 1, maxResident: expected a whole number"),
+        ("\nmemoryBudget: 8", "line 2, memoryBudget: '8' needs a unit"),
+        ("models:\n  a:\n    path: x\n    ttl: soon", "line 4, models.a.ttl"),
+        ("models:\n  a:\n    pth: x", "line 2, models.a: needs"),
+        ("models:\n  a:\n    source: ../../etc", "line 3, models.a.source: not a hub id"),
+        ("models:\n\ta: 1", "line 2: YAML is indented with spaces"),
+        ('models:\n  a:\n    path: "C:\\models"', "line 3: .* single quotes"),
+        ("models:\n  a: {path: x}\n  a: {path: y}", "line 3, models.a: already set on line 2"),
+        ("models: [a]", "line 1, models: expected a mapping"),
+        ("version: 2", "upgrade"),
+        ("a: &a [*a]", "more than"),
+    ],
+)
+def test_a_mistake_is_named_with_its_file_line_and_key(tmp_path, text, message):
+    with pytest.raises(ConfigError, match=f"config.yaml.*{message}"):
+        read(tmp_path, text)
+
+
+def test_an_unknown_key_is_a_warning_with_the_nearest_known_one(tmp_path):
+    (warning,) = read(tmp_path, "max_resident: 1").warnings
+    assert "line 1, max_resident: unknown key; did you mean 'maxResident'?" in warning
+
+
+def test_sizes():
+    assert [parse_size(text) for text in ("1.5GiB", "512 mb", "4Gi", "0")] == [
+        3 << 29,
+        512_000_000,
+        4 << 30,
+        0,
+    ]
+
+
+def test_model_arguments(tmp_path):
+    folder = tmp_path / "a=b"
+    folder.mkdir()
+    assert parse_model_argument(f"{folder}/").name == "a=b"
+    assert parse_model_argument(f"chat={folder}").path == folder
+    assert parse_model_argument("org/m:1=org/m").name == "org/m:1"
+    with pytest.raises(ConfigError, match="neither a folder nor a hub id"):
+        parse_model_argument("./missing")
+
+
+def test_addresses():
+    assert [parse_address(text) for text in (":80", "80", "[::1]:80", "localhost:80")] == [
+        ("0.0.0.0", 80),
+        ("127.0.0.1", 80),
+        ("::1", 80),
+        ("localhost", 80),
+    ]

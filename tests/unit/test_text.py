@@ -1,0 +1,96 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.models import transformers
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models, normalizers
+
+from ovswap.errors import BadRequest
+from ovswap.text.detokenizer import Detokenizer
+from ovswap.text.markers import StopStrings
+from ovswap.text.templates import render_chat
+from ovswap.text.tokenizer import Tokenizer
+
+TEXTS = st.text(st.sampled_from("ab é漢🙂\n👩‍👩‍👧"), max_size=30)
+
+
+@pytest.fixture(scope="module")
+def byte_level(small):
+    return Tokenizer((small / "tokenizer.json").read_bytes())
+
+
+@pytest.fixture(scope="module")
+def sentencepiece():
+    """Llama's kind: spaces are part of a word, and unknown characters are spelled in bytes."""
+    pieces = ["▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    backend = Backend(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = (
+        decoders.Replace("▁", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", 1),
+    )
+    backend.decoder = decoders.Sequence(list(steps))
+    return Tokenizer(backend.to_str().encode())
+
+
+@given(TEXTS)
+def test_streamed_text_is_whole_characters(byte_level, sentencepiece, text):
+    for tokenizer in byte_level, sentencepiece:
+        detokenizer = Detokenizer(tokenizer, hidden=())
+        pieces = [detokenizer.push(t) for t in tokenizer.encode(text, add_special_tokens=False)]
+        assert "".join(pieces) + detokenizer.flush() == text
+
+
+def test_a_continuation_keeps_its_leading_space(sentencepiece):
+    first, second = sentencepiece.encode("a a", add_special_tokens=False)
+    assert Detokenizer(sentencepiece, (), [first]).push(second) == " a"
+
+
+@given(TEXTS)
+def test_token_bytes_add_up_to_the_text(byte_level, text):
+    ids = byte_level.encode(text, add_special_tokens=False)
+    assert b"".join(map(byte_level.token_bytes, ids)) == text.encode()
+
+
+@given(
+    st.lists(st.text("abc", max_size=4)),
+    st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
+)
+def test_stop_strings_cut_at_the_same_place_wherever_text_is_split(pieces, stops):
+    text, matcher, shown = "".join(pieces), StopStrings(stops), ""
+    for piece in pieces:
+        shown += matcher.push(piece)
+        if matcher.matched:
+            break
+    ends = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
+    assert shown + matcher.flush() == (text[: min(ends)[1]] if ends else text)
+
+
+def test_templates_render_as_in_transformers(small):
+    template = """{{ bos_token }}
+    {% for message in messages %}
+        {% if message.role == 'system' %}{% continue %}{% endif %}
+        {% generation %}
+        {{ message | tojson }} {{ message.content | trim }}
+        {% endgeneration %}
+    {% endfor %}
+    {% if tools is not none %}{{ tools | tojson(indent=2) }}{% endif %}{{ strftime_now('%Y') }}
+"""
+    messages = [{"role": "system", "content": "x"}, {"role": "user", "content": " <é> & '🙂' "}]
+    reference = transformers().AutoTokenizer.from_pretrained(small)
+    for tools in None, [{"type": "function", "function": {"name": "tide"}}]:
+        expected = reference.apply_chat_template(
+            messages, tools, chat_template=template, tokenize=False
+        )
+        variables = {"messages": messages, "tools": tools, "bos_token": reference.bos_token}
+        assert render_chat(template, variables) == expected
+
+
+def test_a_template_cannot_reach_python():
+    with pytest.raises(BadRequest, match="unsafe"):
+        render_chat("{{ ''.__class__.__mro__[1].__subclasses__() }}", {})
