@@ -61,3 +61,8 @@ class ShuttingDown(OvswapError):
 
 class StoreError(OvswapError):
     code = "store_error"
+
+
+class UpstreamFailed(OvswapError):
+    status = 502
+    code = "bad_gateway"

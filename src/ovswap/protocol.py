@@ -13,6 +13,8 @@ FRAME_HEADER = struct.Struct("<I")
 
 Property = str | int | float | bool
 FinishReason = Literal["stop", "length"]
+Task = Literal["text", "embeddings", "rerank", "transcription", "speech", "images", "tensors"]
+Pooling = Literal["cls", "mean", "last"]
 EngineName = Literal["batched", "stateful"]
 
 

@@ -100,7 +100,8 @@ class Server:
         return {name: model["state"] for name, model in self.models().items()}
 
     def change(self, verb, model):
-        return self.http.post(f"/api/models/{verb}/{model}").raise_for_status().json()
+        self.http.post(f"/api/models/{verb}/{model}").raise_for_status()
+        return self.models()[model]
 
     def chat(self, model, text="Say hello.", **options):
         options = {"max_tokens": 8, "temperature": 0, **options}

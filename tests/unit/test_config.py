@@ -1,7 +1,7 @@
 import pytest
 
+from ovswap.config.formats import read_config
 from ovswap.config.names import parse_address, parse_model_argument
-from ovswap.config.native import read_config
 from ovswap.config.quantities import parse_size
 from ovswap.errors import ConfigError
 

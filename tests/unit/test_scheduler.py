@@ -111,7 +111,7 @@ def test_a_model_that_is_slow_to_load_outlasts_a_slightly_fresher_one():
 
 
 def test_a_pinned_model_stays_and_takes_no_place():
-    world = World([profile("pin", pinned=True, ttl=1), profile("a"), profile("b")], max_resident=1)
+    world = World([profile("pin", pinned=True), profile("a"), profile("b")], max_resident=1)
     use(world, "pin", "a", "b")
     assert [world.state(name) for name in ("pin", "a", "b")] == ["resident", "parked", "resident"]
 

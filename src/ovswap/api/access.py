@@ -3,6 +3,7 @@
 import base64
 import binascii
 import hmac
+import re
 from collections.abc import Iterator
 
 from starlette.datastructures import Headers
@@ -13,7 +14,11 @@ from ovswap.api.failures import error_response
 from ovswap.errors import Unauthorized
 from ovswap.runtime.core import Runtime
 
-_OPEN_PATHS = {"/", "/health"}
+_OPEN_TO_READ = re.compile(
+    r"/|/(wol-)?health|/upstream|/favicon\.ico|/v1/config|/v2(/health/\w+|/models/.+/ready)?"
+    r"|/v3/(v1/)?models(/.*)?"
+)
+"""What probes and other programs read without a key from the servers that this one replaces."""
 
 
 class RequireKey:
@@ -32,7 +37,8 @@ class RequireKey:
 
     def _is_allowed(self, scope: Scope) -> bool:
         keys = self._runtime.policy.api_keys
-        if not keys or scope["path"] in _OPEN_PATHS:
+        is_open = scope["method"] in ("GET", "HEAD") and _OPEN_TO_READ.fullmatch(scope["path"])
+        if not keys or is_open:
             return True
         offered = _offered_keys(Headers(scope=scope))
         return any(hmac.compare_digest(given, key.encode()) for given in offered for key in keys)

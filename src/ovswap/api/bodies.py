@@ -26,6 +26,28 @@ class Body(pydantic.BaseModel):
 B = TypeVar("B", bound=Body)
 
 
+def is_form(request: Request) -> bool:
+    return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
+
+
+async def read_fields(request: Request) -> dict[str, Any]:
+    """From a GET's query, a multipart form (files as bytes) or JSON."""
+    if request.method == "GET":
+        return dict(request.query_params)
+    if not is_form(request):
+        return await read_json(request)
+    await request.body()  # Kept, in case the request is passed on.
+    fields: dict[str, Any] = {}
+    for key, value in (await request.form()).multi_items():
+        content = value if isinstance(value, str) else await value.read()
+        if key.endswith("[]"):
+            earlier = fields.get(key[:-2])
+            fields[key[:-2]] = [*earlier, content] if isinstance(earlier, list) else [content]
+        else:
+            fields[key] = content
+    return fields
+
+
 async def read_json(request: Request) -> dict[str, Any]:
     """Whatever the content type, since `curl -d` calls everything a form."""
     content = await request.body()

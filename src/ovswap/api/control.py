@@ -6,8 +6,8 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
+from ovswap.api.calls import runtime_of
 from ovswap.api.replies import json_reply
-from ovswap.api.routing import runtime_of
 from ovswap.runtime.catalog import Model
 from ovswap.runtime.core import Runtime
 
@@ -22,7 +22,8 @@ async def health() -> Response:
 @router.get("/api/models")
 async def model_states(request: Request) -> Response:
     runtime = runtime_of(request)
-    return json_reply({"models": [runtime.status(model) for model in await runtime.models()]})
+    models = [runtime.status(model) for model in await runtime.models()]
+    return json_reply({"models": models, "disk_bytes": runtime.disk_bytes()})
 
 
 @router.post("/api/models/load/{name:path}")
@@ -37,7 +38,8 @@ async def park(request: Request, name: str) -> Response:
 
 @router.post("/api/models/unload/{name:path}")
 async def unload(request: Request, name: str) -> Response:
-    return await _change(request, name, Runtime.unload)
+    await _change(request, name, Runtime.unload)
+    return PlainTextResponse("OK")  # As llama-swap answers.
 
 
 async def _change(

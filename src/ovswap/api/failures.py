@@ -46,4 +46,7 @@ async def error_response(request: Request, failure: Exception) -> Response:
     headers = dict(getattr(failure, "headers", None) or {})
     if error.retry_after:
         headers["Retry-After"] = str(error.retry_after)
-    return JSONResponse(openai_error(error), error.status, headers)
+    plain = request.scope["path"].startswith(("/v2", "/v3/", "/v1/config"))
+    return JSONResponse(
+        {"error": str(error)} if plain else openai_error(error), error.status, headers
+    )

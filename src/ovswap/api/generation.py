@@ -5,9 +5,10 @@ import math
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 
+from ovswap.api.calls import Call
 from ovswap.api.prompts import room_for_reply
-from ovswap.api.routing import Call
 from ovswap.api.sampling import SamplingFields
+from ovswap.errors import BadRequest
 from ovswap.protocol import FinishReason, Generate, Sampling, Tokens
 from ovswap.text.detokenizer import Detokenizer
 from ovswap.text.markers import StopStrings
@@ -103,6 +104,9 @@ class Generation:
     ) -> None:
         self._call = call
         facts = call.model.usable().facts
+        most_beams = call.model.spec.options.max_beams
+        if fields.best_of > 1 and not fields.n <= fields.best_of <= most_beams:
+            raise BadRequest(f"best_of must be between n ({fields.n}) and {most_beams}", "best_of")
         end_token = tokenizer.token_id(facts.special_tokens.get("eos_token", ""))
         stop_ids = {*facts.stop_token_ids, *(() if end_token is None else (end_token,))}
         sampling = functools.partial(

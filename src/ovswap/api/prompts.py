@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ovswap.api.routing import Call
+from ovswap.api.calls import Call
 from ovswap.errors import BadRequest, ContextExceeded
 from ovswap.text.templates import render_chat
 
@@ -49,4 +49,9 @@ def room_for_reply(call: Call, prompt_tokens: int, wanted: int | None) -> int:
             f"{prompt_tokens + wanted}, but {limit}",
             "max_tokens",
         )
-    return wanted or context - prompt_tokens
+    ceiling = call.model.spec.options.max_tokens or context
+    if wanted and wanted > ceiling:
+        raise BadRequest(
+            f"max_tokens is {wanted}, but this model's limit is {ceiling}", "max_tokens"
+        )
+    return wanted or min(ceiling, context - prompt_tokens)

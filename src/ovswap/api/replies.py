@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import secrets
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -20,6 +22,11 @@ KEEP_ALIVE_SECONDS = 10
 
 def json_reply(content: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+def envelope(prefix: str, kind: str, model: str) -> dict[str, Any]:
+    identifier = f"{prefix}-{secrets.token_hex(12)}"
+    return {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
 
 
 def event(content: Any, name: str | None = None) -> bytes:

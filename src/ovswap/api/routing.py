@@ -1,46 +1,104 @@
-"""The path that every request naming a model takes to its handler."""
+"""The path that every request naming a model takes, to a handler or to another server."""
 
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic
 
+import msgspec
 from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ovswap.api.bodies import B, read_json, validate
-from ovswap.api.replies import while_connected
+from ovswap.api.bodies import B, is_form, read_fields, validate
+from ovswap.api.calls import Call, runtime_of
+from ovswap.api.failures import openai_error
+from ovswap.api.forwarding import ForwardedReply, Forwarding
+from ovswap.api.loading_news import wants_news, with_news
+from ovswap.api.replies import EventStream, envelope, event, while_connected
+from ovswap.api.rewriting import rename_in_form, rewrite_fields
 from ovswap.errors import BadRequest
-from ovswap.runtime.catalog import Model
-from ovswap.runtime.core import Runtime
+from ovswap.protocol import Task
+
+CHOSEN_MODEL = "ovswap.model"
+"""A key in the ASGI scope: a model named by the URL, which overrides the body's."""
+
+_ALIAS_PREFIX = re.compile(r"^/(v3/v1|v3|openai/v1)(?=/)")
+_STRIPPED_PREFIX = re.compile(r"^/(v|audioapi)(?=/)")
+_ABILITIES: dict[Task, str] = {
+    "text": "generate text, at /v1/chat/completions and /v1/completions",
+    "embeddings": "make embeddings, at /v1/embeddings",
+    "rerank": "rerank documents, at /v1/rerank",
+    "transcription": "transcribe speech, at /v1/audio/transcriptions",
+    "speech": "speak text, at /v1/audio/speech",
+    "images": "make images, at /v1/images/generations",
+    "tensors": "infer on tensors, at /v2/models/NAME/infer",
+}
 
 
 @dataclass(frozen=True)
-class Call:
-    request: Request
-    runtime: Runtime
-    model: Model
-    model_name: str
-    """As the client wrote it, which may be an alias."""
-
-
-def runtime_of(request: Request) -> Runtime:
-    runtime: Runtime = request.app.state.runtime
-    return runtime
+class Handler(Generic[B]):
+    tasks: tuple[Task, ...]
+    shape: type[B]
+    handle: Callable[[Call, B], Awaitable[Response]]
 
 
 def add_model_route(
-    router: APIRouter, path: str, shape: type[B], handle: Callable[[Call, B], Awaitable[Response]]
+    router: APIRouter, path: str, handler: Handler[Any] | None, method: str = "POST"
 ) -> None:
-    async def answer(request: Request, fields: dict[str, Any]) -> Response:
-        name = fields.get("model")
-        if not isinstance(name, str) or not name:
-            raise BadRequest("model: name one of the models that /v1/models lists", "model")
-        runtime = runtime_of(request)
-        call = Call(request, runtime, await runtime.find(name), name)
-        return await handle(call, validate(shape, fields))
+    """Without a handler, only models that another server answers for can use the route."""
 
     async def endpoint(request: Request) -> Response:
-        return await while_connected(request.receive, answer(request, await read_json(request)))
+        try:
+            fields = await read_fields(request)
+            return await while_connected(request.receive, _answer(request, fields, handler))
+        finally:
+            await request.close()
 
-    router.add_api_route(path, endpoint, methods=["POST"], name=handle.__name__)
+    name = handler.handle.__name__ if handler else "forward"
+    router.add_api_route(
+        path, endpoint, methods=[method], name=name, include_in_schema=bool(handler)
+    )
+
+
+def require_task(call: Call, tasks: tuple[Task, ...]) -> None:
+    task = call.model.usable().facts.task
+    if task not in tasks:
+        path = call.request.scope["path"]
+        raise BadRequest(
+            f"{call.model.name} cannot answer {path}; it can {_ABILITIES[task]}", "model"
+        )
+
+
+async def _answer(
+    request: Request, fields: dict[str, Any], handler: Handler[Any] | None
+) -> Response:
+    name = request.scope.get(CHOSEN_MODEL) or fields.get("model")
+    if not isinstance(name, str) or not name:
+        raise BadRequest("model: name one of the models that /v1/models lists", "model")
+    runtime = runtime_of(request)
+    call = Call(request, runtime, await runtime.find(name), name)
+    if CHOSEN_MODEL not in request.scope and not is_form(request):
+        rewrite_fields(fields, call.model.spec.rewrite, name)
+    if call.model.spec.upstream:
+        return await _forward(call, fields)
+    require_task(call, handler.tasks if handler else ())
+    assert handler is not None
+    return await handler.handle(call, validate(handler.shape, {**fields, "model": name}))
+
+
+async def _forward(call: Call, fields: dict[str, Any]) -> Response:
+    request, spec = call.request, call.model.spec
+    assert spec.upstream is not None
+    name, content = spec.upstream.model_name, await request.body()
+    if is_form(request):
+        content = rename_in_form(content, name) if name else content
+    elif content and (name or any(vars(spec.rewrite).values())):
+        content = msgspec.json.encode({**fields, "model": name or call.model_name})
+    path = _STRIPPED_PREFIX.sub("", _ALIAS_PREFIX.sub("/v1", request.scope["path"]))
+    forwarding = Forwarding(call, path, content)
+    if not (path == "/v1/chat/completions" and fields.get("stream") and wants_news(call)):
+        return ForwardedReply(forwarding)
+    head = envelope("chatcmpl", "chat.completion.chunk", call.model_name)
+    events = with_news(call, head, forwarding.events())
+    return EventStream(events, lambda: b": waiting\n\n", lambda error: event(openai_error(error)))

@@ -33,6 +33,11 @@ class SamplingFields(Body):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     logit_bias: dict[str, float] = {}
+    best_of: int = Field(1, ge=1)
+    length_penalty: float = Field(1, ge=-100, le=100)
+    num_assistant_tokens: int | None = Field(None, ge=1, le=256)
+    assistant_confidence_threshold: float | None = Field(None, gt=0, le=1)
+    max_ngram_size: int = Field(3, ge=1, le=64)
 
     @property
     def stop_strings(self) -> list[str]:
@@ -65,11 +70,17 @@ class SamplingFields(Body):
             top_p=top_p,
             top_k=max(0, int(chosen("top_k", 0))) or None,
             min_p=self.min_p,
-            repetition_penalty=chosen("repetition_penalty", 1),
+            repetition_penalty=chosen("repetition_penalty", 1) if self.best_of == 1 else 1,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             seed=(seed + choice * 0x9E3779B1) % (1 << 32),
             stop_token_ids=stop_token_ids,
             ignore_eos=self.ignore_eos,
             logprobs=logprobs,
+            beams=self.best_of,
+            beam_rank=choice if self.best_of > 1 else 0,
+            length_penalty=self.length_penalty,
+            draft_tokens=self.num_assistant_tokens,
+            draft_confidence=self.assistant_confidence_threshold,
+            lookup_ngram_size=self.max_ngram_size,
         )

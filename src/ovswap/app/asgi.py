@@ -5,8 +5,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ovswap import __version__
-from ovswap.api import control
+from ovswap.api import control, llama_swap, ovms
 from ovswap.api.access import RequireKey
+from ovswap.api.cross_origin import CrossOrigin
 from ovswap.api.failures import error_response
 from ovswap.api.openai import routes as openai
 from ovswap.errors import OvswapError
@@ -16,9 +17,12 @@ from ovswap.runtime.core import Runtime
 def build_app(runtime: Runtime) -> FastAPI:
     app = FastAPI(title="ovswap", version=__version__, docs_url=None, redoc_url=None)
     app.state.runtime = runtime
-    for router in openai.router, control.router:
+    for prefix in openai.PREFIXES:
+        app.include_router(openai.router, prefix=prefix, include_in_schema=prefix == "/v1")
+    for router in openai.unprefixed, control.router, ovms.router, llama_swap.router:
         app.include_router(router)
     for failure in OvswapError, HTTPException, ClientDisconnect, Exception:
         app.add_exception_handler(failure, error_response)
     app.add_middleware(RequireKey, runtime=runtime)
+    app.add_middleware(CrossOrigin, runtime=runtime)
     return app

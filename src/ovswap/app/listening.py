@@ -2,6 +2,8 @@
 
 import errno
 import socket
+import ssl
+from pathlib import Path
 
 from ovswap.errors import ConfigError
 from ovswap.system import host
@@ -19,12 +21,19 @@ def listen(name: str, port: int) -> socket.socket:
         listener.bind(address)
     except OSError as error:
         listener.close()
-        busy = "the port is in use; stop what is using it, or choose another with --listen"
+        busy = "the port is in use; stop what is using it, or choose another"
         cause = busy if error.errno == errno.EADDRINUSE else error.strerror
         raise ConfigError(f"cannot listen on {name}:{port}: {cause}") from None
     return listener
 
 
-def url_of(listener: socket.socket) -> str:
+def check_certificate(certificate: Path, key: Path) -> None:
+    try:
+        ssl.create_default_context(ssl.Purpose.CLIENT_AUTH).load_cert_chain(certificate, key, "")
+    except OSError as error:
+        raise ConfigError(f"cannot use {certificate} with {key}: {error.strerror}") from None
+
+
+def address_of(listener: socket.socket) -> str:
     name, port = listener.getsockname()[:2]
-    return f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"
+    return f"[{name}]:{port}" if ":" in name else f"{name}:{port}"

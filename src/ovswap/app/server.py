@@ -1,16 +1,17 @@
 """Run the server until it is told to stop, then drain."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 import signal
 import socket
+from pathlib import Path
 
 import uvicorn
 
 from ovswap.app.asgi import build_app
-from ovswap.app.listening import url_of
-from ovswap.config.spec import Config
+from ovswap.app.listening import address_of
 from ovswap.errors import ConfigError
 from ovswap.runtime.core import Runtime
 
@@ -19,8 +20,9 @@ log = logging.getLogger("ovswap")
 DRAIN_SECONDS = 30
 
 
-def run_server(config: Config, listener: socket.socket) -> None:
-    runtime = Runtime(config)
+def run_server(
+    runtime: Runtime, listeners: list[socket.socket], certificate: tuple[Path, Path] | None = None
+) -> None:
     settings = uvicorn.Config(
         build_app(runtime),
         lifespan="off",
@@ -29,26 +31,39 @@ def run_server(config: Config, listener: socket.socket) -> None:
         access_log=False,
         server_header=False,
         timeout_keep_alive=75,
+        ssl_certfile=certificate and certificate[0],
+        ssl_keyfile=certificate and certificate[1],
     )
     server = uvicorn.Server(settings)
     # Once it has drained, uvicorn raises the signal again, which would skip our own clean-up.
     for number in signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGBREAK", signal.SIGINT):
         signal.signal(number, server.handle_exit)
-    try:
-        listener.listen(settings.backlog)
-    except OSError as error:
-        raise ConfigError(f"cannot listen on {url_of(listener)}: {error.strerror}") from None
+    for listener in listeners:
+        address = address_of(listener)
+        try:
+            listener.listen(settings.backlog)
+        except OSError as error:
+            raise ConfigError(f"cannot listen on {address}: {error.strerror}") from None
+        log.info("Listening on %s://%s", "https" if certificate else "http", address)
     gc.freeze()  # Collections need not walk the imported modules between two tokens.
     with asyncio.Runner(loop_factory=settings.get_loop_factory()) as runner:
-        runner.run(_serve(server, runtime, listener))
+        runner.run(_serve(server, runtime, listeners))
 
 
-async def _serve(server: uvicorn.Server, runtime: Runtime, listener: socket.socket) -> None:
-    log.info("Listening on %s", url_of(listener))
-    serving = asyncio.create_task(server.serve([listener]))
+async def _serve(server: uvicorn.Server, runtime: Runtime, listeners: list[socket.socket]) -> None:
+    async def reload() -> None:
+        with contextlib.suppress(ConfigError):  # It has been logged.
+            await runtime.reload()
+
+    if hang_up := getattr(signal, "SIGHUP", None):
+        asyncio.get_running_loop().add_signal_handler(
+            hang_up, lambda: runtime.in_background(reload())
+        )
+    serving = asyncio.create_task(server.serve(listeners))
     async with runtime.running():
         while not (server.should_exit or serving.done()):
             await asyncio.wait([serving], timeout=0.2)
+        runtime.logbook.end()
         if server.server_state.tasks:
             log.info("Finishing the running requests; press Ctrl-C again to cut them short")
         await asyncio.wait([serving], timeout=DRAIN_SECONDS)

@@ -84,8 +84,8 @@ class Server:
         return {model["id"]: model for model in self.call("/api/models")["models"]}
 
     def change(self, verb: str, model: str) -> dict[str, Any]:
-        status: dict[str, Any] = self.call(f"/api/models/{verb}/{model}", {})
-        return status
+        with self.send(f"/api/models/{verb}/{model}", {}):
+            return self.models()[model]
 
     def wait_until_listening(self, began: float) -> None:
         while self.process.poll() is None and time.perf_counter() - began < 60:

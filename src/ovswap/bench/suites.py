@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from ovswap.bench.figures import Figure
 from ovswap.bench.overhead import overhead
+from ovswap.bench.reloading import reloading
 from ovswap.bench.setting import Setting
 from ovswap.bench.shortage import shortage
 from ovswap.bench.switching import switching
@@ -12,4 +13,5 @@ SUITES: dict[str, Callable[[Setting], Iterator[Figure]]] = {
     "switching": switching,
     "shortage": shortage,
     "overhead": overhead,
+    "reloading": reloading,
 }

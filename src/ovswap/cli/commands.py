@@ -5,19 +5,23 @@ from typing import Annotated
 import typer
 
 from ovswap import __version__
-from ovswap.cli import bench, models, serve
+from ovswap.cli import bench, check, models, serve
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(serve.serve)
 app.command()(models.pull)
 app.command("list")(models.list_models)
 app.command("rm")(models.remove)
+app.command()(check.check)
 app.command()(bench.bench)
 
 
 @app.callback(invoke_without_command=True)
 def ovswap(version: Annotated[bool, typer.Option("--version", is_eager=True)] = False) -> None:
-    """Serve more OpenVINO models than fit in memory."""
+    """Serve more OpenVINO models than fit in memory.
+
+    OVMS's and llama-swap's command lines work too, in place of a command.
+    """
     if version:
         print(f"ovswap {__version__}")
         raise typer.Exit

@@ -8,6 +8,8 @@ import typer
 from ovswap.config.quantities import parse_size
 from ovswap.config.spec import WeightFormat
 
+CONFIG_POLL_SECONDS = 1
+
 WeightsOption = Annotated[
     WeightFormat | None, typer.Option(help="For models that need converting. [default: int8]")
 ]

@@ -1,11 +1,12 @@
 """What to serve and under which limits, in no particular file's vocabulary."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from ovswap.protocol import EngineName, Property, Tuning
+from ovswap.protocol import EngineName, Pooling, Property, Task, Tuning
 
 WeightFormat = Literal["int4", "int8", "fp16"]
 
@@ -16,17 +17,117 @@ class Conversion:
 
     weight_format: WeightFormat | None = None
     trust_remote_code: bool = False
+    into: Path | None = None
+    """A repository to keep it in, other than the policy's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskOptions:
+    """Each applies to some tasks only. None means what the model's files say."""
+
+    max_tokens: int | None = None
+    max_beams: int = 20
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+    guide_tool_calls: bool = False
+
+    pooling: Pooling | None = None
+    normalize: bool = True
+    truncate: bool = False
+    max_length: int | None = None
+    max_chunks: int = 10_000
+
+    image_size: tuple[int, int] | None = None
+    max_image_size: tuple[int, int] = (4096, 4096)
+    max_images: int = 10
+    steps: int | None = None
+    max_steps: int = 100
+    guidance: float | None = None
+
+    word_timestamps: bool = False
+    voices: Mapping[str, Path] = field(default_factory=dict)
+    speed_range: tuple[float, float] = (0.25, 4)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Upstream:
+    """Another server that answers for the model."""
+
+    url: str
+    api_key: str | None = field(default=None, repr=False)
+    model_name: str | None = None
+    """What that server calls the model."""
+    connect_timeout: float | None = 30
+    reply_timeout: float | None = None
+
+    @property
+    def shown_url(self) -> str:
+        """Without a password."""
+        return re.sub(r"//[^/]*@", "//", self.url)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """How to run an upstream server on this machine."""
+
+    arguments: tuple[str, ...] = field(repr=False)
+    shown: str
+    """The command without its secrets."""
+    stop_arguments: tuple[str, ...] = field(default=(), repr=False)
+    """`PROCESS_ID` in one of them stands for the running command's."""
+    environment: Mapping[str, str] = field(default_factory=dict, repr=False)
+    ready_url: str | None = None
+    ready_timeout: float = 120
+    memory: int | None = None
+
+
+PROCESS_ID = "${PID}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rewrite:
+    """Changes to each JSON request. A dot in a key means nesting."""
+
+    remove: tuple[str, ...] = ()
+    overwrite: Mapping[str, Any] = field(default_factory=dict)
+    overwrite_by_name: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Coexistence:
+    """Who has to leave when the model is asked for, however much memory there is."""
+
+    rivals: frozenset[str] = frozenset()
+    truces: tuple[frozenset[str], ...] = ()
+    """Sets of rivals that may stay together. The one that is cheapest to keep to applies."""
+    eviction_cost: int = 1
+    protected: bool = False
+    """Never evicted for room, though a rival or its idle timer can still end it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listing:
+    title: str = ""
+    description: str = ""
+    hidden: bool = False
+    metadata: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
+    """A model is a hub id (`source`), a folder (`path`) or another server (`upstream`)."""
+
     name: str
     source: str | None = None
-    """A hub id, kept in the model repository. The alternative to `path`."""
     path: Path | None = None
+    upstream: Upstream | None = None
+    launch: Launch | None = None
     conversion: Conversion = field(default_factory=Conversion)
-    aliases: tuple[str, ...] = ()
+    problem: str | None = None
+    """Why its entry cannot be served. The other entries are not affected."""
 
+    task: Task | None = None
+    options: TaskOptions = field(default_factory=TaskOptions)
     device: str | None = None
     engine: EngineName | Literal["auto"] = "auto"
     kv_cache: int | None = None
@@ -35,8 +136,15 @@ class ModelSpec:
 
     ttl: float | None = None
     pin: bool = False
-    preload: bool = False
+    preload: Literal["never", "if there is room", "always"] = "never"
     concurrency_limit: int | None = None
+    unload_timeout: float | None = None
+    coexistence: Coexistence = field(default_factory=Coexistence)
+
+    aliases: tuple[str, ...] = ()
+    listing: Listing = field(default_factory=Listing)
+    rewrite: Rewrite = field(default_factory=Rewrite)
+    announce_loading: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +160,14 @@ class Policy:
     stall_timeout: float = 120
     unload_timeout: float = 10
     repository: Path | None = None
+
     api_keys: tuple[str, ...] = field(default=(), repr=False)
+    allowed_origins: tuple[str, ...] = ()
+    media_domains: tuple[str, ...] = ()
+    media_folders: tuple[Path, ...] = ()
+    list_aliases: bool = False
+    log_level: str = "info"
+    log_model_output: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,3 +175,5 @@ class Config:
     models: tuple[ModelSpec, ...] = ()
     policy: Policy = field(default_factory=Policy)
     warnings: tuple[str, ...] = ()
+    files: tuple[Path, ...] = ()
+    """What it was read from, including files that it looked for in vain."""

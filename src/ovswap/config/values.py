@@ -2,13 +2,14 @@
 
 import difflib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ovswap.config.quantities import parse_seconds, parse_size
 from ovswap.config.text_files import resolve_path
 from ovswap.errors import ConfigError
+from ovswap.protocol import Property
 
 T = TypeVar("T")
 Scalar = str | int | float | bool | None
@@ -59,6 +60,9 @@ class Value:
     def count(self) -> int:
         return self.integer(minimum=1)
 
+    def number(self) -> float:
+        return self.parsed(float)
+
     def seconds(self) -> float:
         return self.parsed(parse_seconds)
 
@@ -87,9 +91,6 @@ class Value:
             return self.content
         return [] if self.content is None else [self]
 
-    def texts(self) -> tuple[str, ...]:
-        return tuple(element.text() for element in self.elements())
-
     def entries(self) -> dict[str, "Value"]:
         if self.content is not None and not isinstance(self.content, dict):
             raise self.mistake("expected a mapping of keys to values")
@@ -101,6 +102,22 @@ class Value:
         if isinstance(self.content, list):
             return [value.plain() for value in self.content]
         return self.content
+
+    def properties(self) -> dict[str, Property]:
+        return {
+            key: entry.content if isinstance(entry.content, int | float) else entry.text()
+            for key, entry in self.entries().items()
+        }
+
+
+def wrap(content: Any, file: Path, key: str = "", line: int | None = None) -> Value:
+    """A `Value` for content that was parsed without its positions."""
+    if isinstance(content, dict):
+        prefix = f"{key}." if key else ""
+        content = {name: wrap(each, file, prefix + name, line) for name, each in content.items()}
+    elif isinstance(content, list):
+        content = [wrap(each, file, f"{key}[{at}]", line) for at, each in enumerate(content)]
+    return Value(content, file, key, line)
 
 
 class Section:
@@ -125,12 +142,26 @@ class Section:
         value = self.get(key)
         return None if value is None else convert(value)
 
+    def elements(self, key: str) -> list[Value]:
+        return self.optional(key, Value.elements) or []
+
+    def texts(self, key: str) -> tuple[str, ...]:
+        return tuple(element.text() for element in self.elements(key))
+
     def require(self, key: str) -> Value:
         if (value := self.get(key)) is None:
             near = difflib.get_close_matches(key, self._entries.keys() - self._known, n=1)
             hint = f" (is {near[0]!r} a misspelling of it?)" if near else ""
             raise self.value.mistake(f"{key!r} is missing{hint}")
         return value
+
+    def section(self, key: str) -> "Section":
+        return Section(self.get(key) or replace(self.value, content=None), self.warnings)
+
+    def ignore(self, *keys: str) -> None:
+        """Accept these keys, saying that they do nothing."""
+        for value in filter(None, map(self.get, keys)):
+            self.warnings.append(f"{value.place}: has no effect")
 
     def warn_of_unknown_keys(self) -> None:
         for key, value in self._entries.items():

@@ -1,11 +1,11 @@
 """Work out, from a model's spec and files, how it would be loaded and what that would cost."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
-from ovswap.config.spec import ModelSpec, Policy
+from ovswap.config.spec import Launch, ModelSpec, Policy
 from ovswap.protocol import EngineName, Load, Property
 from ovswap.runtime import sizing
 from ovswap.runtime.machine import Machine
@@ -16,16 +16,23 @@ from ovswap.store.measurements import Measurement, Measurements
 
 _LOAD_BYTES_PER_SECOND = 150 << 20
 _NPU_PROMPT_TOKENS, _NPU_REPLY_TOKENS = 1024, 128
+_NPU_PROPERTIES = ("MAX_PROMPT_LEN", "MIN_RESPONSE_LEN", "GENERATE_HINT", "PREFILL_HINT", "NPU")
 _MOST_PARKED_NEIGHBOURS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blueprint:
-    facts: ModelFacts
+class Plan:
     fingerprint: str
     """The same for the same files and settings, whatever the model is called."""
-    load: Load
     profile: Profile
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint(Plan):
+    """The plan for a model that one of our workers runs."""
+
+    facts: ModelFacts
+    load: Load
 
     @property
     def context_length(self) -> int:
@@ -63,8 +70,7 @@ class Planner:
             tuning=spec.tuning,
             properties=_properties(spec, device),
         )
-        described = msgspec.json.encode((load, spec.kv_cache, identity), order="sorted")
-        fingerprint = hashlib.sha256(described).hexdigest()[:32]
+        fingerprint = _fingerprint(load, spec.kv_cache, identity)
         measured = self.measurements.get(fingerprint)
         # A process's own size says nothing of what a GPU or NPU driver holds for it.
         private_bytes = measured.private_bytes if measured and device == "CPU" else None
@@ -76,17 +82,14 @@ class Planner:
             kv_tokens = sizing.choose_kv_tokens(footprint, facts, spec, rooms[pool], parked)
             if device == "NPU":
                 kv_tokens = _npu_context(load)
-        profile = Profile(
-            name=spec.name,
+        profile = replace(
+            _profile(spec),
             pool=pool,
             resident_bytes=min(footprint.resident_bytes(kv_tokens), rooms[pool]),
             parked_bytes=sizing.PARKED_BYTES if can_park else None,
             spill_bytes=facts.weight_bytes,
             load_seconds=_load_seconds(facts, measured),
-            ttl=spec.ttl,
-            pinned=spec.pin,
             max_running=spec.tuning.max_sequences if load.engine == "batched" else 1,
-            concurrency_limit=spec.concurrency_limit,
         )
         return Blueprint(
             facts=facts,
@@ -94,6 +97,35 @@ class Planner:
             load=msgspec.structs.replace(load, kv_tokens=kv_tokens),
             profile=profile,
         )
+
+    def plan_command(self, spec: ModelSpec, launch: Launch, room: int) -> Plan:
+        fingerprint = _fingerprint(launch, spec.upstream)
+        measured = self.measurements.get(fingerprint)
+        if launch.memory is not None and launch.memory > room:
+            raise sizing.never_fits(launch.memory, room)
+        size = measured.private_bytes if measured else sizing.files_named_in(launch.arguments[1:])
+        profile = replace(
+            _profile(spec),
+            resident_bytes=min(size, room) if launch.memory is None else launch.memory,
+            load_seconds=measured.load_seconds if measured else 10,
+            max_running=self.policy.max_queue,
+        )
+        return Plan(fingerprint=fingerprint, profile=profile)
+
+
+def _fingerprint(*settings: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()[:32]
+
+
+def _profile(spec: ModelSpec) -> Profile:
+    return Profile(
+        name=spec.name,
+        resident_bytes=0,
+        ttl=None if spec.pin else spec.ttl,
+        pinned=spec.pin or spec.coexistence.protected,
+        concurrency_limit=spec.concurrency_limit,
+        coexistence=spec.coexistence,
+    )
 
 
 def _engine(spec: ModelSpec, device: str) -> EngineName:
@@ -107,6 +139,8 @@ def _properties(spec: ModelSpec, device: str) -> dict[str, Property]:
     if device == "CPU" and _engine(spec, device) == "batched":
         # The CPU plugin cannot import these blobs, so it would only rewrite one at every load.
         properties.pop("CACHE_DIR", None)
+    if device != "NPU":  # Other devices refuse these, and --device can move a model off an NPU.
+        properties = {k: v for k, v in properties.items() if not k.startswith(_NPU_PROPERTIES)}
     return properties
 
 

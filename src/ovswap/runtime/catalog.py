@@ -3,13 +3,15 @@
 import itertools
 import logging
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ovswap.config.spec import ModelSpec
 from ovswap.errors import ModelUnavailable, OvswapError, UnknownModel
-from ovswap.runtime.blueprint import Blueprint, Planner
+from ovswap.runtime.blueprint import Blueprint, Plan, Planner
 from ovswap.scheduler.core import Scheduler
+from ovswap.scheduler.slot import HOST
 from ovswap.store.files import FileIdentity, file_identity
 from ovswap.store.inspection import inspect_model
 from ovswap.store.repository import Repository
@@ -24,10 +26,11 @@ class Model:
     """One set of files and settings. A change to either makes a new one."""
 
     spec: ModelSpec
-    folder: Path
-    identity: FileIdentity
+    folder: Path | None = None
+    identity: FileIdentity = ()
     slot: int | None = None
-    blueprint: Blueprint | None = None
+    """None for a model that cannot be loaded, or that lives on another machine."""
+    plan: Plan | None = None
     problem: str | None = None
     """Why it cannot be loaded, or why its process last ended badly."""
     created: int = field(default_factory=lambda: int(time.time()))
@@ -36,6 +39,14 @@ class Model:
     @property
     def name(self) -> str:
         return self.spec.name
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.spec.upstream and not self.spec.launch)
+
+    @property
+    def blueprint(self) -> Blueprint | None:
+        return self.plan if isinstance(self.plan, Blueprint) else None
 
     def usable(self) -> Blueprint:
         if self.blueprint is None:
@@ -54,94 +65,116 @@ class Catalog:
         self._scheduler = scheduler
         self._planner = planner
         self._aliases: dict[str, str] = {}
+        self._pinned: dict[str, Model] = {}
+        self._retired: dict[str, list[Model]] = {}
         self._slot_ids = itertools.count()
 
     def replace_all(self, specs: tuple[ModelSpec, ...], planner: Planner, now: float) -> None:
         """Models whose files and settings stay the same keep their process."""
         self._planner = planner
-        previous, self.models = self.models, {}
+        previous, self._pinned = self.models, {}
         for model in previous.values():
             self._retire(model, now)
+        names = {spec.name for spec in specs}
         # Pinned models go first, because the others are sized to fit beside them.
-        for spec in sorted(specs, key=lambda spec: not spec.pin):
-            self.models[spec.name] = self._admit(spec, len(specs) - 1, previous.get(spec.name))
-        self.models = {spec.name: self.models[spec.name] for spec in specs}
+        admitted = {
+            spec.name: self._admit(spec, names, previous.get(spec.name))
+            for spec in sorted(specs, key=lambda spec: not spec.pin)
+        }
+        self.models = {spec.name: admitted[spec.name] for spec in specs}
         self._aliases = {alias: spec.name for spec in specs for alias in spec.aliases}
 
     def find(self, name: str) -> Model:
         model = self.models.get(name) or self.models.get(self._aliases.get(name, name))
         if model is None:
-            known = ", ".join(list(self.models)[:_NAMES_IN_AN_ERROR]) or "none"
-            more = ", and more at /v1/models" if len(self.models) > _NAMES_IN_AN_ERROR else ""
+            listed = [each.name for each in self.models.values() if not each.spec.listing.hidden]
+            known = ", ".join(listed[:_NAMES_IN_AN_ERROR]) or "none"
+            more = ", and more at /v1/models" if len(listed) > _NAMES_IN_AN_ERROR else ""
             raise UnknownModel(f"there is no model {name[:200]!r}; the models are: {known}{more}")
         return model
 
     def refresh(self, model: Model, now: float) -> Model:
         """The model itself, or its successor if its files have changed."""
-        if model.identity == file_identity(model.folder):
+        if model.folder is None or model.identity == file_identity(model.folder):
             return model
         log.info("%s: its files have changed", model.name)
         self._retire(model, now)
-        del self.models[model.name]
-        self.models[model.name] = self._admit(model.spec, len(self.models), model)
+        self.models[model.name] = self._admit(model.spec, self.models.keys(), model)
         return self.models[model.name]
 
     def remeasure(self, model: Model) -> None:
         """Correct the estimate once a load has been measured."""
         assert model.slot is not None
-        blueprint = model.usable()
-        model.blueprint = self._planner.plan(
-            model.spec,
-            blueprint.facts,
-            model.identity,
-            self._rooms(model),
-            0,
-            blueprint.load.kv_tokens,
-        )
         if self._scheduler.slots[model.slot].retired_at is None:
-            self._scheduler.configure(model.slot, model.blueprint.profile)
+            kv_tokens = model.blueprint.load.kv_tokens if model.blueprint else None
+            model.plan = self._plan(model, 0, kv_tokens)
+            self._scheduler.configure(model.slot, model.plan.profile)
+
+    def forget(self, slot: int) -> None:
+        model = self.by_slot.pop(slot)
+        self._unretire(model)
 
     def _retire(self, model: Model, now: float) -> None:
-        if model.slot is not None:
+        self._pinned.pop(model.name, None)
+        if model.slot is not None and model.plan:
             self._scheduler.retire(model.slot, now)
+            self._retired.setdefault(model.plan.fingerprint, []).append(model)
 
-    def _admit(self, spec: ModelSpec, neighbours: int, previous: Model | None) -> Model:
-        folder = Repository.at(self._planner.policy.repository).locate(spec)
-        model = Model(spec, folder, file_identity(folder))
+    def _unretire(self, model: Model) -> None:
+        assert model.plan is not None
+        self._retired[model.plan.fingerprint].remove(model)
+        if not self._retired[model.plan.fingerprint]:
+            del self._retired[model.plan.fingerprint]
+
+    def _admit(self, spec: ModelSpec, names: Collection[str], previous: Model | None) -> Model:
+        model = Model(spec, problem=spec.problem)
         try:
-            if spec.source and not folder.exists():
-                raise ModelUnavailable(f"it has not been pulled; run: ovswap pull {spec.source}")
-            model.blueprint = self._planner.plan(
-                spec, inspect_model(folder), model.identity, self._rooms(model), neighbours
-            )
+            if not (spec.problem or spec.upstream):
+                model.folder = Repository.at(self._planner.policy.repository).locate(spec)
+                model.identity = file_identity(model.folder)
+            if not (spec.problem or model.is_remote):
+                model.plan = self._plan(model, len(names) - 1)
         except OvswapError as error:
             model.problem = str(error)
-            if not previous or previous.problem != model.problem:
-                log.error("%s", model.unavailable())
+        if model.problem and not (previous and previous.problem == model.problem):
+            log.error("%s", model.unavailable())
+        if model.plan is None:
             return model
-        if twin := self._retired_twin(model):
-            twin.spec = spec
-            self._scheduler.configure(twin.slot or 0, twin.usable().profile)
-            self.remeasure(twin)
-            return twin
-        model.slot = next(self._slot_ids)
-        self.by_slot[model.slot] = model
-        self._scheduler.configure(model.slot, model.blueprint.profile)
+        if twin := self._retired_twin(model, names):
+            self._unretire(twin)
+            if twin.blueprint and model.blueprint and self._has_work(twin):
+                # Its process was built with the KV cache that was chosen then.
+                model.plan = self._plan(model, 0, twin.blueprint.load.kv_tokens)
+            twin.spec, twin.plan, model = spec, model.plan, twin
+        if model.slot is None:
+            model.slot = next(self._slot_ids)
+            self.by_slot[model.slot] = model
+        assert model.plan is not None
+        self._scheduler.configure(model.slot, model.plan.profile)
+        if spec.pin:
+            self._pinned[spec.name] = model
         return model
 
-    def _retired_twin(self, model: Model) -> Model | None:
-        twins = [
-            other
-            for slot_id, other in self.by_slot.items()
-            if other.usable().fingerprint == model.usable().fingerprint
-            and (slot := self._scheduler.slots[slot_id]).retired_at is not None
-            and (slot.has_process or slot.waiting or other.usable() == model.usable())
-        ]
-        return max(twins, key=lambda other: other.name == model.name, default=None)
+    def _plan(self, model: Model, neighbours: int, kv_tokens: int | None = None) -> Plan:
+        spec, rooms = model.spec, dict(self._scheduler.limits.budgets)
+        for other in self._pinned.values():
+            if other.plan and other.name != model.name:
+                rooms[other.plan.profile.pool] -= other.plan.profile.resident_bytes
+        if spec.launch:
+            return self._planner.plan_command(spec, spec.launch, rooms[HOST])
+        assert model.folder is not None
+        if spec.source and not model.folder.exists():
+            raise ModelUnavailable(f"it has not been pulled; run: ovswap pull {spec.source}")
+        facts = model.blueprint.facts if model.blueprint else inspect_model(model.folder, spec.task)
+        return self._planner.plan(spec, facts, model.identity, rooms, neighbours, kv_tokens)
 
-    def _rooms(self, model: Model) -> dict[str, int]:
-        rooms = dict(self._scheduler.limits.budgets)
-        for other in self.models.values():
-            if other.spec.pin and other.blueprint and other.name != model.name:
-                rooms[other.blueprint.profile.pool] -= other.blueprint.profile.resident_bytes
-        return rooms
+    def _retired_twin(self, model: Model, names: Collection[str]) -> Model | None:
+        """Its own former self, or one that no other configured name will want back."""
+        assert model.plan is not None
+        retired = self._retired.get(model.plan.fingerprint, [])
+        twins = [each for each in retired if each.name == model.name or each.name not in names]
+        return max(twins, key=lambda each: each.name == model.name, default=None)
+
+    def _has_work(self, model: Model) -> bool:
+        slot = self._scheduler.slots[model.slot or 0]
+        return slot.has_process or bool(slot.waiting)

@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
 from ovswap.config.quantities import show_size
 from ovswap.config.spec import Config, Policy
 from ovswap.errors import OvswapError
 from ovswap.runtime.catalog import Model
+from ovswap.runtime.configuration import Configuration
 from ovswap.runtime.dispatcher import Dispatcher
+from ovswap.runtime.logbook import Logbook
 from ovswap.runtime.machine import Machine, is_short_of_memory, list_devices
 from ovswap.runtime.status import ModelStatus, status_of
 from ovswap.runtime.worker import Jobs, Worker
@@ -22,21 +24,38 @@ log = logging.getLogger("ovswap")
 
 
 class Runtime:
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(
+        self,
+        config: Config,
+        read_config: Callable[[], Config] | None = None,
+        poll_seconds: float = 0,
+    ) -> None:
+        """`read_config` gives the config anew for a reload. With `poll_seconds`, a change to its
+        files causes one."""
         self.machine = Machine(())
+        self.logbook = Logbook()
         self._dispatcher = Dispatcher(config)
+        self._configuration = Configuration(
+            config, read_config, self._dispatcher, self.in_background
+        )
+        self._poll_seconds = poll_seconds
         self._tokenizers = TokenizerCache()
         self._ready = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
 
     @property
     def policy(self) -> Policy:
-        return self.config.policy
+        return self._dispatcher.policy
+
+    @property
+    def removed_names(self) -> list[str]:
+        """Models that reloads have lately taken out of the config."""
+        return list(self._configuration.removed_names)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Enters at once. Calls that need the machine's description wait for it."""
+        self.logbook.open()
         self.in_background(self._run())
         try:
             yield
@@ -46,11 +65,18 @@ class Runtime:
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await self._dispatcher.close()
             self._dispatcher.measurements.save()
+            self.logbook.end()
 
-    def in_background(self, work: Coroutine[Any, Any, Any]) -> None:
+    def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._finished)
+        return task
+
+    async def reload(self) -> None:
+        """Returns once what changed is loaded. Raises ConfigError if any of it cannot be."""
+        await self._ready.wait()
+        await self._configuration.reload()
 
     async def models(self) -> list[Model]:
         await self._ready.wait()
@@ -60,10 +86,20 @@ class Runtime:
         """By name or alias."""
         await self._ready.wait()
         catalog = self._dispatcher.catalog
+        await self._configuration.pulled(catalog.find(name).name)
         return catalog.refresh(catalog.find(name), time.monotonic())
+
+    def can_serve(self, model: Model) -> bool:
+        """Whether a request is expected to succeed. A crash does not count; a failed load does."""
+        slot = self._dispatcher.scheduler.slots.get(-1 if model.slot is None else model.slot)
+        return model.is_remote or (slot is not None and not slot.failures)
 
     def status(self, model: Model) -> ModelStatus:
         return status_of(model, self._dispatcher)
+
+    def disk_bytes(self) -> int:
+        """What counts against the disk budget, including models that have left the config."""
+        return sum(slot.process.disk for slot in self._dispatcher.scheduler.slots.values())
 
     async def tokenizer(self, model: Model) -> Tokenizer:
         if (tokenizer := self._tokenizers.find(model.tokenizer_digest)) is None:
@@ -78,13 +114,18 @@ class Runtime:
             with worker.jobs() as jobs:
                 yield jobs
 
+    def holding(self, model: Model) -> contextlib.AbstractAsyncContextManager[object]:
+        return contextlib.nullcontext() if model.is_remote else self._dispatcher.lease(model)
+
     async def load(self, model: Model) -> None:
-        async with self._dispatcher.lease(model):
+        async with self.holding(model):
             pass
 
     async def park(self, model: Model) -> None:
         """A model that cannot park is unloaded."""
-        can_park = model.usable().profile.parked_bytes is not None
+        if model.problem and not model.plan:
+            raise model.unavailable()
+        can_park = model.plan and model.plan.profile.parked_bytes is not None
         if can_park and self.status(model).state in (State.COLD, State.FAILED):
             await self.load(model)
         if model.slot is not None:
@@ -100,12 +141,11 @@ class Runtime:
             list_devices(), dispatcher.fleet.first_report()
         )
         self.machine = Machine(devices, started.parking_problem, problem)
-        dispatcher.configure(self.config, self.machine)
+        self._configuration.start(self.machine)
         self._ready.set()
         self._describe_machine()
-        for model in await self.models():
-            if model.blueprint and (model.spec.pin or model.spec.preload):
-                self.in_background(self._preload(model))
+        if self._poll_seconds:
+            self.in_background(self._configuration.watch(self._poll_seconds))
         await asyncio.sleep(0)  # Let the preloads queue before idle work is chosen.
         while True:
             dispatcher.decide()
@@ -122,13 +162,11 @@ class Runtime:
             dispatcher.fleet.keep_spare()
         for slot in list(dispatcher.fleet.backends):
             model = dispatcher.catalog.by_slot.get(slot)
-            if model and model.tokenizer_digest is None:  # Spare its first request the wait.
+            if (
+                model and model.blueprint and model.tokenizer_digest is None
+            ):  # Spare its first request the wait.
                 with contextlib.suppress(OvswapError):
                     await self.tokenizer(model)
-
-    async def _preload(self, model: Model) -> None:
-        with contextlib.suppress(OvswapError):  # The failure has been logged.
-            await self.load(model)
 
     def _describe_machine(self) -> None:
         budget = show_size(self._dispatcher.scheduler.limits.budgets[HOST])

@@ -76,7 +76,8 @@ class Dispatcher:
     async def dismiss(self, slot: int, *, unload: bool) -> None:
         if slot not in self.scheduler.slots:
             return
-        deadline = time.monotonic() + self.policy.unload_timeout if unload else math.inf
+        grace = self.catalog.by_slot[slot].spec.unload_timeout or self.policy.unload_timeout
+        deadline = time.monotonic() + grace if unload else math.inf
         self.scheduler.dismiss(slot, unload=unload, deadline=deadline)
         done = self._dismissals.setdefault(slot, asyncio.Event())
         self.decide()
@@ -101,7 +102,7 @@ class Dispatcher:
                     if done := self._dismissals.pop(command.slot, None):
                         done.set()
                     if isinstance(command, Forget):
-                        del self.catalog.by_slot[command.slot]
+                        self.catalog.forget(command.slot)
                 case _:
                     self.fleet.carry_out(command, model, self.policy)
         if self.scheduler.next_deadline < math.inf:
@@ -121,13 +122,21 @@ class Dispatcher:
         model, seconds = self.catalog.by_slot[slot], self.fleet.seconds_since_start(slot)
         log.info("%s: loaded in %.1f s", model.name, seconds)
         model.problem = None
-        fingerprint = model.usable().fingerprint
-        is_new = self.measurements.get(fingerprint) is None
         work_seconds = report.build_seconds + report.warm_up_seconds
-        self.measurements.remember(fingerprint, Measurement(report.private_bytes, work_seconds))
-        self.catalog.remeasure(model)
+        self._measured(model, Measurement(report.private_bytes, work_seconds))
         self.scheduler.loaded(slot, time.monotonic())
         self.decide()
+
+    def grew(self, slot: int, size: int) -> None:
+        seconds = self.scheduler.slots[slot].profile.load_seconds
+        self._measured(self.catalog.by_slot[slot], Measurement(size, seconds))
+        self.decide()
+
+    def _measured(self, model: Model, measurement: Measurement) -> None:
+        assert model.plan is not None
+        is_new = self.measurements.get(model.plan.fingerprint) is None
+        self.measurements.remember(model.plan.fingerprint, measurement)
+        self.catalog.remeasure(model)
         if is_new:
             asyncio.get_running_loop().run_in_executor(None, self.measurements.save)
 
@@ -162,7 +171,7 @@ class Dispatcher:
                 limit = model.spec.concurrency_limit
                 return TooManyRequests(f"{model.name} has {limit} requests (concurrencyLimit)")
             case Refusal.NEVER_FITS:
-                profile = model.usable().profile
+                profile = self.scheduler.slots[refuse.slot].profile
                 return ModelUnavailable(
                     f"{model.name} needs {show_size(profile.resident_bytes)}, which a budget "
                     f"of {show_size(self.scheduler.limits.budgets[profile.pool])} does not leave "

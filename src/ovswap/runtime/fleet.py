@@ -10,6 +10,7 @@ from ovswap.config.spec import Policy
 from ovswap.protocol import Started
 from ovswap.runtime.backend import Backend, Observer
 from ovswap.runtime.catalog import Model
+from ovswap.runtime.command import Command
 from ovswap.runtime.worker import Worker
 from ovswap.scheduler.commands import Park, Resume, Start, Stop, Suspend, WriteOut
 
@@ -38,10 +39,7 @@ class Fleet:
     ) -> None:
         if isinstance(command, Start):
             log.info("%s: %s", model.name, "prewarming" if command.prewarming else "loading")
-            load = msgspec.structs.replace(model.usable().load, unhurried=command.prewarming)
-            worker, self._spare = self.keep_spare(), None
-            worker.assign(command.slot, model.name, load, policy, self._observer)
-            self.backends[command.slot] = worker
+            self.backends[command.slot] = self._start(command, model, policy)
             return
         backend = self.backends[command.slot]
         match command:
@@ -57,6 +55,15 @@ class Fleet:
                 log.info("%s: parking (%s)", model.name, command.reason)
             case WriteOut() if isinstance(backend, Worker):
                 backend.write_out(command.disk_limit, park=command.park)
+
+    def _start(self, command: Start, model: Model, policy: Policy) -> Backend:
+        if launch := model.spec.launch:
+            grace = model.spec.unload_timeout or policy.unload_timeout
+            return Command(command.slot, model.name, launch, grace, self._observer)
+        load = msgspec.structs.replace(model.usable().load, unhurried=command.prewarming)
+        worker, self._spare = self.keep_spare(), None
+        worker.assign(command.slot, model.name, load, policy, self._observer)
+        return worker
 
     def seconds_since_start(self, slot: int) -> float:
         return time.monotonic() - self.backends[slot].began

@@ -1,5 +1,7 @@
 """Estimate a model's memory, and choose a KV cache that fits the budget."""
 
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ovswap.config.quantities import show_size
@@ -38,7 +40,9 @@ def estimate(facts: ModelFacts, spec: ModelSpec, device: str, measured: int | No
     precision = str(spec.properties.get("KV_CACHE_PRECISION", "u8" if device == "CPU" else "f16"))
     element_bytes = {"f32": 4, "f16": 2, "bf16": 2}.get(precision.lower(), 1.25)  # With scales.
     token_bytes = int(2 * facts.layers * facts.kv_heads * facts.head_size * element_bytes)
-    repacked_bytes = facts.weight_bytes * 11 // 10
+    draft = spec.tuning.draft_path
+    draft_bytes = files_named_in([os.path.join(draft, "openvino_model.bin")]) if draft else 0
+    repacked_bytes = (facts.weight_bytes + draft_bytes) * 11 // 10
     return Footprint(measured or repacked_bytes + _PROCESS_BYTES, token_bytes)
 
 
@@ -65,3 +69,9 @@ def never_fits(needed: int, room: int) -> ModelUnavailable:
         f"it needs {show_size(needed)}, but the memory budget leaves it "
         f"{show_size(max(0, room))}; raise memoryBudget or use a smaller weight format"
     )
+
+
+def files_named_in(arguments: Iterable[str]) -> int:
+    """A first guess at a command's memory: the size of the files that it is given."""
+    paths = (argument.rpartition("=")[2] for argument in arguments)
+    return sum(os.path.getsize(path) for path in paths if os.path.isfile(path))

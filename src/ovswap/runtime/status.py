@@ -28,8 +28,8 @@ class ModelStatus:
 def status_of(model: Model, dispatcher: Dispatcher) -> ModelStatus:
     spec, blueprint = model.spec, model.blueprint
     slot = dispatcher.scheduler.slots.get(-1 if model.slot is None else model.slot)
-    if slot is None or blueprint is None:
-        state = State.FAILED if model.problem else State.COLD
+    if slot is None:
+        state = "remote" if model.is_remote else State.FAILED
         return ModelStatus(id=spec.name, state=state, aliases=spec.aliases, error=model.problem)
     backend = dispatcher.fleet.backends.get(slot.id)
     return ModelStatus(
@@ -44,8 +44,8 @@ def status_of(model: Model, dispatcher: Dispatcher) -> ModelStatus:
         waiting=len(slot.waiting),
         pinned=spec.pin,
         aliases=spec.aliases,
-        device=blueprint.load.device,
-        engine=blueprint.load.engine,
-        context_length=blueprint.context_length,
+        device=blueprint.load.device if blueprint else None,
+        engine=blueprint.load.engine if blueprint else "command",
+        context_length=blueprint.context_length if blueprint else None,
         error=model.problem if slot.state is State.FAILED else None,
     )

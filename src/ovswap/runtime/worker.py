@@ -31,6 +31,7 @@ from ovswap.protocol import (
     frame,
 )
 from ovswap.runtime.backend import Backend, Observer
+from ovswap.runtime.logbook import relay_output
 from ovswap.runtime.watchdog import Watchdog
 from ovswap.system import children, host
 
@@ -201,7 +202,8 @@ class Worker(Backend):
             process.kill()
         for order in self._unsent:
             self._send(order)
-        await asyncio.gather(self._read_reports(process.stdout), self._read_log(process.stderr))
+        output = relay_output(process.stderr, lambda: self._name, self._last_lines)
+        await asyncio.gather(self._read_reports(process.stdout), output)
         status = await process.wait()
         process.stdin.close()
         if self._cause is None:
@@ -218,12 +220,6 @@ class Worker(Backend):
                 self._watchdog.heard()
                 for report in decode_reports(await pipe.readexactly(length)):
                     self._receive(report)
-
-    async def _read_log(self, pipe: asyncio.StreamReader) -> None:
-        while output := await pipe.read(1 << 16):
-            for line in output.decode(errors="replace").splitlines():
-                self._last_lines.append(line[:500])
-                log.debug("%s: %s", self._name, line)
 
     def _receive(self, report: Report) -> None:
         match report:

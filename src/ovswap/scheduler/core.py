@@ -30,6 +30,11 @@ class Scheduler:
         """For reading only."""
         return self._slots
 
+    def has_room_for(self, slot_id: int, now: float) -> bool:
+        """Whether it could come in without evicting anything."""
+        turn = Turn(self._slots.values(), self.limits, now)
+        return slot_id in self._slots and turn.room_for(self._slots[slot_id]).is_free()
+
     def configure(self, slot_id: int, profile: Profile) -> None:
         """Add a model, correct what is known of it, or take back its retirement."""
         slot = self._slots.setdefault(slot_id, Slot(slot_id, profile))

@@ -26,10 +26,12 @@ class Room:
 
     def is_free(self, promised: Sequence[Slot] = ()) -> bool:
         """Whether the target can come in this instant, leaving room for the `promised`."""
-        if any(slot.takes_a_place for slot in self._displaced()):
+        if self._displaced():
             return False
         if self.target.state is State.RESIDENT:
             return True
+        if any(self.target.profile.name in s.profile.coexistence.rivals for s in promised):
+            return False
         rest = [slot for slot in self.others if slot not in promised]
         memory = sum(slot.process.memory for slot in self._in_pool(rest))
         memory += sum(slot.profile.resident_bytes for slot in self._in_pool(promised))
@@ -55,13 +57,17 @@ class Room:
 
     def _displaced(self) -> list[Slot]:
         """Those that must leave however much memory there is."""
+        present = [slot for slot in self.others if slot.is_present]
+        rules = self.target.profile.coexistence
+        rivals = [slot for slot in present if slot.profile.name in rules.rivals]
+        if rivals and rules.truces:
+            choices = ([s for s in rivals if s.profile.name not in truce] for truce in rules.truces)
+            rivals = min(choices, key=_cost_of_evicting)
         if self.target.state is State.RESIDENT:
-            return []
-        return [
-            slot
-            for slot in self.others
-            if slot.retired_at is not None and not (slot.running or slot.waiting)
-        ]
+            return rivals
+        # A reload frees before it loads, since a device's real use is only estimated.
+        retired = [s for s in present if s.retired_at is not None and not s.can_park]
+        return rivals + [slot for slot in retired if not (slot.running or slot.waiting)]
 
     def _options(self) -> list[tuple[Slot, Exit]]:
         movable = [slot for slot in self.others if not slot.profile.pinned]
@@ -100,6 +106,10 @@ class Room:
     def _has_place(self, taken: int) -> bool:
         most = self.limits.max_resident
         return most is None or self.target.profile.pinned or taken < most
+
+
+def _cost_of_evicting(slots: list[Slot]) -> int:
+    return sum(slot.profile.coexistence.eviction_cost for slot in slots if slot.is_active)
 
 
 def usual_exit(slot: Slot) -> Exit:

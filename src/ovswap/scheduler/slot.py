@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from ovswap.config.spec import Coexistence
+
 HOST = "host"
 
 _WAKE_BYTES_PER_SECOND = 1 << 30
@@ -44,6 +46,7 @@ class Profile:
     pinned: bool = False
     max_running: int = 256
     concurrency_limit: int | None = None
+    coexistence: Coexistence = field(default_factory=Coexistence)
 
 
 @dataclass(eq=False)
@@ -138,8 +141,11 @@ class Slot:
         return state
 
     @property
+    def is_present(self) -> bool:
+        """In memory, or on its way in or out, for the sake of a request."""
+        return not self.process.unwanted and self.visible_state in (State.LOADING, State.RESIDENT)
+
+    @property
     def takes_a_place(self) -> bool:
         """Whether it counts towards `max_resident`."""
-        if self.profile.pinned or self.process.unwanted:
-            return False
-        return self.visible_state in (State.LOADING, State.RESIDENT)
+        return self.is_present and not self.profile.pinned

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ovswap.errors import ModelUnavailable
+from ovswap.protocol import Task
 from ovswap.store.files import read_json, read_optional_text
 
 _CONTEXT_KEYS = (
@@ -23,6 +24,7 @@ _LFS_POINTER = b"version https://git-lfs"
 @dataclass(frozen=True, kw_only=True)
 class ModelFacts:
     folder: Path
+    task: Task
     weight_bytes: int
     context_length: int
     vocabulary_size: int | None
@@ -41,10 +43,13 @@ def needs_conversion(folder: Path) -> bool:
     return has_weights and not any(folder.glob("openvino*model.xml"))
 
 
-def inspect_model(folder: Path) -> ModelFacts:
+def inspect_model(folder: Path, task: Task | None = None) -> ModelFacts:
     if not folder.is_dir():
         problem = "is a file, not a model folder" if folder.exists() else "does not exist"
+        problem += "; GGUF files are not supported" if folder.suffix == ".gguf" else ""
         raise ModelUnavailable(f"{folder} {problem}")
+    if task not in (None, "text"):
+        raise ModelUnavailable(f"the {task} task is not supported")
     for name in "openvino_model.xml", "openvino_model.bin", "config.json", "tokenizer.json":
         _check_present(folder / name)
     config = read_json(folder / "config.json")
@@ -55,6 +60,7 @@ def inspect_model(folder: Path) -> ModelFacts:
     stops = generation.get("eos_token_id", config.get("eos_token_id"))
     return ModelFacts(
         folder=folder,
+        task="text",
         weight_bytes=(folder / "openvino_model.bin").stat().st_size,
         context_length=_first_number(config, *_CONTEXT_KEYS) or _UNSTATED_CONTEXT,
         vocabulary_size=_first_number(config, "vocab_size"),

@@ -11,6 +11,7 @@ from ovswap.store.repository import Repository
 
 def pull(spec: ModelSpec, repository: Repository, *, again: bool = False) -> Path:
     """Download or convert the model unless it is there, and give the folder to serve."""
+    repository = repository.keeping(spec)
     model_id = repository.stored_id(spec)
     if model_id is None or not (again or repository.lacks(spec)):
         return repository.locate(spec)

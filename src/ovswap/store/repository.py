@@ -35,6 +35,9 @@ class Repository:
             raise StoreError(f"{model_id!r} is not a model id such as ORG/NAME")
         return self.root / model_id
 
+    def keeping(self, spec: ModelSpec) -> "Repository":
+        return Repository(spec.conversion.into or self.root)
+
     def stored_id(self, spec: ModelSpec) -> str | None:
         """Where in here the model is kept, or None if it is served from its own folder."""
         if spec.path is None or not needs_conversion(spec.path):
@@ -44,17 +47,17 @@ class Repository:
 
     def locate(self, spec: ModelSpec) -> Path:
         model_id = self.stored_id(spec)
-        folder = self.folder(model_id) if model_id else spec.path
+        folder = self.keeping(spec).folder(model_id) if model_id else spec.path
         assert folder is not None
         return folder
 
     def lacks(self, spec: ModelSpec) -> bool:
         model_id = self.stored_id(spec)
-        if model_id is None:
+        if model_id is None or spec.problem:
             return False
-        if not _holds_model(self.folder(model_id)):
+        if not _holds_model(self.locate(spec)):
             return True
-        stored_format = self.record(model_id).get("weight_format")
+        stored_format = self.keeping(spec).record(model_id).get("weight_format")
         return bool(stored_format) and spec.conversion.weight_format not in (None, stored_format)
 
     def record(self, model_id: str) -> dict[str, Any]:
@@ -128,4 +131,13 @@ class Repository:
 
 
 def _holds_model(folder: Path) -> bool:
-    return (folder / RECORD_FILE).exists() or any(folder.glob("openvino*.xml"))
+    marks = (
+        RECORD_FILE,
+        "graph.pbtxt",
+        "openvino*.xml",
+        "model_index.json",
+        "[1-9]*/*.xml",
+        "[1-9]*/*.onnx",
+    )
+    found = (file for mark in marks for file in folder.glob(mark))
+    return any(file.parent == folder or file.parent.name.isdecimal() for file in found)

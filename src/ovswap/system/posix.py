@@ -6,7 +6,9 @@ import os
 import select
 import signal
 import socket
+import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,19 @@ def adopt(pid: int) -> None:
     """Nothing to do here: our children call `die_with_parent`."""
 
 
+@contextlib.contextmanager
+def process_group(pid: int) -> Iterator[None]:
+    """Kill a detached child and all that it started, at the end or if this process dies first."""
+    script = 'read _; kill -s KILL -- "-$0" 2>/dev/null'
+    with subprocess.Popen(["/bin/sh", "-c", script, str(pid)], stdin=subprocess.PIPE, **DETACHED):
+        yield
+
+
+def interrupt_group(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGTERM)
+
+
 def describe_exit(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
@@ -55,6 +70,10 @@ def private_bytes(pid: int) -> int:
     """Memory that the kernel cannot take back by dropping file pages."""
     memory = psutil.Process(pid).memory_info()
     return int(memory.rss - getattr(memory, "shared", 0))
+
+
+def open_handles(pid: int) -> int:
+    return psutil.Process(pid).num_fds()
 
 
 def drop_from_page_cache(file: Path) -> None:

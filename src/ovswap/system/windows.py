@@ -5,11 +5,13 @@ import sys
 assert sys.platform == "win32"
 
 import _winapi
+import contextlib
 import ctypes
 import functools
 import msvcrt
 import socket
 import subprocess
+from collections.abc import Iterator
 from ctypes import wintypes
 from pathlib import Path
 from typing import Any
@@ -40,8 +42,7 @@ class _JobLimits(ctypes.Structure):
     )
 
 
-@functools.cache
-def _job() -> wintypes.HANDLE:
+def _new_job() -> wintypes.HANDLE:
     """A job whose only handle is ours, so that its members end when this process does."""
     job = wintypes.HANDLE(_kernel32.CreateJobObjectW(None, None))
     limits = _JobLimits(flags=_KILL_ON_JOB_CLOSE)
@@ -50,6 +51,9 @@ def _job() -> wintypes.HANDLE:
     ):
         raise ctypes.WinError(ctypes.get_last_error())
     return job
+
+
+_lifelong_job = functools.cache(_new_job)
 
 
 def has_input(descriptor: int) -> bool:
@@ -65,14 +69,34 @@ def die_with_parent() -> None:
 
 def adopt(pid: int) -> None:
     """Make a child end when this process does."""
+    _assign(_lifelong_job(), pid)
+
+
+def _assign(job: wintypes.HANDLE, pid: int) -> None:
     try:
         process = _winapi.OpenProcess(_SET_QUOTA_AND_TERMINATE, False, pid)
     except OSError:
         return  # It has already ended.
     try:
-        _kernel32.AssignProcessToJobObject(_job(), wintypes.HANDLE(process))
+        _kernel32.AssignProcessToJobObject(job, wintypes.HANDLE(process))
     finally:
         _winapi.CloseHandle(process)
+
+
+@contextlib.contextmanager
+def process_group(pid: int) -> Iterator[None]:
+    """Kill a child and all that it started, at the end or if this process dies first."""
+    job = _new_job()
+    _assign(job, pid)
+    try:
+        yield
+    finally:
+        _kernel32.CloseHandle(job)
+
+
+def interrupt_group(pid: int) -> None:
+    """Windows has no polite way that console programs agree on."""
+    subprocess.run(["taskkill", "/f", "/t", "/pid", str(pid)], capture_output=True, check=False)
 
 
 def describe_exit(status: int) -> str:
@@ -85,6 +109,10 @@ def allow_quick_rebind(listener: socket.socket) -> None:
 
 def private_bytes(pid: int) -> int:
     return int(psutil.Process(pid).memory_info().private)
+
+
+def open_handles(pid: int) -> int:
+    return psutil.Process(pid).num_handles()
 
 
 def drop_from_page_cache(file: Path) -> None:

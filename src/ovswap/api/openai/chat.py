@@ -7,11 +7,11 @@ from pydantic import Field
 from starlette.responses import Response
 
 from ovswap.api.bodies import Body
+from ovswap.api.calls import Call
 from ovswap.api.generation import Generation, Piece
-from ovswap.api.openai.envelope import Choice, CompletionFields, envelope, stream_choices, usage
+from ovswap.api.openai.envelope import Choice, CompletionFields, stream_choices, usage
 from ovswap.api.prompts import render_messages, tokenize
-from ovswap.api.replies import json_reply
-from ovswap.api.routing import Call
+from ovswap.api.replies import envelope, json_reply
 
 
 class TextPart(Body):
@@ -68,7 +68,7 @@ async def chat_completions(call: Call, body: ChatRequest) -> Response:
 
     if body.stream:
         head = envelope("chatcmpl", "chat.completion.chunk", call.model_name)
-        return stream_choices(head, generation, body, as_choice)
+        return stream_choices(head, generation, body, as_choice, announce=call)
     choices = [as_choice(piece) for piece in await generation.whole()]
     head = envelope("chatcmpl", "chat.completion", call.model_name)
     return json_reply({**head, "choices": choices, "usage": usage(generation)})

@@ -6,11 +6,11 @@ from typing import Any, cast
 from pydantic import Field, StrictInt
 from starlette.responses import Response
 
+from ovswap.api.calls import Call
 from ovswap.api.generation import Generation, Piece
-from ovswap.api.openai.envelope import Choice, CompletionFields, envelope, stream_choices, usage
+from ovswap.api.openai.envelope import Choice, CompletionFields, stream_choices, usage
 from ovswap.api.prompts import tokenize
-from ovswap.api.replies import json_reply
-from ovswap.api.routing import Call
+from ovswap.api.replies import envelope, json_reply
 from ovswap.errors import BadRequest
 from ovswap.text.tokenizer import Tokenizer
 

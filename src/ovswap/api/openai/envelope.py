@@ -1,14 +1,14 @@
 """What chat and plain completions have in common on the wire."""
 
 import contextlib
-import secrets
-import time
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from ovswap.api.bodies import Body
+from ovswap.api.calls import Call
 from ovswap.api.failures import openai_error
 from ovswap.api.generation import Generation, Piece
+from ovswap.api.loading_news import wants_news, with_news
 from ovswap.api.replies import EventStream, event
 from ovswap.api.sampling import SamplingFields
 
@@ -25,11 +25,6 @@ class CompletionFields(SamplingFields):
     stream_options: StreamOptions | None = None
 
 
-def envelope(prefix: str, kind: str, model: str) -> dict[str, Any]:
-    identifier = f"{prefix}-{secrets.token_hex(12)}"
-    return {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
-
-
 def usage(generation: Generation) -> dict[str, Any]:
     return {
         "prompt_tokens": generation.prompt_tokens,
@@ -43,6 +38,7 @@ def stream_choices(
     generation: Generation,
     body: CompletionFields,
     as_choice: Callable[[Piece], Choice],
+    announce: Call | None = None,
 ) -> EventStream:
     wants_usage = bool(body.stream_options and body.stream_options.include_usage)
     unfinished = {0}
@@ -63,4 +59,5 @@ def stream_choices(
     def keep_alive() -> bytes:
         return chunk(Piece(min(unfinished))) if unfinished else b": waiting\n\n"
 
-    return EventStream(events(), keep_alive, lambda error: event(openai_error(error)))
+    stream = with_news(announce, head, events()) if announce and wants_news(announce) else events()
+    return EventStream(stream, keep_alive, lambda error: event(openai_error(error)))

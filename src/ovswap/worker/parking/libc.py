@@ -10,7 +10,7 @@ import os
 from ctypes import c_int, c_long, c_size_t, c_void_p
 
 PAGE = mmap.PAGESIZE
-MADV_PAGEOUT, MADV_POPULATE_READ = 21, 22
+MADV_COLD, MADV_PAGEOUT, MADV_POPULATE_READ = 20, 21, 22
 
 _M_MMAP_THRESHOLD = -3
 _MAP_FIXED = 0x10

@@ -78,6 +78,9 @@ class LinuxParking:
 
     def rest(self) -> None:
         libc.trim_heap()
+        # Otherwise the kernel, short of room, drops the waking model's new pages before these.
+        for span in joined(self._spilled, PAGE):
+            libc.advise(*span, libc.MADV_COLD)
         if os.environ.get("OVSWAP_PAGE_OUT_PARKED"):  # How a benchmark imitates a shortage.
             for span in self._spilled:
                 libc.advise(*span, libc.MADV_PAGEOUT)

@@ -1,0 +1,19 @@
+import logging
+from pathlib import Path
+
+from ovswap.config.spec import Policy
+from ovswap.errors import ConfigError
+from ovswap.runtime.logbook import FORMAT, MODEL_OUTPUT
+
+
+def start_logging(policy: Policy, file: Path | None = None) -> None:
+    handlers: list[logging.Handler] = [logging.StreamHandler()]
+    try:
+        handlers += [logging.FileHandler(file, encoding="utf-8")] if file else []
+    except OSError as error:
+        raise ConfigError(f"cannot write the log to {file}: {error.strerror}") from error
+    for handler in handlers:
+        handler.setFormatter(FORMAT)
+    logging.basicConfig(level=logging.WARNING, handlers=handlers)
+    logging.getLogger("ovswap").setLevel(policy.log_level.upper())
+    MODEL_OUTPUT.propagate = policy.log_model_output or policy.log_level == "debug"

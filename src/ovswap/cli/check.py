@@ -1,0 +1,78 @@
+"""check"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ovswap.cli.options import JsonOption, print_table
+from ovswap.config.spec import Config, ModelSpec
+from ovswap.errors import OvswapError
+from ovswap.store.inspection import inspect_model
+from ovswap.store.repository import Repository
+
+
+def check(
+    file: Annotated[
+        Path | None,
+        typer.Argument(help="config.yaml, config.json, graph.pbtxt or a folder of YAML."),
+    ] = None,
+    config: Annotated[Path | None, typer.Option(help="The same, spelled as for serve.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Validate a config file, and show what would be served and what is ignored."""
+    from ovswap.config.formats import read_config
+
+    read = read_config(file or config or Path("config.yaml"))
+    models = [_describe(spec, read) for spec in read.models]
+    if as_json:
+        print(json.dumps({"models": models, "warnings": read.warnings}, indent=2))
+    else:
+        rows = [(m["id"], m["how"], ", ".join(m["settings"]) or None) for m in models]
+        print_table(("MODEL", "SERVED BY", "SETTINGS"), rows)
+        for warning in read.warnings:
+            print(f"warning: {warning}")
+        for model in models:
+            if model["error"]:
+                print(f"error: {model['id']}: {model['error']}")
+    sys.exit(any(model["error"] for model in models))
+
+
+def _describe(spec: ModelSpec, config: Config) -> dict[str, Any]:
+    repository = Repository.at(config.policy.repository)
+    error, task = spec.problem, spec.task
+    if spec.launch:
+        how = f"the command {spec.launch.shown}"
+    elif spec.upstream:
+        how = f"the server at {spec.upstream.shown_url}"
+    elif not (spec.path or spec.source):
+        how = "nothing"
+    elif repository.lacks(spec):
+        how = f"a worker, once {spec.source or spec.path} has been pulled"
+    else:
+        how = f"a worker, from {repository.locate(spec)}"
+        try:
+            task = task if error else inspect_model(repository.locate(spec), task).task
+        except OvswapError as failure:
+            error = str(failure)
+    usual = ModelSpec(name="")
+    settings = {
+        "task": task,
+        "device": spec.device,
+        "engine": spec.engine != "auto" and spec.engine,
+        "kvCache": spec.kv_cache,
+        "ttl": spec.ttl,
+        "pin": spec.pin,
+        "aliases": " ".join(spec.aliases),
+        "evicts": " ".join(sorted(spec.coexistence.rivals))
+        if not spec.coexistence.truces
+        else "by matrix",
+        **{k: v for k, v in vars(spec.options).items() if v != getattr(usual.options, k)},
+        **spec.properties,
+    }
+    shown = [
+        f"{key}={value}" for key, value in settings.items() if value or key in vars(spec.options)
+    ]
+    return {"id": spec.name, "how": how, "settings": shown, "error": error}

@@ -1,0 +1,62 @@
+"""Start the server, whichever kind of command line described it."""
+
+import contextlib
+import ipaddress
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ovswap.app.listening import check_certificate, listen
+from ovswap.app.logs import start_logging
+from ovswap.config.spec import Config, ModelSpec
+from ovswap.errors import OvswapError
+from ovswap.store.inspection import inspect_model
+from ovswap.store.repository import Repository
+
+log = logging.getLogger("ovswap")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    read_config: Callable[[], Config]
+    addresses: Sequence[tuple[str, int]]
+    essential: Sequence[ModelSpec] = ()
+    """Models without which there is no point in starting."""
+    poll_seconds: float = 0
+    certificate: tuple[Path, Path] | None = None
+    log_file: Path | None = None
+
+
+def launch(plan: Launch) -> None:
+    config = plan.read_config()
+    start_logging(config.policy, plan.log_file)
+    if plan.certificate:
+        check_certificate(*plan.certificate)
+    with contextlib.ExitStack() as stack:
+        listeners = [stack.enter_context(listen(*address)) for address in plan.addresses]
+        repository = Repository.at(config.policy.repository)
+        for spec in plan.essential:
+            inspect_model(_obtain(spec, repository), spec.task)
+        for spec in config.models:
+            try:
+                if repository.lacks(spec):
+                    _obtain(spec, repository)
+            except OvswapError as error:
+                log.error("%s: %s", spec.name, error)
+        bound = (ipaddress.ip_address(each.getsockname()[0]) for each in listeners)
+        if not config.policy.api_keys and not all(address.is_loopback for address in bound):
+            log.warning("Other machines can reach this server, and no API key is set")
+        from ovswap.app.server import run_server
+        from ovswap.runtime.core import Runtime
+
+        runtime = Runtime(config, plan.read_config, plan.poll_seconds)
+        run_server(runtime, listeners, plan.certificate)
+
+
+def _obtain(spec: ModelSpec, repository: Repository) -> Path:
+    if not repository.lacks(spec):
+        return repository.locate(spec)
+    from ovswap.store.pulling import pull
+
+    return pull(spec, repository)

@@ -1,0 +1,1 @@
+"""OpenVINO Model Server's command line, config.json and graph.pbtxt."""

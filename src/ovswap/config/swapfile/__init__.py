@@ -1,0 +1,1 @@
+"""config.yaml: llama-swap's format, with more keys."""

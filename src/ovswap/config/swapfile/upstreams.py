@@ -1,0 +1,114 @@
+"""Entries that another server answers for: commands and peers."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+from ovswap.config.command_lines import split_command
+from ovswap.config.spec import Launch, ModelSpec, Rewrite, Upstream
+from ovswap.config.values import Section, Value
+
+_SECRET_WORD = r"key|token|secret|password"
+_SECRET_ARGUMENT = re.compile(
+    rf"(?i)((?:^|\s)(?:--?[\w-]*(?:{_SECRET_WORD})[=\s]+|\w*(?:{_SECRET_WORD})=))\S+"
+)
+
+
+def read_rewrite(entry: Section) -> Rewrite:
+    filters = entry.section("filters")
+    stripped = [filters.texts(key) for key in ("stripParams", "strip_params")]
+    keys = ",".join(stripped[0] or stripped[1]).split(",")
+    by_name = filters.section("setParamsByID").value.entries()
+    rewrite = Rewrite(
+        remove=tuple(key.strip() for key in keys if key.strip()),
+        overwrite=_parameters(filters.section("setParams").value),
+        overwrite_by_name={name: _parameters(value) for name, value in by_name.items()},
+    )
+    filters.warn_of_unknown_keys()
+    return rewrite
+
+
+def with_command(model: ModelSpec, entry: Section, port: int | None, timeout: float) -> ModelSpec:
+    command = entry.require("cmd")
+    arguments = split_command(command.text())
+    if not arguments:
+        raise command.mistake("is empty")
+    url = entry.read("proxy", _url, f"http://localhost:{port}")
+    check = entry.read("checkEndpoint", Value.text, "/health").strip()
+    launch = Launch(
+        arguments=tuple(arguments),
+        shown=_without_secrets(" ".join(arguments)),
+        stop_arguments=tuple(split_command(entry.read("cmdStop", Value.text, ""))),
+        environment=dict(map(_variable, entry.elements("env"))),
+        ready_url=None if check == "none" else f"{url}/{check.lstrip('/')}",
+        ready_timeout=timeout,
+        memory=entry.optional("memory", Value.size),
+    )
+    upstream = _upstream(entry, url, reply_timeout=0)
+    upstream = replace(upstream, model_name=entry.optional("useModelName", Value.text) or None)
+    unreachable = port is None and not entry.get("proxy")
+    problem = f"{command.place}: use ${{PORT}} in it, or set 'proxy'" if unreachable else None
+    return replace(model, launch=launch, upstream=upstream, problem=problem)
+
+
+def read_peers(top: Section, taken: Collection[str]) -> list[ModelSpec]:
+    """Each model is PEER/MODEL, and also plain MODEL where that means nothing else."""
+    models = []
+    for peer, value in top.section("peers").value.entries().items():
+        entry = Section(value, top.warnings)
+        upstream = _upstream(entry, _url(entry.require("proxy")), reply_timeout=60)
+        upstream = replace(upstream, api_key=entry.optional("apiKey", Value.text))
+        rewrite = read_rewrite(entry)
+        models += [
+            ModelSpec(
+                name=f"{peer}/{name}",
+                aliases=(name,),
+                upstream=replace(upstream, model_name=name),
+                rewrite=rewrite,
+            )
+            for name in map(Value.text, entry.require("models").elements())
+        ]
+        entry.warn_of_unknown_keys()
+    uses = Counter([*taken, *(model.aliases[0] for model in models)])
+    return [m if uses[m.aliases[0]] == 1 else replace(m, aliases=()) for m in models]
+
+
+def _upstream(entry: Section, url: str, reply_timeout: float) -> Upstream:
+    timeouts = entry.section("timeouts")
+    upstream = Upstream(
+        url=url,
+        connect_timeout=timeouts.read("connect", Value.seconds, 30.0) or None,
+        reply_timeout=timeouts.read("responseHeader", Value.seconds, reply_timeout) or None,
+    )
+    timeouts.ignore("keepalive", "tlsHandshake", "expectContinue", "idleConn")
+    timeouts.warn_of_unknown_keys()
+    return upstream
+
+
+def _url(value: Value) -> str:
+    parts = value.parsed(urlsplit)
+    value.parsed(lambda _: parts.port)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise value.mistake("expected an address such as http://127.0.0.1:8000")
+    return value.text().strip().rstrip("/")
+
+
+def _variable(value: Value) -> tuple[str, str]:
+    name, separator, content = value.text().partition("=")
+    if not (name and separator):
+        raise value.mistake("expected NAME=value")
+    return name, content
+
+
+def _parameters(value: Value) -> dict[str, object]:
+    return {key: each.plain() for key, each in value.entries().items()}
+
+
+def _without_secrets(command: str) -> str:
+    for name, value in os.environ.items():
+        if len(value) >= 8 and re.search(_SECRET_WORD, name, re.IGNORECASE):
+            command = command.replace(value, "***")
+    return _SECRET_ARGUMENT.sub(r"\1***", command)

@@ -1,0 +1,144 @@
+"""Apply a config, at the start and on every reload."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from typing import Any
+
+from ovswap.config.spec import Config
+from ovswap.errors import ConfigError, OvswapError
+from ovswap.runtime.catalog import Model
+from ovswap.runtime.config_watch import has_changed, stamps_of
+from ovswap.runtime.dispatcher import Dispatcher
+from ovswap.runtime.machine import Machine
+from ovswap.runtime.pulls import pull_in_subprocess
+from ovswap.store.repository import Repository
+
+log = logging.getLogger("ovswap")
+
+_REMEMBERED_REMOVALS = 256
+
+
+class Configuration:
+    def __init__(
+        self,
+        config: Config,
+        read: Callable[[], Config] | None,
+        dispatcher: Dispatcher,
+        in_background: Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]],
+    ) -> None:
+        self.removed_names: list[str] = []
+        self._config = config
+        self._read = read or (lambda: config)
+        self._dispatcher = dispatcher
+        self._in_background = in_background
+        self._machine = Machine(())
+        self._stamps = stamps_of(config.files)
+        self._warned: set[str] = set()
+        self._pulls: dict[str, asyncio.Task[Any]] = {}
+        self._preloads: dict[Model, asyncio.Task[Any]] = {}
+
+    def start(self, machine: Machine) -> None:
+        self._machine = machine
+        self._apply(self._config)
+        self._in_background(
+            self._preload(list(self._dispatcher.catalog.models.values()), at_start=True)
+        )
+
+    async def watch(self, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            if await has_changed(self._stamps):
+                with contextlib.suppress(ConfigError):  # It has been logged.
+                    self._reread()
+
+    async def reload(self) -> None:
+        failures = self._reread()
+        # These include loads that the watcher began for the same change.
+        for model, task in list(self._preloads.items()):
+            await asyncio.wait([task])
+            if model.problem:
+                failures.append(str(model.unavailable()))
+        if failures:
+            raise ConfigError("; ".join(dict.fromkeys(failures)))
+
+    async def pulled(self, name: str) -> None:
+        if name in self._pulls:
+            await asyncio.wait([self._pulls[name]])
+
+    def _reread(self) -> list[str]:
+        """Gives the problems of the entries that are new or changed."""
+        stamps = self._stamps = stamps_of(self._stamps)
+        try:
+            config = self._read()
+        except ConfigError as error:
+            log.error("Keeping the last good config: %s", error)
+            raise
+        self._stamps = {f: stamps.get(f, stamp) for f, stamp in stamps_of(config.files).items()}
+        catalog = self._dispatcher.catalog
+        before = dict(catalog.models)
+        failures, specs = [], []
+        for spec in config.models:
+            if spec.problem and (working := before.get(spec.name)) and working.plan:
+                failures.append(f"{spec.name} keeps its last good settings: {spec.problem}")
+                log.error("%s", failures[-1])
+                spec = working.spec
+            specs.append(spec)
+        self._start_pulls(replace(config, models=tuple(specs)))
+        self._apply(replace(config, models=tuple(specs)))
+        gone = [name for name in (*self.removed_names, *before) if name not in catalog.models]
+        self.removed_names = gone[-_REMEMBERED_REMOVALS:]
+        changed = [m for m in catalog.models.values() if m.plan and m is not before.get(m.name)]
+        changed += [m for m in catalog.models.values() if m.plan and m.problem and m not in changed]
+        if wanted := [m for m in changed if _is_preloaded(m) and m not in self._preloads]:
+            task = self._in_background(self._preload(wanted, at_start=False))
+            self._preloads |= dict.fromkeys(wanted, task)
+        self._dispatcher.decide()
+        return failures + [
+            str(model.unavailable())
+            for name, model in catalog.models.items()
+            if model.problem and not model.plan and name not in self._pulls
+            if name not in before or before[name].problem != model.problem
+        ]
+
+    def _apply(self, config: Config) -> None:
+        self._config = config
+        for warning in config.warnings:
+            if warning not in self._warned:
+                log.warning("%s", warning)
+        self._warned.update(config.warnings)
+        self._dispatcher.configure(config, self._machine)
+
+    def _start_pulls(self, config: Config) -> None:
+        repository = Repository.at(config.policy.repository)
+        for spec in config.models:
+            if spec.name not in self._pulls and repository.lacks(spec):
+                task = self._pulls[spec.name] = self._in_background(
+                    pull_in_subprocess(spec, repository)
+                )
+                task.add_done_callback(lambda _, name=spec.name: self._pulls.pop(name))  # type: ignore[misc]
+
+    async def _preload(self, models: list[Model], *, at_start: bool) -> None:
+        try:
+            for model in filter(_is_preloaded, models):
+                optional = (
+                    at_start and model.spec.preload == "if there is room" and not model.spec.pin
+                )
+                if model.slot is None or (optional and not self._has_room(model.slot)):
+                    continue
+                with contextlib.suppress(OvswapError):  # The failure has been logged.
+                    async with self._dispatcher.lease(model):
+                        pass
+        finally:
+            for model in () if at_start else models:
+                del self._preloads[model]
+
+    def _has_room(self, slot: int) -> bool:
+        return self._dispatcher.scheduler.has_room_for(slot, time.monotonic())
+
+
+def _is_preloaded(model: Model) -> bool:
+    return model.spec.pin or model.spec.preload != "never"

@@ -1,0 +1,64 @@
+"""A GGUF of the small model, for a real llama-server."""
+
+import json
+import shutil
+
+import pytest
+
+from support.models import CACHE, SMALL
+
+LLAMA_SERVER = shutil.which("llama-server")
+needs_llama_server = pytest.mark.skipif(not LLAMA_SERVER, reason="llama-server is not on PATH")
+
+
+def small_gguf():
+    file = CACHE / "small.gguf"
+    if not file.exists():
+        _convert(file.with_suffix(".partial")).rename(file)
+    return file
+
+
+def _convert(file):
+    import gguf
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    def read(name):
+        with open(hf_hub_download(SMALL, name), encoding="utf-8") as content:
+            return json.load(content)
+
+    config, vocabulary = read("config.json"), read("tokenizer.json")
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    writer = gguf.GGUFWriter(file, "llama")
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads["q_proj"])
+    writer.add_head_count_kv(heads["k_proj"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    tokens = sorted(vocabulary["model"]["vocab"], key=vocabulary["model"]["vocab"].get)
+    special = {token["content"] for token in vocabulary["added_tokens"]}
+    writer.add_token_list(tokens)
+    writer.add_token_types([3 if token in special else 1 for token in tokens])
+    merges = vocabulary["model"]["merges"]
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(read("tokenizer_config.json")["chat_template"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, tensor in load_file(hf_hub_download(SMALL, "model.safetensors")).items():
+        if count := heads.get(name.split(".")[-2]):  # llama.cpp interleaves the rotary halves.
+            tensor = (
+                tensor.reshape(count, 2, -1, tensor.shape[1]).swapaxes(1, 2).reshape(tensor.shape)
+            )
+        array = (tensor.half() if tensor.ndim == 2 else tensor.float()).numpy()
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), array)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return file
