@@ -177,6 +177,7 @@ def only_pages_that_hold_data_are_stored_and_prefetched():
     evict()
     assert resident_kib(block + MIB) < 4096
     parking.wake()
+    spill()  # This waits for the reading.
     assert resident_kib(block + MIB) > 15 * 1024
     assert resident_kib(block + 100 * MIB) < 4096
 

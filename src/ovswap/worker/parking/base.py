@@ -13,6 +13,6 @@ class Parking(Protocol):
         """After a complete spill, give back whatever else can be given back."""
 
     def wake(self) -> None:
-        """Read back what the next request is sure to need."""
+        """Start reading back what the next request is sure to need."""
 
     def disk_bytes(self) -> int: ...

@@ -4,9 +4,12 @@ import sys
 
 assert sys.platform == "linux"
 
+import array
 import ctypes
+import functools
 import mmap
 import os
+from collections.abc import Sequence
 from ctypes import c_int, c_long, c_size_t, c_void_p
 
 PAGE = mmap.PAGESIZE
@@ -14,6 +17,7 @@ MADV_COLD, MADV_PAGEOUT, MADV_POPULATE_READ = 20, 21, 22
 
 _M_MMAP_THRESHOLD = -3
 _MAP_FIXED = 0x10
+_PROCESS_MADVISE = 440
 _READ_ONLY = 0x100
 _PUNCH_HOLE_KEEPING_SIZE = 0x03
 _MEMORY_FILESYSTEMS = (0x01021994, 0x858458F6)  # tmpfs, ramfs
@@ -83,6 +87,29 @@ def map_file_over(start: int, end: int, descriptor: int, offset: int) -> None:
 def advise(start: int, end: int, advice: int) -> bool:
     """Advice is a hint, so a refusal is no error."""
     return bool(_libc.madvise(start, end - start, advice) == 0)
+
+
+def populate_many(ranges: Sequence[tuple[int, int]]) -> bool:
+    """Read all these ranges in, within one call."""
+    vectors = array.array("Q", (each for start, end in ranges for each in (start, end - start)))
+    address, length = vectors.buffer_info()
+    arguments = _PROCESS_MADVISE, _own_process(), address, length // 2, MADV_POPULATE_READ, 0
+    return bool(_libc.syscall(*map(c_long, arguments)) == sum(vectors[1::2]))
+
+
+@functools.cache
+def can_populate_many() -> bool:
+    """From Linux 6.13 on."""
+    page = ctypes.addressof(ctypes.c_int.in_dll(_libc, "optind")) // PAGE * PAGE  # Any will do.
+    try:
+        return populate_many([(page, page + PAGE)])
+    except (OSError, AttributeError):  # An old kernel, or a Python built against one.
+        return False
+
+
+@functools.cache
+def _own_process() -> int:
+    return os.pidfd_open(os.getpid())
 
 
 def punch_hole(descriptor: int, start: int, end: int) -> None:

@@ -5,6 +5,7 @@ import sys
 assert sys.platform == "linux"
 
 import gc
+import mmap
 import os
 import shutil
 import time
@@ -25,7 +26,7 @@ from ovswap.worker.parking.address_space import (
 )
 from ovswap.worker.parking.base import ParkingError
 from ovswap.worker.parking.libc import PAGE
-from ovswap.worker.parking.prefetch import prefetch
+from ovswap.worker.parking.prefetch import Prefetcher
 from ovswap.worker.parking.spill_file import SpillFile
 
 SLICE_BYTES = 64 << 20
@@ -42,6 +43,7 @@ class LinuxParking:
         libc.map_allocations_from(_BLOCK_BYTES)
         self._folder = folder
         self._mismatches = 0
+        self._prefetcher = Prefetcher()
         self._spilled: list[Span] = []
         self._weights: list[Span] = []
         """What is left of the first spill. Every request reads that, but few read old KV blocks."""
@@ -62,6 +64,7 @@ class LinuxParking:
         return self._file.disk_bytes()
 
     def spill_slice(self, disk_limit: int) -> bool:
+        self._prefetcher.finish()
         try:
             with _doubting():
                 done = self._spill_slice(disk_limit)
@@ -87,7 +90,7 @@ class LinuxParking:
             os.posix_fadvise(self._file.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def wake(self) -> None:
-        prefetch(joined(self._weights, PAGE))
+        self._prefetcher.start(joined(self._weights, PAGE))
 
     def _survey(self) -> tuple[list[Span], list[Span]]:
         """Where the file is mapped, and where the allocator's blocks are."""
@@ -105,6 +108,9 @@ class LinuxParking:
         self._check_room(_size(after), _size(after) - _size(mapped), disk_limit)
         if chosen:
             self._file.absorb(chosen)
+        for span in () if self._weights else chosen:
+            # Weights are read in huge pages. For KV blocks, that would read all their neighbours.
+            libc.advise(*span, mmap.MADV_HUGEPAGE)
         self._spilled = after
         if done:
             self._weights = overlap(self._weights or after, after)

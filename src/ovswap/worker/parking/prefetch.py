@@ -5,8 +5,7 @@ import sys
 assert sys.platform == "linux"
 
 import mmap
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import threading
 
 from ovswap.worker.parking import libc
 from ovswap.worker.parking.address_space import Span
@@ -15,20 +14,37 @@ _STREAMS = 4
 _CHUNK_BYTES = 8 << 20
 
 
-def prefetch(spans: list[Span]) -> None:
-    """Waits for the reads: an engine's step holds the GIL, which would stall them."""
-    chunks = [
-        Span(start, min(span.end, start + _CHUNK_BYTES))
-        for span in spans
-        for start in range(span.start, span.end, _CHUNK_BYTES)
-    ]
-    pending = iter(chunks)
-    with ThreadPoolExecutor(_STREAMS) as streams:
-        for _ in range(_STREAMS):
-            streams.submit(_read, pending)
+class Prefetcher:
+    """An engine's step holds the GIL, so a thread can read beside it only from within a single
+    call. Where the kernel has no call that takes a list of ranges, the reading comes first."""
+
+    def __init__(self) -> None:
+        self._threads: list[threading.Thread] = []
+
+    def start(self, spans: list[Span]) -> None:
+        self.finish()
+        shares: list[list[Span]] = [[] for _ in range(_STREAMS)]
+        total = 0
+        # Mappings are handed out downwards, so this is the order in which the layers run.
+        for span in reversed(spans):
+            for end in range(span.end, span.start, -_CHUNK_BYTES):
+                chunk = Span(max(span.start, end - _CHUNK_BYTES), end)
+                shares[total // _CHUNK_BYTES % _STREAMS].append(chunk)
+                total += chunk.end - chunk.start
+        self._threads = [threading.Thread(target=_read, args=(share,)) for share in shares if share]
+        for thread in self._threads:
+            thread.start()
+        if not libc.can_populate_many():
+            self.finish()
+
+    def finish(self) -> None:
+        while self._threads:
+            self._threads.pop().join()
 
 
-def _read(chunks: Iterator[Span]) -> None:
+def _read(chunks: list[Span]) -> None:
+    if libc.can_populate_many() and libc.populate_many(chunks):
+        return
     for chunk in chunks:
         if not libc.advise(*chunk, libc.MADV_POPULATE_READ):  # Before Linux 5.14.
             libc.advise(*chunk, mmap.MADV_WILLNEED)

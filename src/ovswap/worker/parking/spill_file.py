@@ -8,7 +8,6 @@ import sys
 assert sys.platform == "linux"
 
 import errno
-import mmap
 import os
 import tempfile
 from pathlib import Path
@@ -59,7 +58,6 @@ class SpillFile:
             os.fdatasync(self.descriptor)  # A write error found later would be a SIGBUS.
             for span in spans:
                 libc.map_file_over(*span, self.descriptor, self.offset(span.start))
-                libc.advise(*span, mmap.MADV_HUGEPAGE)
         except BaseException:
             for span in spans:
                 libc.protect(*span, writable=True)
