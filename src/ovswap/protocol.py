@@ -11,6 +11,8 @@ import msgspec
 
 FRAME_HEADER = struct.Struct("<I")
 
+IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+
 Property = str | int | float | bool
 FinishReason = Literal["stop", "length"]
 Task = Literal["text", "embeddings", "rerank", "transcription", "speech", "images", "tensors"]
@@ -38,13 +40,38 @@ class Load(Message, frozen=True, kw_only=True):
     """Build and warm an engine. Answered by `Loaded` or `Fatal`."""
 
     path: str
+    task: Task = "text"
     engine: EngineName
     device: str
     kv_tokens: int
     tuning: Tuning = Tuning()
     properties: dict[str, Property] = {}
+    vocabulary_size: int | None = None
+    pooling: Pooling = "cls"
+    max_length: int | None = None
+    word_timestamps: bool = False
     unhurried: bool = False
     """Nobody is waiting, so the warm-up may be thorough."""
+
+
+class Form(msgspec.Struct, frozen=True):
+    """Fixed text around a value that matches a JSON schema."""
+
+    opening: str
+    schema: str
+    closing: str = ""
+    as_xml_parameters: bool = False
+
+
+class Constraint(msgspec.Struct, frozen=True, kw_only=True):
+    """The output must be one of the forms, or several if there is a separator."""
+
+    forms: tuple[Form, ...]
+    separator: str | None = None
+    opening: str = ""
+    closing: str = ""
+    free_until: str | None = None
+    """Anything may come first, up to and including this text."""
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True):
@@ -68,14 +95,67 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     draft_tokens: int | None = None
     draft_confidence: float | None = None
     lookup_ngram_size: int = 3
+    constraint: Constraint | None = None
 
 
-class Generate(Message, frozen=True, kw_only=True):
+class Job(Message, frozen=True, kw_only=True):
+    job: int = -1
+    """The number that its outcomes carry."""
+
+
+class Generate(Job, frozen=True, kw_only=True):
     """Continue one sequence. Answered by `Tokens` until one has a finish reason."""
 
-    job: int
     prompt: list[int]
     sampling: Sampling
+    text: str | None = None
+    """The prompt as a vision model needs it, with <ov_genai_image_N> for each image."""
+    images: list[bytes] = []
+
+
+class Embed(Job, frozen=True, kw_only=True):
+    """Answered by `Numbers`, a row for each text."""
+
+    texts: list[str]
+    lengths: list[int]
+
+
+class Rerank(Job, frozen=True, kw_only=True):
+    """Answered by `Numbers`, a score for each text."""
+
+    query: str
+    texts: list[str]
+    lengths: list[int]
+
+
+class Transcribe(Job, frozen=True, kw_only=True):
+    audio: bytes
+    translate: bool = False
+    language: str | None = None
+    prompt: str | None = None
+    temperature: float = 0
+    words: bool = False
+
+
+class Speak(Job, frozen=True, kw_only=True):
+    """Answered by `Files`."""
+
+    text: str
+    voice_file: str | None = None
+    language: str | None = None
+    speed: float = 1
+    audio_format: str = "wav"
+
+
+class Draw(Job, frozen=True, kw_only=True):
+    """Answered by `Files`."""
+
+    prompt: str
+    settings: dict[str, Property]
+    """Fields of GenAI's ImageGenerationConfig."""
+    image: bytes | None = None
+    mask: bytes | None = None
+    image_format: str = "png"
 
 
 class Cancel(Message, frozen=True, kw_only=True):
@@ -95,7 +175,7 @@ class Wake(Message, frozen=True, kw_only=True):
     """Read a parked model back."""
 
 
-Order = Load | Generate | Cancel | Spill | Wake
+Order = Load | Generate | Embed | Rerank | Transcribe | Speak | Draw | Cancel | Spill | Wake
 
 
 class Started(Message, frozen=True, kw_only=True):
@@ -114,15 +194,49 @@ class Progress(Message, frozen=True, kw_only=True):
     """Work went on but gave no output."""
 
 
-class Tokens(Message, frozen=True, kw_only=True):
+class Outcome(Message, frozen=True, kw_only=True):
     job: int
+
+    @property
+    def is_last(self) -> bool:
+        return True
+
+
+class Tokens(Outcome, frozen=True, kw_only=True):
     ids: list[int]
     logprobs: list[float] = []
     finish: FinishReason | None = None
+    prompt_tokens: int | None = None
+    """Only where the front could not count them, because of images."""
+
+    @property
+    def is_last(self) -> bool:
+        return self.finish is not None
 
 
-class JobFailed(Message, frozen=True, kw_only=True):
-    job: int
+class Numbers(Outcome, frozen=True, kw_only=True):
+    rows: list[list[float]]
+
+
+class Utterance(msgspec.Struct, frozen=True):
+    start: float
+    end: float
+    text: str
+
+
+class Transcript(Outcome, frozen=True, kw_only=True):
+    text: str
+    language: str
+    seconds: float
+    segments: list[Utterance]
+    words: list[Utterance]
+
+
+class Files(Outcome, frozen=True, kw_only=True):
+    contents: list[bytes]
+
+
+class JobFailed(Outcome, frozen=True, kw_only=True):
     cause: str
     caller_at_fault: bool = False
 
@@ -143,12 +257,24 @@ class Fatal(Message, frozen=True, kw_only=True):
     cause: str
 
 
-Report = Started | Loaded | Progress | Tokens | JobFailed | Spilled | SpillFailed | Fatal
+Report = (
+    Started
+    | Loaded
+    | Progress
+    | Tokens
+    | Numbers
+    | Transcript
+    | Files
+    | JobFailed
+    | Spilled
+    | SpillFailed
+    | Fatal
+)
 
 decode_order = msgspec.msgpack.Decoder(Order).decode
 decode_reports = msgspec.msgpack.Decoder(list[Report]).decode
 
 
-def frame(content: Order | list[Report]) -> bytes:
+def frame(content: Message | list[Report]) -> bytes:
     payload = msgspec.msgpack.encode(content)
     return FRAME_HEADER.pack(len(payload)) + payload

@@ -4,23 +4,12 @@ import openai
 import pytest
 from support.hub import local_hub
 from support.models import linked_copy, run_ovswap
+from support.recipe import recipe
 from support.server import ask, eventually, needs_parking
 
 from ovswap.bench.server import free_port
 
 LOOPBACK = "--rest_port", "{port}", "--rest_bind_address", "127.0.0.1"
-RECIPE = """\
-macros:
-  base_url: http://127.0.0.1:8000/v3
-models:
-"""
-RECIPE_ENTRY = """\
-  NAME:
-    cmd: |
-      powershell -NoProfile -Command "ovms.exe --add_to_config --model_name ${MODEL_ID}; sleep 9999"
-    proxy: ${base_url}
-    checkEndpoint: models/${MODEL_ID}
-"""
 
 
 def write_graph(folder, model, options=""):
@@ -48,12 +37,12 @@ def test_the_llama_swap_recipe(serve, small, home):
             assert result.returncode == 0, result.stderr
     assert run_ovswap(home, "--list_models").stdout.splitlines()[2:] == list(names)
     config = home / "config.yaml"
-    config.write_text(RECIPE + RECIPE_ENTRY.replace("NAME", names[0]))
+    config.write_text(recipe(names[0]))
     server = serve("-listen", "127.0.0.1:{port}", "-watch-config", cwd=home)
     chunks = server.chat(names[0], "What is the capital of France?", max_tokens=12, stream=True)
     assert "Paris" in "".join(chunk.choices[0].delta.content for chunk in chunks)
     pid = server.models()[names[0]]["pid"]
-    config.write_text(config.read_text() + RECIPE_ENTRY.replace("NAME", names[1]))
+    config.write_text(recipe(*names))
     eventually(lambda: names[1] in server.models())
     assert server.models()[names[0]]["pid"] == pid
     body = {"messages": ask("Hi"), "max_tokens": 1}

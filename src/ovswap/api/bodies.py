@@ -23,6 +23,8 @@ class Body(pydantic.BaseModel):
         return fields
 
 
+_TYPE_NAMES = ("str", "int", "bool", "bytes", "constrained-str")
+
 B = TypeVar("B", bound=Body)
 
 
@@ -72,6 +74,6 @@ def validate(shape: type[B], fields: dict[str, Any]) -> B:
         same_field = [error for error in errors if error["loc"][:1] == errors[0]["loc"][:1]]
         error = max(same_field, key=lambda error: len(error["loc"]))
         parts = [str(part) for part in error["loc"]]
-        field = ".".join(p for p in parts if "[" not in p and p not in ("str", "int", "bool"))
+        field = ".".join(p for p in parts if "[" not in p and p not in _TYPE_NAMES)
         given = "" if error["type"] == "missing" else f" (got {repr(error['input'])[:80]})"
         raise BadRequest(f"{field}: {error['msg']}{given}", field) from None

@@ -28,6 +28,12 @@ def openai_error(error: OvswapError) -> dict[str, Any]:
     }
 
 
+def anthropic_error(error: OvswapError) -> dict[str, Any]:
+    kind = "api_error" if error.status >= 500 else "invalid_request_error"
+    kind = {**_KINDS, 404: "not_found_error"}.get(error.status, kind)
+    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+
+
 def as_ovswap_error(error: Exception) -> OvswapError:
     if isinstance(error, OvswapError):
         return error
@@ -46,7 +52,9 @@ async def error_response(request: Request, failure: Exception) -> Response:
     headers = dict(getattr(failure, "headers", None) or {})
     if error.retry_after:
         headers["Retry-After"] = str(error.retry_after)
-    plain = request.scope["path"].startswith(("/v2", "/v3/", "/v1/config"))
-    return JSONResponse(
-        {"error": str(error)} if plain else openai_error(error), error.status, headers
-    )
+    path = request.scope["path"]
+    if path.endswith(("/messages", "/messages/count_tokens")):
+        return JSONResponse(anthropic_error(error), error.status, headers)
+    if path.startswith(("/v2", "/v3/", "/v1/config")):
+        return JSONResponse({"error": str(error)}, error.status, headers)
+    return JSONResponse(openai_error(error), error.status, headers)

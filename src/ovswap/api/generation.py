@@ -1,17 +1,20 @@
 """Run prompts on a model and turn its tokens into events that belong to no dialect."""
 
-import functools
+import itertools
 import math
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from ovswap.api.calls import Call
 from ovswap.api.prompts import room_for_reply
 from ovswap.api.sampling import SamplingFields
 from ovswap.errors import BadRequest
-from ovswap.protocol import FinishReason, Generate, Sampling, Tokens
+from ovswap.protocol import Constraint, FinishReason, Generate, Tokens
 from ovswap.text.detokenizer import Detokenizer
 from ovswap.text.markers import StopStrings
+from ovswap.text.replies.events import Event, Reasoning, Text
+from ovswap.text.replies.parser import ReplyFormat, ReplyParser
 from ovswap.text.tokenizer import Tokenizer
 
 _LEAST_LOGPROB = -9999.0
@@ -28,63 +31,76 @@ class TokenChance:
         return self.content.decode(errors="replace")
 
 
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    text: str | None = None
+    """For a vision model, which tokenizes around its images itself."""
+    images: list[bytes] = field(default_factory=list)
+
+
 @dataclass
 class Piece:
     """More of one choice. Its last piece has a finish reason."""
 
     choice: int
-    text: str = ""
+    events: list[Event] = field(default_factory=list)
     chances: list[TokenChance] = field(default_factory=list)
-    finish: FinishReason | None = None
+    finish: FinishReason | Literal["tool_calls"] | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(event.text for event in self.events if isinstance(event, Text))
 
 
 class _Choice:
     def __init__(
         self,
         index: int,
-        prompt: list[int],
-        sampling: Sampling,
+        job: Generate,
         fields: SamplingFields,
         tokenizer: Tokenizer,
-        continues_prompt: bool,
+        reply: ReplyFormat | None,
     ) -> None:
         self.index = index
-        self.prompt = prompt
-        self.sampling = sampling
-        self.generated = 0
+        self.job = job
+        self.prompt_tokens = len(job.prompt)
+        self.generated = self.reasoning_tokens = 0
         self.stops = StopStrings(fields.stop_strings, keep_stop=fields.include_stop_str_in_output)
         self._tokenizer = tokenizer
-        self._hidden = set(sampling.stop_token_ids)
+        self._parser = ReplyParser(reply) if reply and reply.tags else None
+        self._hidden = set(job.sampling.stop_token_ids)
         if fields.skip_special_tokens:
-            self._hidden |= tokenizer.special_tokens.keys()
-        self._stopping = {
-            token
-            for token in self._hidden
-            if tokenizer.special_tokens.get(token) in fields.stop_strings
-        }
-        self._detokenizer = Detokenizer(tokenizer, self._hidden, prompt if continues_prompt else ())
-
-    def job(self, number: int) -> Generate:
-        return Generate(job=number, prompt=self.prompt, sampling=self.sampling)
+            needed = " ".join([reply.tags if reply else "", *fields.stop_strings])
+            self._hidden |= {
+                token for token, text in tokenizer.special_tokens.items() if text not in needed
+            }
+        self._detokenizer = Detokenizer(tokenizer, self._hidden, () if reply else job.prompt)
 
     def read(self, tokens: Tokens) -> Piece:
-        piece = Piece(self.index, finish=tokens.finish)
+        piece, text = Piece(self.index, finish=tokens.finish), ""
+        self.prompt_tokens = tokens.prompt_tokens or self.prompt_tokens
         for position, token in enumerate(tokens.ids):
             self.generated += 1
-            if token in self._stopping:
-                piece.finish = "stop"
-                break
             if tokens.logprobs and token not in self._hidden:
                 logprob = tokens.logprobs[position]
                 logprob = max(logprob, _LEAST_LOGPROB) if math.isfinite(logprob) else _LEAST_LOGPROB
                 piece.chances.append(TokenChance(self._tokenizer.token_bytes(token), logprob))
-            piece.text += self.stops.push(self._detokenizer.push(token))
+            text += self.stops.push(self._detokenizer.push(token))
             if self.stops.matched:
                 break
         if piece.finish and not self.stops.matched:
-            piece.text += self.stops.push(self._detokenizer.flush()) + self.stops.flush()
+            text += self.stops.push(self._detokenizer.flush()) + self.stops.flush()
         if self.stops.matched:
             piece.finish = "stop"
+        if self._parser is None:
+            piece.events = [Text(text)] if text else []
+            return piece
+        piece.events = self._parser.push(text, last=bool(piece.finish))
+        if any(isinstance(event, Reasoning) for event in piece.events):
+            self.reasoning_tokens = self.generated  # Reasoning comes first.
+        if piece.finish == "stop" and self._parser.calls:
+            piece.finish = "tool_calls"
         return piece
 
 
@@ -95,62 +111,80 @@ class Generation:
         self,
         call: Call,
         tokenizer: Tokenizer,
-        prompts: Sequence[list[int]],
+        prompts: Sequence[Prompt],
         fields: SamplingFields,
         *,
         max_tokens: int | None,
+        clamp: bool = False,
         logprobs: bool = False,
-        continues_prompt: bool = False,
+        reply: ReplyFormat | None = None,
+        constraint: Constraint | None = None,
     ) -> None:
+        """Without `reply`, the output is a plain continuation of the prompt's text."""
         self._call = call
+        self._choices_per_prompt = fields.n
         facts = call.model.usable().facts
         most_beams = call.model.spec.options.max_beams
         if fields.best_of > 1 and not fields.n <= fields.best_of <= most_beams:
             raise BadRequest(f"best_of must be between n ({fields.n}) and {most_beams}", "best_of")
         end_token = tokenizer.token_id(facts.special_tokens.get("eos_token", ""))
         stop_ids = {*facts.stop_token_ids, *(() if end_token is None else (end_token,))}
-        sampling = functools.partial(
-            fields.sampling,
-            facts.generation_defaults,
-            stop_token_ids=tuple(stop_ids),
-            logprobs=logprobs,
-        )
         self._choices: list[_Choice] = []
-        for prompt in prompts:
-            most = room_for_reply(call, len(prompt), max_tokens)
-            for number in range(fields.n):
-                chosen = sampling(max_tokens=most, choice=number)
-                index = len(self._choices)
-                self._choices.append(
-                    _Choice(index, prompt, chosen, fields, tokenizer, continues_prompt)
-                )
-        self.prompt_tokens = sum(map(len, prompts))
+        for prompt, number in itertools.product(prompts, range(fields.n)):
+            sampling = fields.sampling(
+                facts.generation_defaults,
+                max_tokens=room_for_reply(call, len(prompt.ids), max_tokens, clamp=clamp),
+                stop_token_ids=tuple(stop_ids),
+                logprobs=logprobs,
+                choice=number,
+                constraint=constraint,
+            )
+            text = (
+                tokenizer.decode(prompt.ids)
+                if facts.vision and prompt.text is None
+                else prompt.text
+            )
+            job = Generate(prompt=prompt.ids, sampling=sampling, text=text, images=prompt.images)
+            self._choices.append(_Choice(len(self._choices), job, fields, tokenizer, reply))
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(choice.prompt_tokens for choice in self._choices[:: self._choices_per_prompt])
+
+    @property
+    def cached_tokens(self) -> int:
+        """GenAI's pipelines do not say how much of a prompt they found in their cache."""
+        return 0
 
     @property
     def completion_tokens(self) -> int:
         return sum(choice.generated for choice in self._choices)
 
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(choice.reasoning_tokens for choice in self._choices)
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended the first choice."""
+        return self._choices[0].stops.matched
+
     async def pieces(self) -> AsyncGenerator[Piece, None]:
         async with self._call.runtime.jobs(self._call.model) as jobs:
             choices = {jobs.submit(choice.job): choice for choice in self._choices}
             while jobs.open:
-                tokens = await jobs.next()
+                tokens = await jobs.next(Tokens)
                 piece = choices[tokens.job].read(tokens)
                 if piece.finish:
                     jobs.cancel(tokens.job)
-                if piece.text or piece.chances or piece.finish:
+                if piece.events or piece.chances or piece.finish:
                     yield piece
 
     async def whole(self) -> list[Piece]:
-        parts: list[list[Piece]] = [[] for _ in self._choices]
+        wholes = [Piece(choice.index) for choice in self._choices]
         async for piece in self.pieces():
-            parts[piece.choice].append(piece)
-        return [
-            Piece(
-                index,
-                "".join(piece.text for piece in pieces),
-                [chance for piece in pieces for chance in piece.chances],
-                pieces[-1].finish,
-            )
-            for index, pieces in enumerate(parts)
-        ]
+            whole = wholes[piece.choice]
+            whole.events += piece.events
+            whole.chances += piece.chances
+            whole.finish = piece.finish
+        return wholes

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from ovswap.api.bodies import Body
 from ovswap.errors import BadRequest
-from ovswap.protocol import Sampling
+from ovswap.protocol import Constraint, Sampling
 
 MOST_CHOICES = 128
 _LOWEST_TEMPERATURE = 1e-3
@@ -51,6 +51,7 @@ class SamplingFields(Body):
         stop_token_ids: tuple[int, ...],
         logprobs: bool,
         choice: int,
+        constraint: Constraint | None,
     ) -> Sampling:
         """A field that the request leaves out comes from the model's generation_config.json."""
 
@@ -75,8 +76,10 @@ class SamplingFields(Body):
             frequency_penalty=self.frequency_penalty,
             seed=(seed + choice * 0x9E3779B1) % (1 << 32),
             stop_token_ids=stop_token_ids,
-            ignore_eos=self.ignore_eos,
+            ignore_eos=self.ignore_eos
+            and not constraint,  # A finished grammar allows nothing else.
             logprobs=logprobs,
+            constraint=constraint,
             beams=self.best_of,
             beam_rank=choice if self.best_of > 1 else 0,
             length_penalty=self.length_penalty,

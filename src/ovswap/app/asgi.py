@@ -5,11 +5,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ovswap import __version__
-from ovswap.api import control, llama_swap, ovms
+from ovswap.api import control, llama_swap, model_routes, ovms
 from ovswap.api.access import RequireKey
 from ovswap.api.cross_origin import CrossOrigin
 from ovswap.api.failures import error_response
-from ovswap.api.openai import routes as openai
 from ovswap.errors import OvswapError
 from ovswap.runtime.core import Runtime
 
@@ -17,9 +16,9 @@ from ovswap.runtime.core import Runtime
 def build_app(runtime: Runtime) -> FastAPI:
     app = FastAPI(title="ovswap", version=__version__, docs_url=None, redoc_url=None)
     app.state.runtime = runtime
-    for prefix in openai.PREFIXES:
-        app.include_router(openai.router, prefix=prefix, include_in_schema=prefix == "/v1")
-    for router in openai.unprefixed, control.router, ovms.router, llama_swap.router:
+    for prefix in model_routes.PREFIXES:
+        app.include_router(model_routes.router, prefix=prefix, include_in_schema=prefix == "/v1")
+    for router in model_routes.unprefixed, control.router, ovms.router, llama_swap.router:
         app.include_router(router)
     for failure in OvswapError, HTTPException, ClientDisconnect, Exception:
         app.add_exception_handler(failure, error_response)

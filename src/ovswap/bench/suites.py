@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from ovswap.bench.figures import Figure
 from ovswap.bench.overhead import overhead
 from ovswap.bench.reloading import reloading
+from ovswap.bench.retrieval import retrieval
 from ovswap.bench.setting import Setting
 from ovswap.bench.shortage import shortage
 from ovswap.bench.switching import switching
@@ -14,4 +15,5 @@ SUITES: dict[str, Callable[[Setting], Iterator[Figure]]] = {
     "shortage": shortage,
     "overhead": overhead,
     "reloading": reloading,
+    "retrieval": retrieval,
 }

@@ -1,5 +1,6 @@
 """The commands. A command line that starts with a flag is llama-swap's or OVMS's."""
 
+import io
 import sys
 
 from ovswap.errors import OvswapError
@@ -9,6 +10,9 @@ _OWN_FLAGS = ("--help", "--version", "--install-completion", "--show-completion"
 
 def main() -> None:
     arguments = sys.argv[1:]
+    for stream in sys.stdout, sys.stderr:  # A name need not fit the console's encoding.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     try:
         if arguments and arguments[0].startswith("-") and arguments[0] not in _OWN_FLAGS:
             _run_as_another_tool(arguments)

@@ -11,6 +11,7 @@ from ovswap.cli.options import JsonOption, TrustOption, WeightsOption, print_tab
 from ovswap.config.names import parse_model_argument
 from ovswap.config.quantities import show_size
 from ovswap.config.spec import Conversion
+from ovswap.protocol import Task
 from ovswap.store.files import folder_bytes
 from ovswap.store.inspection import inspect_model
 from ovswap.store.repository import Repository
@@ -24,6 +25,8 @@ def pull(
     model: Annotated[str, typer.Argument(help="A hub id, or a folder to convert.")],
     weight_format: WeightsOption = None,
     trust_remote_code: TrustOption = False,
+    vocoder: Annotated[str, typer.Option(help="For a SpeechT5 model.")] = Conversion.vocoder,
+    task: Annotated[Task | None, typer.Option(help="If the files do not say.")] = None,
     again: Annotated[bool, typer.Option("--again", help="Replace the stored copy.")] = False,
     repository: RepositoryOption = None,
 ) -> None:
@@ -33,10 +36,13 @@ def pull(
     spec = parse_model_argument(model)
     spec = replace(
         spec,
-        conversion=Conversion(weight_format=weight_format, trust_remote_code=trust_remote_code),
+        conversion=Conversion(
+            weight_format=weight_format, trust_remote_code=trust_remote_code, vocoder=vocoder
+        ),
     )
+    spec = replace(spec, task=task)
     folder = pulling.pull(spec, Repository.at(repository), again=again)
-    inspect_model(folder)
+    inspect_model(folder, task)
     print(folder)
 
 

@@ -11,7 +11,10 @@ from ovswap.config.spec import WeightFormat
 CONFIG_POLL_SECONDS = 1
 
 WeightsOption = Annotated[
-    WeightFormat | None, typer.Option(help="For models that need converting. [default: int8]")
+    WeightFormat | None,
+    typer.Option(
+        help="For models that need converting. [default: int8 for text and images, else fp16]"
+    ),
 ]
 TrustOption = Annotated[
     bool, typer.Option("--trust-remote-code", help="Let a conversion run the model's own code.")

@@ -11,7 +11,7 @@ _OVMS_LIST = re.compile(r'"(model|mediapipe)_config_list"\s*:')
 
 def read_config(path: Path) -> Config:
     path = path.absolute()
-    if path.suffix == ".pbtxt":
+    if path.suffix.lower() == ".pbtxt":
         from ovswap.config.ovms.graph_models import model_from_graph_file
 
         warnings: list[str] = []

@@ -17,6 +17,7 @@ class Conversion:
 
     weight_format: WeightFormat | None = None
     trust_remote_code: bool = False
+    vocoder: str = "microsoft/speecht5_hifigan"
     into: Path | None = None
     """A repository to keep it in, other than the policy's."""
 
@@ -29,7 +30,6 @@ class TaskOptions:
     max_beams: int = 20
     tool_parser: str | None = None
     reasoning_parser: str | None = None
-    guide_tool_calls: bool = False
 
     pooling: Pooling | None = None
     normalize: bool = True

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from ovswap.config.spec import Launch, ModelSpec, Policy
-from ovswap.protocol import EngineName, Load, Property
+from ovswap.protocol import EngineName, Load, Property, Task
 from ovswap.runtime import sizing
 from ovswap.runtime.machine import Machine
 from ovswap.scheduler.slot import Profile
 from ovswap.store.files import FileIdentity
 from ovswap.store.inspection import ModelFacts
 from ovswap.store.measurements import Measurement, Measurements
+from ovswap.text.replies.syntaxes import choose_reasoning_syntax, choose_tool_syntax
 
 _LOAD_BYTES_PER_SECOND = 150 << 20
 _NPU_PROMPT_TOKENS, _NPU_REPLY_TOKENS = 1024, 128
@@ -36,7 +37,7 @@ class Blueprint(Plan):
 
     @property
     def context_length(self) -> int:
-        return min(self.facts.context_length, self.load.kv_tokens)
+        return min(self.facts.context_length, self.load.kv_tokens or self.load.max_length or 0)
 
     @property
     def longest_prompt(self) -> int:
@@ -61,14 +62,21 @@ class Planner:
         kv_tokens: int | None = None,
     ) -> Blueprint:
         """`rooms` is each pool's budget less what is pinned; `kv_tokens`, a choice already made."""
+        choose_tool_syntax("", spec.options.tool_parser)  # A wrong name should fail at the start.
+        choose_reasoning_syntax("", spec.options.reasoning_parser)
         device = self.machine.choose_device(spec.device)
         load = Load(
             path=str(facts.folder),
+            task=facts.task,
             engine=_engine(spec, device),
             device=device,
             kv_tokens=0,
             tuning=spec.tuning,
-            properties=_properties(spec, device),
+            properties=_properties(spec, device, facts.task),
+            vocabulary_size=facts.vocabulary_size,
+            pooling=spec.options.pooling or facts.pooling,
+            max_length=min(spec.options.max_length or facts.context_length, facts.context_length),
+            word_timestamps=spec.options.word_timestamps,
         )
         fingerprint = _fingerprint(load, spec.kv_cache, identity)
         measured = self.measurements.get(fingerprint)
@@ -77,7 +85,10 @@ class Planner:
         footprint = sizing.estimate(facts, spec, device, private_bytes)
         pool = self.machine.pool_of(device)
         can_park = device == "CPU" and self.policy.parking and not self.machine.parking_problem
-        if kv_tokens is None:
+        if facts.task != "text":
+            kv_tokens = 0
+            sizing.check_fits(footprint, rooms[pool])
+        elif kv_tokens is None:
             parked = min(neighbours, _MOST_PARKED_NEIGHBOURS) if can_park else 0
             kv_tokens = sizing.choose_kv_tokens(footprint, facts, spec, rooms[pool], parked)
             if device == "NPU":
@@ -89,7 +100,7 @@ class Planner:
             parked_bytes=sizing.PARKED_BYTES if can_park else None,
             spill_bytes=facts.weight_bytes,
             load_seconds=_load_seconds(facts, measured),
-            max_running=spec.tuning.max_sequences if load.engine == "batched" else 1,
+            max_running=spec.tuning.max_sequences if _batches(load) else 1,
         )
         return Blueprint(
             facts=facts,
@@ -128,15 +139,21 @@ def _profile(spec: ModelSpec) -> Profile:
     )
 
 
+def _batches(load: Load) -> bool:
+    return (
+        load.engine == "batched" if load.task == "text" else load.task in ("embeddings", "rerank")
+    )
+
+
 def _engine(spec: ModelSpec, device: str) -> EngineName:
     if device == "NPU":
         return "stateful"
     return "batched" if spec.engine == "auto" else spec.engine
 
 
-def _properties(spec: ModelSpec, device: str) -> dict[str, Property]:
+def _properties(spec: ModelSpec, device: str, task: Task) -> dict[str, Property]:
     properties = dict(spec.properties)
-    if device == "CPU" and _engine(spec, device) == "batched":
+    if device == "CPU" and task == "text" and _engine(spec, device) == "batched":
         # The CPU plugin cannot import these blobs, so it would only rewrite one at every load.
         properties.pop("CACHE_DIR", None)
     if device != "NPU":  # Other devices refuse these, and --device can move a model off an NPU.

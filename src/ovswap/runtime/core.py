@@ -10,13 +10,14 @@ from typing import Any
 from ovswap.config.quantities import show_size
 from ovswap.config.spec import Config, Policy
 from ovswap.errors import OvswapError
+from ovswap.protocol import Job
 from ovswap.runtime.catalog import Model
 from ovswap.runtime.configuration import Configuration
 from ovswap.runtime.dispatcher import Dispatcher
 from ovswap.runtime.logbook import Logbook
 from ovswap.runtime.machine import Machine, is_short_of_memory, list_devices
 from ovswap.runtime.status import ModelStatus, status_of
-from ovswap.runtime.worker import Jobs, Worker
+from ovswap.runtime.worker import Jobs, O, Worker
 from ovswap.scheduler.slot import HOST, State
 from ovswap.text.tokenizer import Tokenizer, TokenizerCache
 
@@ -114,6 +115,12 @@ class Runtime:
             with worker.jobs() as jobs:
                 yield jobs
 
+    async def perform(self, model: Model, job: Job, outcome: type[O]) -> O:
+        """For a job with a single outcome."""
+        async with self.jobs(model) as jobs:
+            jobs.submit(job)
+            return await jobs.next(outcome)
+
     def holding(self, model: Model) -> contextlib.AbstractAsyncContextManager[object]:
         return contextlib.nullcontext() if model.is_remote else self._dispatcher.lease(model)
 
@@ -163,7 +170,10 @@ class Runtime:
         for slot in list(dispatcher.fleet.backends):
             model = dispatcher.catalog.by_slot.get(slot)
             if (
-                model and model.blueprint and model.tokenizer_digest is None
+                model
+                and model.blueprint
+                and model.blueprint.facts.reads_tokens
+                and model.tokenizer_digest is None
             ):  # Spare its first request the wait.
                 with contextlib.suppress(OvswapError):
                     await self.tokenizer(model)

@@ -17,6 +17,7 @@ async def pull_in_subprocess(spec: ModelSpec, repository: Repository) -> None:
     arguments = ["pull", "--repository", str(conversion.into or repository.root)]
     arguments += ["--weight-format", conversion.weight_format] if conversion.weight_format else []
     arguments += ["--trust-remote-code"] if conversion.trust_remote_code else []
+    arguments += ["--vocoder", conversion.vocoder, *(["--task", spec.task] if spec.task else [])]
     log.info("%s: pulling", spec.name)
     process = await asyncio.create_subprocess_exec(
         *children.command("ovswap", *arguments, "--", spec.source or str(spec.path)),

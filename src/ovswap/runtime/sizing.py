@@ -64,6 +64,11 @@ def choose_kv_tokens(
     return max(fewest, min(wanted, most, max(beside_parked, _COMFORTABLE_KV_TOKENS)))
 
 
+def check_fits(footprint: Footprint, room: int) -> None:
+    if footprint.fixed_bytes > room:
+        raise never_fits(footprint.fixed_bytes, room)
+
+
 def never_fits(needed: int, room: int) -> ModelUnavailable:
     return ModelUnavailable(
         f"it needs {show_size(needed)}, but the memory budget leaves it "

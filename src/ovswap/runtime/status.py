@@ -19,6 +19,7 @@ class ModelStatus:
     waiting: int = 0
     pinned: bool = False
     aliases: tuple[str, ...] = ()
+    task: str | None = None
     device: str | None = None
     engine: str | None = None
     context_length: int | None = None
@@ -44,8 +45,11 @@ def status_of(model: Model, dispatcher: Dispatcher) -> ModelStatus:
         waiting=len(slot.waiting),
         pinned=spec.pin,
         aliases=spec.aliases,
+        task=blueprint.facts.task if blueprint else None,
         device=blueprint.load.device if blueprint else None,
         engine=blueprint.load.engine if blueprint else "command",
-        context_length=blueprint.context_length if blueprint else None,
+        context_length=blueprint.context_length
+        if blueprint and blueprint.facts.reads_tokens
+        else None,
         error=model.problem if slot.state is State.FAILED else None,
     )

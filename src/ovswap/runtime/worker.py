@@ -6,7 +6,10 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import TypeVar
+
+import msgspec
 
 from ovswap.config import home
 from ovswap.config.spec import Policy
@@ -15,17 +18,17 @@ from ovswap.protocol import (
     FRAME_HEADER,
     Cancel,
     Fatal,
-    Generate,
+    Job,
     JobFailed,
     Load,
     Loaded,
-    Order,
+    Message,
+    Outcome,
     Report,
     Spill,
     Spilled,
     SpillFailed,
     Started,
-    Tokens,
     Wake,
     decode_reports,
     frame,
@@ -45,7 +48,8 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
 }
 
-Inbox = asyncio.Queue[Tokens | JobFailed | WorkerFailed]
+Inbox = asyncio.Queue[Outcome | WorkerFailed]
+O = TypeVar("O", bound=Outcome)  # noqa: E741
 
 
 class Jobs:
@@ -56,16 +60,16 @@ class Jobs:
         self.open: set[int] = set()
         self._worker = worker
 
-    def submit(self, make_job: Callable[[int], Generate]) -> int:
-        job = self._worker.submit(make_job, self.inbox)
-        self.open.add(job)
-        return job
+    def submit(self, job: Job) -> int:
+        number = self._worker.submit(job, self.inbox)
+        self.open.add(number)
+        return number
 
     def cancel(self, job: int) -> None:
         self.open.discard(job)
         self._worker.cancel(job)
 
-    async def next(self) -> Tokens:
+    async def next(self, kind: type[O]) -> O:
         """Call only while some job is open."""
         while True:
             report = await self.inbox.get()
@@ -75,7 +79,8 @@ class Jobs:
                 continue
             if isinstance(report, JobFailed):
                 raise (BadRequest if report.caller_at_fault else WorkerFailed)(report.cause)
-            if report.finish:
+            assert isinstance(report, kind)
+            if report.is_last:
                 self.open.discard(report.job)
             return report
 
@@ -91,7 +96,7 @@ class Worker(Backend):
         self._observer: Observer | None = None
         self._policy = Policy()
         self._process: asyncio.subprocess.Process | None = None
-        self._unsent: list[Order] = []
+        self._unsent: list[Message] = []
         self._inboxes: dict[int, Inbox] = {}
         self._numbers = itertools.count()
         self._awaited_spill: int | None = None
@@ -122,14 +127,14 @@ class Worker(Backend):
             for job in list(jobs.open):
                 jobs.cancel(job)
 
-    def submit(self, make_job: Callable[[int], Generate], inbox: Inbox) -> int:
+    def submit(self, job: Job, inbox: Inbox) -> int:
         if not self.is_alive:
             raise self._failure()
-        job = next(self._numbers)
-        self._send(make_job(job))
-        self._inboxes[job] = inbox
+        number = next(self._numbers)
+        self._send(msgspec.structs.replace(job, job=number))
+        self._inboxes[number] = inbox
         self._awaited_spill = None
-        return job
+        return number
 
     def cancel(self, job: int) -> None:
         if self._inboxes.pop(job, None):
@@ -164,7 +169,7 @@ class Worker(Backend):
             if problem := self._watchdog.tick(self.pid, deadline, on_cpu=self._on_cpu):
                 self.stop(f"its worker {problem}" + (" while loading" if self._loading else ""))
 
-    def _send(self, order: Order) -> None:
+    def _send(self, order: Message) -> None:
         if self._process is None:
             self._unsent.append(order)
         elif self._process.stdin and self.is_alive and not self._process.stdin.is_closing():
@@ -223,12 +228,10 @@ class Worker(Backend):
 
     def _receive(self, report: Report) -> None:
         match report:
-            case Tokens(finish=None):
-                if inbox := self._inboxes.get(report.job):
-                    inbox.put_nowait(report)
-            case Tokens() | JobFailed():
-                if inbox := self._inboxes.pop(report.job, None):
-                    inbox.put_nowait(report)
+            case Outcome() if inbox := self._inboxes.get(report.job):
+                inbox.put_nowait(report)
+                if report.is_last:
+                    del self._inboxes[report.job]
             case Started():
                 self.started.set_result(report)
             case Fatal():

@@ -57,6 +57,8 @@ def file_identity(folder: Path) -> FileIdentity:
     try:
         with os.scandir(folder) as entries:
             found = [(e.name, e.stat()) for e in entries if e.name.endswith(_MODEL_SUFFIXES)]
+        if any(name == "model_index.json" for name, _ in found):
+            found += [(str(file), file.stat()) for file in folder.glob("*/openvino_model.*")]
     except OSError:
         return ()
     return tuple(sorted((name, status.st_size, status.st_mtime_ns) for name, status in found))

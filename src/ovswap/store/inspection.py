@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ovswap.errors import ModelUnavailable
-from ovswap.protocol import Task
+from ovswap.protocol import Pooling, Task
 from ovswap.store.files import read_json, read_optional_text
+from ovswap.store.tasks import detect_pooling, detect_task, has_vision
 
 _CONTEXT_KEYS = (
     "max_position_embeddings",
@@ -17,6 +18,18 @@ _CONTEXT_KEYS = (
     "n_ctx",
     "sliding_window",
 )
+_ONE_MODEL = ("openvino_model.xml", "openvino_model.bin", "config.json", "tokenizer.json")
+_VISION_FILES = ("openvino_language_model.bin", "config.json", "tokenizer.json")
+_REQUIRED_FILES: dict[Task, tuple[str, ...]] = {
+    "text": _ONE_MODEL,
+    "embeddings": (*_ONE_MODEL, "openvino_tokenizer.xml"),
+    "rerank": (*_ONE_MODEL, "openvino_tokenizer.xml"),
+    "transcription": ("openvino_encoder_model.xml", "openvino_decoder_model.xml"),
+    "speech": ("config.json",),
+    "images": ("model_index.json", "vae_decoder/openvino_model.xml"),
+    "tensors": (),
+}
+_POSITIONS_START_AT_TWO = ("roberta", "xlm-roberta", "mpnet", "camembert")
 _UNSTATED_CONTEXT = 4096
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -25,8 +38,13 @@ _LFS_POINTER = b"version https://git-lfs"
 class ModelFacts:
     folder: Path
     task: Task
+    vision: bool
     weight_bytes: int
     context_length: int
+    trained_length: int | None
+    """Where an embedder's makers cut its input, which can be short of its context."""
+    pooling: Pooling
+    width: int
     vocabulary_size: int | None
     layers: int
     kv_heads: int
@@ -37,10 +55,17 @@ class ModelFacts:
     chat_templates: Mapping[str, str]
     """By name: `default`, and sometimes `tool_use`."""
 
+    @property
+    def reads_tokens(self) -> bool:
+        return self.task in ("text", "embeddings", "rerank")
+
 
 def needs_conversion(folder: Path) -> bool:
-    has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
-    return has_weights and not any(folder.glob("openvino*model.xml"))
+    inner = "*/" if (folder / "model_index.json").exists() else ""
+    has_weights = any(folder.glob(f"{inner}*.safetensors")) or any(
+        folder.glob(f"{inner}*pytorch_model*.bin")
+    )
+    return has_weights and not any(folder.glob(f"{inner}openvino*model.xml"))
 
 
 def inspect_model(folder: Path, task: Task | None = None) -> ModelFacts:
@@ -48,21 +73,35 @@ def inspect_model(folder: Path, task: Task | None = None) -> ModelFacts:
         problem = "is a file, not a model folder" if folder.exists() else "does not exist"
         problem += "; GGUF files are not supported" if folder.suffix == ".gguf" else ""
         raise ModelUnavailable(f"{folder} {problem}")
-    if task not in (None, "text"):
-        raise ModelUnavailable(f"the {task} task is not supported")
-    for name in "openvino_model.xml", "openvino_model.bin", "config.json", "tokenizer.json":
+    task = task or detect_task(folder)
+    vision = task == "text" and has_vision(folder)
+    for name in _VISION_FILES if vision else _REQUIRED_FILES[task]:
         _check_present(folder / name)
+    weights = list(folder.glob("*/openvino*.bin" if task == "images" else "openvino*.bin"))
+    if not weights:
+        raise ModelUnavailable(f"{folder} holds no OpenVINO weights")
+    for file in weights:
+        _check_present(file)
     config = read_json(folder / "config.json")
     generation = read_json(folder / "generation_config.json")
     tokenizer = read_json(folder / "tokenizer_config.json")
     heads = _first_number(config, "num_attention_heads", "n_head", "num_heads") or 1
     width = _first_number(config, "hidden_size", "n_embd", "d_model") or 0
+    context = _first_number(config, *_CONTEXT_KEYS) or _UNSTATED_CONTEXT
+    if config.get("model_type") in _POSITIONS_START_AT_TWO:
+        context -= 2
     stops = generation.get("eos_token_id", config.get("eos_token_id"))
     return ModelFacts(
         folder=folder,
-        task="text",
-        weight_bytes=(folder / "openvino_model.bin").stat().st_size,
-        context_length=_first_number(config, *_CONTEXT_KEYS) or _UNSTATED_CONTEXT,
+        task=task,
+        vision=vision,
+        weight_bytes=sum(file.stat().st_size for file in weights if "tokenizer" not in file.name),
+        context_length=context,
+        trained_length=_first_number(
+            read_json(folder / "sentence_bert_config.json"), "max_seq_length"
+        ),
+        pooling=detect_pooling(folder),
+        width=width,
         vocabulary_size=_first_number(config, "vocab_size"),
         layers=_first_number(config, "num_hidden_layers", "n_layer", "num_layers") or 0,
         kv_heads=_first_number(config, "num_key_value_heads", "multi_query_group_num") or heads,

@@ -36,7 +36,7 @@ def pull(spec: ModelSpec, repository: Repository, *, again: bool = False) -> Pat
                 source = hub.download_for_conversion(remote, with_code=with_code)
             assert source is not None
             _say(f"Converting {spec.path or model_id} to OpenVINO IR")
-            record["weight_format"] = convert(source, finished, spec.conversion)
+            record["weight_format"] = convert(source, finished, spec)
         repository.publish(model_id, finished, record)
     return repository.folder(model_id)
 

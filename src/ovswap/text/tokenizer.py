@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -36,6 +37,21 @@ class Tokenizer:
             raise BadRequest("the text holds half of a surrogate pair") from None
         ids: list[int] = batch[0].ids
         return ids
+
+    def added_tokens(self, *, pair: bool) -> int:
+        count: int = self._backend.num_special_tokens_to_add(pair)
+        return count
+
+    def split(self, texts: list[str], most: int) -> list[list[tuple[str, int]]]:
+        """Each text in chunks of at most this many tokens, with each chunk's count."""
+        chunked, most = [], max(1, most)
+        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
+        for text, encoding in zip(texts, encodings, strict=True):
+            count = len(encoding)
+            cuts = [0, *(start for start, _ in encoding.offsets[most::most]), len(text)]
+            spans = enumerate(itertools.pairwise(cuts))
+            chunked.append([(text[a:b], min(most, count - at * most)) for at, (a, b) in spans])
+        return chunked
 
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._backend.decode(ids, skip_special_tokens=False)

@@ -6,7 +6,7 @@ from typing import assert_never
 
 from ovswap.protocol import (
     Cancel,
-    Generate,
+    Job,
     Load,
     Loaded,
     Order,
@@ -52,7 +52,7 @@ class WorkerLoop:
 
     def _obey(self, order: Order) -> None:
         match order:
-            case Generate():
+            case Job():
                 self._spill = None
                 self._channel.send(self._engine.submit(order))
             case Cancel():

@@ -1,64 +1,42 @@
 """POST /v1/chat/completions"""
 
-from typing import Any, Literal
+from collections import Counter
+from typing import Any
 
-import pydantic
 from pydantic import Field
 from starlette.responses import Response
 
-from ovswap.api.bodies import Body
+from ovswap.api.blocks import new_call_id
 from ovswap.api.calls import Call
-from ovswap.api.generation import Generation, Piece
+from ovswap.api.chat import start_chat
+from ovswap.api.conversation import Conversation
+from ovswap.api.generation import Piece
 from ovswap.api.openai.envelope import Choice, CompletionFields, stream_choices, usage
-from ovswap.api.prompts import render_messages, tokenize
 from ovswap.api.replies import envelope, json_reply
+from ovswap.text.replies.events import Arguments, CallStart, Reasoning
 
 
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-
-class Message(Body):
-    model_config = pydantic.ConfigDict(extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] = ""
-
-    def for_template(self) -> dict[str, Any]:
-        content = self.content
-        text = content if isinstance(content, str) else "\n".join(part.text for part in content)
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": text, **(self.model_extra or {})}
-
-
-class ChatRequest(CompletionFields):
-    messages: list[Message] = Field(min_length=1)
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    logprobs: bool = False
+class ChatRequest(Conversation, CompletionFields):
     top_logprobs: int = Field(0, ge=0, le=20)
-    chat_template_kwargs: dict[str, Any] = {}
 
 
 async def chat_completions(call: Call, body: ChatRequest) -> Response:
-    messages = [message.for_template() for message in body.messages]
-    text = render_messages(call, messages, body.chat_template_kwargs)
-    generation = Generation(
-        call,
-        await call.runtime.tokenizer(call.model),
-        [await tokenize(call, text, add_special_tokens=False)],
-        body,
-        max_tokens=body.max_completion_tokens or body.max_tokens,
-        logprobs=body.logprobs,
-    )
+    generation = await start_chat(call, body)
     introduced: set[int] = set()
+    calls_so_far: Counter[int] = Counter()
 
     def as_choice(piece: Piece) -> Choice:
-        message = {"content": piece.text}
+        calls = _tool_calls(piece, calls_so_far[piece.choice])
+        calls_so_far[piece.choice] += sum("id" in each for each in calls.values())
+        message: dict[str, Any] = {"content": piece.text or (None if calls else "")}
         if piece.choice not in introduced:
             introduced.add(piece.choice)
             message["role"] = "assistant"
+        if reasoning := "".join(e.text for e in piece.events if isinstance(e, Reasoning)):
+            message["reasoning_content"] = reasoning
+        if calls:
+            numbered = [{"index": index, **each} for index, each in calls.items()]
+            message["tool_calls"] = numbered if body.stream else list(calls.values())
         return {
             "index": piece.choice,
             "delta" if body.stream else "message": message,
@@ -72,6 +50,21 @@ async def chat_completions(call: Call, body: ChatRequest) -> Response:
     choices = [as_choice(piece) for piece in await generation.whole()]
     head = envelope("chatcmpl", "chat.completion", call.model_name)
     return json_reply({**head, "choices": choices, "usage": usage(generation)})
+
+
+def _tool_calls(piece: Piece, earlier: int) -> dict[int, dict[str, Any]]:
+    calls: dict[int, dict[str, Any]] = {}
+    index = earlier - 1
+    for event in piece.events:
+        if isinstance(event, CallStart):
+            index += 1
+            function = {"name": event.name, "arguments": ""}
+            calls[index] = {"id": new_call_id(), "type": "function", "function": function}
+        elif isinstance(event, Arguments):
+            calls.setdefault(index, {"function": {"arguments": ""}})["function"]["arguments"] += (
+                event.text
+            )
+    return calls
 
 
 def _logprobs(piece: Piece, body: ChatRequest) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pydantic import Field, StrictInt
 from starlette.responses import Response
 
 from ovswap.api.calls import Call
-from ovswap.api.generation import Generation, Piece
+from ovswap.api.generation import Generation, Piece, Prompt
 from ovswap.api.openai.envelope import Choice, CompletionFields, stream_choices, usage
 from ovswap.api.prompts import tokenize
 from ovswap.api.replies import envelope, json_reply
@@ -39,7 +39,7 @@ async def completions(call: Call, body: CompletionRequest) -> Response:
     if (count := len(body.prompts) * body.n) > MOST_SEQUENCES:
         raise BadRequest(f"{count} completions were asked for; the most is {MOST_SEQUENCES}", "n")
     tokenizer = await call.runtime.tokenizer(call.model)
-    prompts = [await _token_ids(call, tokenizer, prompt) for prompt in body.prompts]
+    prompts = [Prompt(await _token_ids(call, tokenizer, prompt)) for prompt in body.prompts]
     generation = Generation(
         call,
         tokenizer,
@@ -47,7 +47,6 @@ async def completions(call: Call, body: CompletionRequest) -> Response:
         body,
         max_tokens=body.max_tokens,
         logprobs=body.logprobs is not None,
-        continues_prompt=True,
     )
     texts = [p if isinstance(p, str) else tokenizer.decode(p) for p in body.prompts]
     echoed: set[int] = set()

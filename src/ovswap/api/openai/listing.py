@@ -37,6 +37,7 @@ def _entry(runtime: Runtime, model: Model) -> dict[str, Any]:
         "created": model.created,
         "owned_by": "ovswap",
         "state": status.state,
+        "task": status.task,
         "context_length": status.context_length,
         **{key: text for key, text in described.items() if text},
         "status": {"value": "loaded" if status.state in ("loading", "resident") else "unloaded"},

@@ -40,6 +40,8 @@ def read_ovms_config(file: Path, idle_timeout: float = 0) -> Config:
     files, models, groups = [file], dict[str, ModelSpec](), dict[str, str]()
     for entry, is_graph in _entries(top):
         name = entry.require("name").text()
+        if not name.strip():
+            raise entry.require("name").mistake("is empty")
         if name in models:
             top.warnings.append(f"{entry.value.place}: {name} is listed twice; the first counts")
             continue

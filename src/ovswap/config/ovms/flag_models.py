@@ -39,7 +39,9 @@ def source_of(flags: Flags) -> ModelSpec:
         name=source.text(),
         source=source.text(),
         task=stated_task(flags),
-        conversion=Conversion(weight_format=weights),
+        conversion=Conversion(
+            weight_format=weights, vocoder=flags.read("vocoder", Value.text, Conversion.vocoder)
+        ),
     )
 
 

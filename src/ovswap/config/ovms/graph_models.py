@@ -77,6 +77,8 @@ def _text(model: ModelSpec, options: Section, base: Path) -> ModelSpec:
     pipeline = options.optional("pipeline_type", Value.text)
     if pipeline == "OMNI":
         raise options.require("pipeline_type").mistake("OMNI pipelines are not supported")
+    if options.read("enable_tool_guided_generation", Value.flag, False):
+        options.ignore("enable_tool_guided_generation")
     options.ignore("block_size", "cache_interval_multiplier", "chat_template_mode")
     options.ignore("cache_eviction_config", "sparse_attention_config", "draft_eagle3_mode")
     options.ignore("draft_cache_size", "draft_block_size", "draft_dynamic_split_fuse")
@@ -101,7 +103,6 @@ def _text(model: ModelSpec, options: Section, base: Path) -> ModelSpec:
             max_beams=options.read("best_of_limit", Value.count, 20),
             tool_parser=options.read("tool_parser", Value.text, tool_parser) or None,
             reasoning_parser=options.optional("reasoning_parser", Value.text) or None,
-            guide_tool_calls=options.read("enable_tool_guided_generation", Value.flag, False),
         ),
     )
 

@@ -11,18 +11,19 @@ from ovswap.config.yaml_documents import parse_yaml
 from ovswap.errors import ConfigError
 
 _VARIABLE = re.compile(r"\$\{env\.([A-Za-z_][A-Za-z0-9_]*)\}")
+_PASTED_SPACES = re.compile(r"^[ \xa0]+|(?<=[:-])\xa0+", re.MULTILINE)
 _DEFINED_ONCE = {"models", "groups", "profiles", "selectors", "peers", "matrix"}
 
 
 def files_in(folder: Path) -> list[Path]:
     try:
-        return sorted(path for path in folder.iterdir() if path.suffix in (".yaml", ".yml"))
+        return sorted(path for path in folder.iterdir() if path.suffix.lower() in (".yaml", ".yml"))
     except OSError as error:
         raise ConfigError(f"cannot read {folder}: {error.strerror}") from error
 
 
 def read_documents(files: list[Path]) -> Value:
-    documents = [parse_yaml(_VARIABLE.sub(_variable, read_text(file)), file) for file in files]
+    documents = [parse_yaml(_prepared(read_text(file)), file) for file in files]
     filled = [document for document in documents if document.entries()]
     if not filled:  # An editor that is saving leaves the file like this for a moment.
         raise ConfigError(f"{', '.join(map(str, files)) or 'the config folder'} is empty")
@@ -30,6 +31,12 @@ def read_documents(files: list[Path]) -> Value:
     for document in filled[1:]:
         merged = _merge(merged, document)
     return merged
+
+
+def _prepared(text: str) -> str:
+    # Text pasted from a web page has no-break spaces in its indentation and after its colons.
+    text = _PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), text)
+    return _VARIABLE.sub(_variable, text)
 
 
 def _variable(match: re.Match[str]) -> str:

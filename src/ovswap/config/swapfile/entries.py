@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from ovswap.config.names import is_hub_id
 from ovswap.config.ovms.recognition import model_started_by
-from ovswap.config.spec import Conversion, Listing, ModelSpec, WeightFormat
+from ovswap.config.spec import Listing, ModelSpec, WeightFormat
 from ovswap.config.swapfile.upstreams import read_rewrite, with_command
 from ovswap.config.values import Section, Value
 from ovswap.protocol import EngineName, Pooling, Task
@@ -56,11 +56,19 @@ def _with_engine_keys(model: ModelSpec, entry: Section) -> ModelSpec:
         pooling=entry.read("pooling", lambda v: v.choice(get_args(Pooling)), options.pooling),
         normalize=entry.read("normalize", Value.flag, options.normalize),
         truncate=entry.read("truncate", Value.flag, options.truncate),
+        word_timestamps=entry.read("wordTimestamps", Value.flag, options.word_timestamps),
+        steps=entry.read("steps", Value.count, options.steps),
+        voices={
+            **options.voices,
+            **{k: v.path() for k, v in entry.section("voices").value.entries().items()},
+        },
     )
     engines: tuple[Any, ...] = ("auto", *get_args(EngineName))
     return replace(
         model,
-        conversion=Conversion(
+        conversion=replace(
+            model.conversion,
+            vocoder=entry.read("vocoder", Value.text, model.conversion.vocoder),
             weight_format=entry.read(
                 "weightFormat",
                 lambda v: v.choice(get_args(WeightFormat)),

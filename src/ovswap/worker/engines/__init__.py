@@ -1,17 +1,25 @@
-"""One engine for each way of running a model."""
+"""One engine for each way of running a model. Only the one in use is imported."""
 
-from collections.abc import Callable
+import importlib
+from typing import Any
 
-from ovswap.protocol import EngineName, Load
+import openvino_genai  # noqa: F401  A spare worker has done the slow import already.
+
+from ovswap.protocol import Load
 from ovswap.worker.engines.base import Engine
-from ovswap.worker.engines.batched import BatchedEngine
-from ovswap.worker.engines.stateful import StatefulEngine
 
-_ENGINES: dict[EngineName, Callable[[Load], Engine]] = {
-    "batched": BatchedEngine,
-    "stateful": StatefulEngine,
+_ENGINES = {
+    "batched": "batched.BatchedEngine",
+    "stateful": "stateful.StatefulEngine",
+    "embeddings": "encoders.EmbeddingEngine",
+    "rerank": "encoders.RerankEngine",
+    "transcription": "transcription.TranscriptionEngine",
+    "speech": "speech.SpeechEngine",
+    "images": "images.ImageEngine",
 }
 
 
-def build_engine(order: Load) -> Engine:
-    return _ENGINES[order.engine](order)
+def build_engine(order: Load) -> Engine[Any]:
+    module, name = _ENGINES[order.engine if order.task == "text" else order.task].split(".")
+    engine: Engine[Any] = getattr(importlib.import_module(f"{__name__}.{module}"), name)(order)
+    return engine

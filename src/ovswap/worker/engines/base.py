@@ -1,11 +1,18 @@
 """What the worker's loop needs from an engine."""
 
 from abc import ABC, abstractmethod
+from typing import Generic, TypeVar
 
-from ovswap.protocol import Generate, JobFailed, Report, Sampling
+from ovswap.protocol import Job, JobFailed, Report
+
+J = TypeVar("J", bound=Job)
 
 
-class Engine(ABC):
+class BadJob(Exception):
+    """The caller's mistake, which harms neither the engine nor its other jobs."""
+
+
+class Engine(ABC, Generic[J]):
     """An exception from any method ends the worker: a device that failed once is not trusted."""
 
     @property
@@ -14,7 +21,7 @@ class Engine(ABC):
         """Whether `step` has work. While false, no thread of the engine may touch memory."""
 
     @abstractmethod
-    def submit(self, job: Generate) -> list[Report]:
+    def submit(self, job: J) -> list[Report]:
         """Accept a job, or report why not."""
 
     @abstractmethod
@@ -25,12 +32,14 @@ class Engine(ABC):
     def step(self) -> list[Report]:
         """Do a short piece of work. An empty result means that nothing moved."""
 
+    @abstractmethod
+    def trial_job(self, *, thorough: bool) -> J | None:
+        """A small job to warm up with."""
+
     def warm_up(self, *, thorough: bool) -> None:
         """The first inference repacks the weights, which is most of a load on a CPU."""
-        # A longer prompt also builds the kernels that the first real one would wait for.
-        prompt, tokens = (list(range(1, 41)), 2) if thorough else ([1], 1)
-        sampling = Sampling(max_tokens=tokens, ignore_eos=True)
-        reports = self.submit(Generate(job=-1, prompt=prompt, sampling=sampling))
+        job = self.trial_job(thorough=thorough)
+        reports = self.submit(job) if job else []
         while self.busy:
             reports += self.step()
         for report in reports:

@@ -1,12 +1,13 @@
 """Translate orders into GenAI's terms, for every text engine."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import openvino as ov
 import openvino_genai as genai
 
-from ovswap.protocol import FinishReason, Load, Sampling, Tuning
+from ovswap.protocol import Constraint, FinishReason, Generate, Load, Sampling, Tuning
 
 _DEFAULT_DRAFT_TOKENS = 5
 
@@ -22,6 +23,20 @@ def pipeline_properties(order: Load) -> dict[str, Any]:
         device = order.tuning.draft_device or order.device
         properties["draft_model"] = genai.draft_model(order.tuning.draft_path, device)
     return properties
+
+
+def has_vision(order: Load) -> bool:
+    return Path(order.path, "openvino_language_model.xml").exists()
+
+
+def trial_generation(*, thorough: bool, vision: bool) -> Generate:
+    # A longer prompt also builds the kernels that the first real one would wait for.
+    length, tokens = (40, 2) if thorough else (1, 1)
+    return Generate(
+        prompt=list(range(1, length + 1)),
+        text="a " * length if vision else None,
+        sampling=Sampling(max_tokens=tokens, ignore_eos=True),
+    )
 
 
 def prompt_tensor(prompt: list[int]) -> ov.Tensor:
@@ -58,7 +73,33 @@ def generation_config(sampling: Sampling, tuning: Tuning) -> genai.GenerationCon
         config.num_assistant_tokens = sampling.draft_tokens or _DEFAULT_DRAFT_TOKENS
     if tuning.prompt_lookup:
         config.max_ngram_size = sampling.lookup_ngram_size
+    if sampling.constraint:
+        config.structured_output_config = _structured_output(sampling.constraint)
     config.validate()
+    return config
+
+
+def _structured_output(constraint: Constraint) -> genai.StructuredOutputConfig:
+    grammar = genai.StructuredOutputConfig
+    tags = [
+        grammar.Tag(
+            form.opening,
+            (grammar.QwenXMLParametersFormat if form.as_xml_parameters else grammar.JSONSchema)(
+                form.schema
+            ),
+            form.closing,
+        )
+        for form in constraint.forms
+    ]
+    body = tags[0] if len(tags) == 1 else grammar.Union(tags)
+    if constraint.separator is not None:
+        body = grammar.TagsWithSeparator(tags, constraint.separator, at_least_one=True)
+    if constraint.closing:
+        body = grammar.Tag(constraint.opening, body, constraint.closing)
+    if constraint.free_until:
+        body = grammar.Concat(grammar.Tag("", grammar.AnyText(), constraint.free_until), body)
+    config = grammar()
+    config.structural_tags_config = body
     return config
 
 
@@ -67,6 +108,6 @@ def finish_reason(generated: list[int], sampling: Sampling) -> FinishReason:
     return "length" if len(generated) >= sampling.max_tokens and not ended_itself else "stop"
 
 
-def refusal(error: RuntimeError) -> str:
+def refusal(error: Exception) -> str:
     """The last line of a failed check is its explanation."""
     return str(error).strip().splitlines()[-1]

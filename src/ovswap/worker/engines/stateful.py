@@ -1,90 +1,58 @@
-"""Text generation one sequence at a time, on the only pipeline that an NPU supports."""
-
-import queue
-from collections import deque
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import SupportsInt
+"""Text generation one sequence at a time, on the only pipelines that an NPU supports."""
 
 import openvino_genai as genai
 
-from ovswap.protocol import Generate, JobFailed, Load, Report, Tokens
-from ovswap.worker.engines.base import Engine
+from ovswap.protocol import Generate, Load, Report, Tokens
+from ovswap.worker.engines.base import BadJob
 from ovswap.worker.engines.generation import (
     finish_reason,
     generation_config,
+    has_vision,
     pipeline_properties,
     prompt_tensor,
     refusal,
+    trial_generation,
 )
-
-_POLL_SECONDS = 0.01
-
-
-class _Stream(genai.StreamerBase):  # type: ignore[misc]
-    """Carries one job's tokens from the generating thread to the loop."""
-
-    def __init__(self, job: Generate, reports: queue.SimpleQueue[Report]) -> None:
-        super().__init__()
-        self.job = job
-        self.cancelled = False
-        self.ids: list[int] = []
-        self._reports = reports
-
-    def write(self, token: SupportsInt | Sequence[SupportsInt]) -> genai.StreamingStatus:
-        if self.cancelled:
-            return genai.StreamingStatus.CANCEL
-        ids = [int(each) for each in token] if isinstance(token, Sequence) else [int(token)]
-        self.ids += ids
-        self._reports.put(Tokens(job=self.job.job, ids=ids))
-        return genai.StreamingStatus.RUNNING
-
-    def end(self) -> None:
-        pass
+from ovswap.worker.engines.grammar_check import GrammarCheck
+from ovswap.worker.engines.pictures import image_tensor
+from ovswap.worker.engines.threaded import ThreadedEngine, TokenWatcher
 
 
-class StatefulEngine(Engine):
+class StatefulEngine(ThreadedEngine[Generate]):
     def __init__(self, order: Load) -> None:
+        super().__init__()
         properties = pipeline_properties(order)
         if order.device != "NPU" and not (order.tuning.draft_path or order.tuning.prompt_lookup):
             properties["ATTENTION_BACKEND"] = "SDPA"
-        self._pipeline = genai.LLMPipeline(order.path, order.device, **properties)
+        self._vision = has_vision(order)
         self._tuning = order.tuning
-        self._thread = ThreadPoolExecutor(max_workers=1)
-        self._reports: queue.SimpleQueue[Report] = queue.SimpleQueue()
-        self._jobs: deque[tuple[_Stream, Future[None]]] = deque()
+        pipeline = genai.VLMPipeline if self._vision else genai.LLMPipeline
+        self._pipeline = pipeline(order.path, order.device, **properties)
+        self._check_grammar = GrammarCheck(self._pipeline.get_tokenizer(), order.vocabulary_size)
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._jobs) or not self._reports.empty()
+    def trial_job(self, *, thorough: bool) -> Generate:
+        return trial_generation(thorough=thorough, vision=self._vision)
 
-    def submit(self, job: Generate) -> list[Report]:
+    def perform(self, job: Generate) -> Report:
+        if job.sampling.logprobs or job.sampling.beams > 1:
+            raise BadJob("logprobs and beam search need the batched engine")
         try:
-            if job.sampling.logprobs or job.sampling.beams > 1:
-                raise RuntimeError("logprobs and beam search need the batched engine")
             config = generation_config(job.sampling, self._tuning)
         except RuntimeError as error:
-            return [JobFailed(job=job.job, cause=refusal(error), caller_at_fault=True)]
-        stream = _Stream(job, self._reports)
-        self._jobs.append((stream, self._thread.submit(self._generate, stream, config)))
-        return []
+            raise BadJob(refusal(error)) from None
+        self._check_grammar(config)
+        generated: list[int] = []
 
-    def cancel(self, job: int) -> None:
-        for stream, _ in self._jobs:
-            stream.cancelled |= stream.job.job == job
+        def watch(ids: list[int]) -> bool:
+            generated.extend(ids)
+            return self.carry_on(job, Tokens(job=job.job, ids=ids))
 
-    def step(self) -> list[Report]:
-        while self._jobs and self._jobs[0][1].done():
-            self._jobs.popleft()[1].result()
-        try:
-            return [self._reports.get(timeout=_POLL_SECONDS)] if self.busy else []
-        except queue.Empty:
-            return []
-
-    def _generate(self, stream: _Stream, config: genai.GenerationConfig) -> None:
-        if stream.cancelled:
-            return
-        job = stream.job
-        self._pipeline.generate(prompt_tensor(job.prompt), config, stream)
-        finish = finish_reason(stream.ids, job.sampling)
-        self._reports.put(Tokens(job=job.job, ids=[], finish=finish))
+        counted = None
+        if job.text is None:
+            self._pipeline.generate(prompt_tensor(job.prompt), config, TokenWatcher(watch))
+        else:
+            images = [image_tensor(image) for image in job.images]
+            result = self._pipeline.generate(job.text, images, config, TokenWatcher(watch))
+            counted = result.perf_metrics.get_num_input_tokens()
+        finish = finish_reason(generated, job.sampling)
+        return Tokens(job=job.job, ids=[], finish=finish, prompt_tokens=counted)

@@ -1,0 +1,108 @@
+"""POST /v1/messages and /v1/messages/count_tokens"""
+
+import contextlib
+import json
+import secrets
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from starlette.responses import Response
+
+from ovswap.api.anthropic.input import MessagesRequest
+from ovswap.api.blocks import Block, Blocks, Change
+from ovswap.api.calls import Call
+from ovswap.api.chat import build_prompt, start_chat
+from ovswap.api.failures import anthropic_error
+from ovswap.api.replies import EventStream, event, json_reply
+
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+async def count_tokens(call: Call, body: MessagesRequest) -> Response:
+    prompt, _ = await build_prompt(call, body.conversation())
+    return json_reply({"input_tokens": len(prompt.ids)})
+
+
+async def messages(call: Call, body: MessagesRequest) -> Response:
+    # The field is compulsory here, so clients send a huge number to mean no limit.
+    reply = _Reply(body.model, Blocks(await start_chat(call, body.conversation(), clamp=True)))
+    if body.stream:
+        return EventStream(
+            reply.events(), reply.keep_alive, lambda e: event(anthropic_error(e), "error")
+        )
+    await reply.blocks.complete()
+    content = [_block(block, block.text) for block in reply.blocks.all]
+    return json_reply({**reply.head, **reply.ending(), "content": content, "usage": reply.usage()})
+
+
+class _Reply:
+    def __init__(self, model: str, blocks: Blocks) -> None:
+        self.blocks = blocks
+        identifier = f"msg_{secrets.token_hex(12)}"
+        self.head = {"id": identifier, "type": "message", "role": "assistant", "model": model}
+        self._started = False
+
+    def usage(self) -> dict[str, int]:
+        generation = self.blocks.generation
+        return {
+            "input_tokens": generation.prompt_tokens - generation.cached_tokens,
+            "cache_read_input_tokens": generation.cached_tokens,
+            "output_tokens": generation.completion_tokens,
+        }
+
+    def ending(self) -> dict[str, str | None]:
+        matched = self.blocks.generation.stop_string
+        reason = "stop_sequence" if matched else _STOP_REASONS.get(self.blocks.finish)
+        return {"stop_reason": reason, "stop_sequence": matched}
+
+    async def events(self) -> AsyncGenerator[bytes, None]:
+        async with contextlib.aclosing(self.blocks.changes()) as all_changes:
+            async for changes in all_changes:
+                yield self._start() + b"".join(map(_change, changes))
+        yield _event("message_delta", delta=self.ending(), usage=self.usage()) + _event(
+            "message_stop"
+        )
+
+    def keep_alive(self) -> bytes:
+        return self._start() + _event("ping")
+
+    def _start(self) -> bytes:
+        if self._started:
+            return b""
+        self._started = True
+        empty: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None}
+        return _event("message_start", message={**self.head, **empty, "usage": self.usage()})
+
+
+def _change(change: Change) -> bytes:
+    phase, block = change
+    if phase == "open":
+        return _event("content_block_start", index=block.index, content_block=_block(block, ""))
+    if phase == "close":
+        return _event("content_block_stop", index=block.index)
+    kind, key = _DELTAS[block.kind]
+    return _event(
+        "content_block_delta", index=block.index, delta={"type": kind, key: block.pieces[-1]}
+    )
+
+
+def _block(block: Block, text: str) -> dict[str, Any]:
+    if block.kind == "call":
+        return {
+            "type": "tool_use",
+            "id": block.id,
+            "name": block.name,
+            "input": json.loads(text or "{}"),
+        }
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": ""}
+    return {"type": "text", "text": text}
+
+
+def _event(name: str, **fields: Any) -> bytes:
+    return event({"type": name, **fields}, name)

@@ -1,0 +1,135 @@
+"""POST /v1/audio/transcriptions, translations and speech; GET /v1/audio/voices"""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, StrictBytes
+from starlette.responses import PlainTextResponse, Response
+
+from ovswap.api.bodies import Body
+from ovswap.api.calls import Call
+from ovswap.api.replies import event, json_reply
+from ovswap.errors import BadRequest
+from ovswap.protocol import Files, Speak, Transcribe, Transcript
+
+_MEDIA_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg"}
+_OPENAI_VOICES = (
+    *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx"),
+    *("sage", "shimmer", "verse", "default"),
+)
+
+
+class TranscriptionRequest(Body):
+    model: str
+    file: StrictBytes = Field(min_length=1)
+    language: str = ""
+    prompt: str = ""
+    temperature: float = Field(0, ge=0, le=2)
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    timestamp_granularities: list[Literal["word", "segment"]] | Literal["word", "segment"] = []
+    stream: bool = False
+
+
+async def transcriptions(call: Call, body: TranscriptionRequest) -> Response:
+    return await _transcribe(call, body, translate=False)
+
+
+async def translations(call: Call, body: TranscriptionRequest) -> Response:
+    return await _transcribe(call, body, translate=True)
+
+
+async def _transcribe(call: Call, body: TranscriptionRequest, *, translate: bool) -> Response:
+    words = "word" in body.timestamp_granularities
+    if words and not call.model.spec.options.word_timestamps:
+        raise BadRequest(
+            "word times need wordTimestamps in the model's config", "timestamp_granularities"
+        )
+    job = Transcribe(
+        audio=body.file,
+        translate=translate,
+        language=body.language.lower().partition("-")[0] or None,
+        prompt=body.prompt[-400:] or None,  # Whisper has room for about this much.
+        temperature=body.temperature,
+        words=words,
+    )
+    result = await call.runtime.perform(call.model, job, Transcript)
+    if body.stream:
+        events = event({"type": "transcript.text.delta", "delta": result.text})
+        events += event({"type": "transcript.text.done", "text": result.text})
+        return Response(events, media_type="text/event-stream")
+    if body.response_format == "text":
+        return PlainTextResponse(result.text + "\n")
+    if body.response_format in ("srt", "vtt"):
+        return PlainTextResponse(_subtitles(result, web=body.response_format == "vtt"))
+    reply: dict[str, Any] = {"text": result.text}
+    if body.response_format == "verbose_json" or body.timestamp_granularities:
+        reply |= {
+            "task": "translate" if translate else "transcribe",
+            "language": result.language,
+            "duration": result.seconds,
+            "segments": [
+                {"id": number, "start": each.start, "end": each.end, "text": each.text}
+                for number, each in enumerate(result.segments)
+            ],
+        }
+    if words:
+        reply["words"] = [{"word": w.text, "start": w.start, "end": w.end} for w in result.words]
+    return json_reply(reply)
+
+
+def _subtitles(result: Transcript, *, web: bool) -> str:
+    def clock(seconds: float) -> str:
+        whole, milliseconds = divmod(round(seconds * 1000), 1000)
+        time = f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}"
+        return f"{time}{'.' if web else ','}{milliseconds:03}"
+
+    cues = (
+        ("" if web else f"{number}\n")
+        + f"{clock(each.start)} --> {clock(each.end)}\n{each.text.strip()}\n\n"
+        for number, each in enumerate(result.segments, start=1)
+    )
+    return ("WEBVTT\n\n" if web else "") + "".join(cues)
+
+
+class VoicesRequest(Body):
+    model: str
+
+
+class SpeechRequest(VoicesRequest):
+    input: str = Field(pattern=r"\S", max_length=20_000)
+    voice: str = "default"
+    language: str | None = None
+    speed: float = Field(1, ge=0.25, le=4)
+    response_format: Literal["wav", "mp3", "pcm", "flac", "opus", "aac"] | None = None
+
+
+async def voices(call: Call, body: VoicesRequest) -> Response:
+    return json_reply({"voices": list(_voices(call))})
+
+
+async def speech(call: Call, body: SpeechRequest) -> Response:
+    slowest, fastest = call.model.spec.options.speed_range
+    if not slowest <= body.speed <= fastest:
+        raise BadRequest(f"speed must be between {slowest:g} and {fastest:g}", "speed")
+    known = _voices(call)
+    if body.voice not in known and body.voice not in _OPENAI_VOICES:
+        raise BadRequest(
+            f"the voices are {', '.join(['default', *known])}, not {body.voice!r}", "voice"
+        )
+    file = known.get(body.voice) or next(iter(known.values()), None)
+    usual = "wav" if call.request.scope["path"].startswith("/v3") else "mp3"  # OVMS's, OpenAI's.
+    audio_format = body.response_format or usual
+    job = Speak(
+        text=body.input,
+        voice_file=str(file) if file else None,
+        language=body.language,
+        speed=body.speed,
+        audio_format=audio_format,
+    )
+    (content,) = (await call.runtime.perform(call.model, job, Files)).contents
+    return Response(content, media_type=_MEDIA_TYPES.get(audio_format, f"audio/{audio_format}"))
+
+
+def _voices(call: Call) -> dict[str, Path]:
+    own = sorted(call.model.usable().facts.folder.glob("voices/*.bin"))
+    return {**{file.stem: file for file in own}, **call.model.spec.options.voices}

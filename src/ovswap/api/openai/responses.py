@@ -1,0 +1,139 @@
+"""POST /v1/responses"""
+
+import contextlib
+import itertools
+import secrets
+import time
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from starlette.responses import Response
+
+from ovswap.api.blocks import Block, Blocks, Change
+from ovswap.api.calls import Call
+from ovswap.api.chat import start_chat
+from ovswap.api.openai.responses_input import ResponsesRequest
+from ovswap.api.replies import EventStream, event, json_reply
+from ovswap.errors import OvswapError
+
+_STREAMED_AS = {
+    "text": "output_text",
+    "reasoning": "reasoning_text",
+    "call": "function_call_arguments",
+}
+_ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
+
+
+async def responses(call: Call, body: ResponsesRequest) -> Response:
+    reply = _Reply(body, Blocks(await start_chat(call, body.conversation())))
+    if body.stream:
+        return EventStream(reply.events(), reply.keep_alive, reply.failure)
+    await reply.blocks.complete()
+    return json_reply(reply.finished())
+
+
+class _Reply:
+    def __init__(self, body: ResponsesRequest, blocks: Blocks) -> None:
+        self.blocks = blocks
+        self._numbers = itertools.count()
+        self._created = False
+        echoed = {"model", "instructions", "max_output_tokens", "temperature", "top_p", "metadata"}
+        self._head = {
+            "id": f"resp_{secrets.token_hex(12)}",
+            "object": "response",
+            "created_at": int(time.time()),
+            **body.model_dump(
+                include=echoed | {"tools", "tool_choice", "parallel_tool_calls", "text"}
+            ),
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            "status": "in_progress",
+            "output": [],
+        }
+
+    def finished(self) -> dict[str, Any]:
+        generation, cut = self.blocks.generation, self.blocks.finish == "length"
+        return {
+            **self._head,
+            "status": "incomplete" if cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "output": [_item(block, done=True) for block in self.blocks.all],
+            "usage": {
+                "input_tokens": generation.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": generation.cached_tokens},
+                "output_tokens": generation.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
+                "total_tokens": generation.prompt_tokens + generation.completion_tokens,
+            },
+        }
+
+    async def events(self) -> AsyncGenerator[bytes, None]:
+        async with contextlib.aclosing(self.blocks.changes()) as all_changes:
+            async for changes in all_changes:
+                opening = b"" if self._created else self.keep_alive()
+                yield opening + b"".join(map(self._change, changes))
+        response = self.finished()
+        yield self._event(response["status"], response=response)
+
+    def keep_alive(self) -> bytes:
+        """A real event, because some clients' idle timers ignore comments."""
+        names = ("in_progress",) if self._created else ("created", "in_progress")
+        self._created = True
+        return b"".join(self._event(name, response=self._head) for name in names)
+
+    def failure(self, error: OvswapError) -> bytes:
+        described = {"code": error.code, "message": str(error)}
+        return self._event(
+            "failed", response={**self._head, "status": "failed", "error": described}
+        )
+
+    def _change(self, change: Change) -> bytes:
+        phase, block = change
+        name, is_call = _STREAMED_AS[block.kind], block.kind == "call"
+        place: dict[str, Any] = {"output_index": block.index}
+        inside = {**place, "item_id": _item_id(block), **({} if is_call else {"content_index": 0})}
+        extra: dict[str, Any] = {"logprobs": []} if block.kind == "text" else {}
+        if phase == "more":
+            return self._event(f"{name}.delta", **inside, **extra, delta=block.pieces[-1])
+        if phase == "open":
+            added = self._event("output_item.added", **place, item=_item(block, done=False))
+            return (
+                added
+                if is_call
+                else added + self._event("content_part.added", **inside, part=_part(block, ""))
+            )
+        if is_call:
+            done = self._event(f"{name}.done", **inside, name=block.name, arguments=block.text)
+        else:
+            done = self._event(f"{name}.done", **inside, **extra, text=block.text)
+            done += self._event("content_part.done", **inside, part=_part(block, block.text))
+        return done + self._event("output_item.done", **place, item=_item(block, done=True))
+
+    def _event(self, kind: str, /, **fields: Any) -> bytes:
+        name = f"response.{kind}"
+        return event({"type": name, "sequence_number": next(self._numbers), **fields}, name)
+
+
+def _item_id(block: Block) -> str:
+    return f"{_ID_PREFIXES[block.kind]}_{block.id}"
+
+
+def _part(block: Block, text: str) -> dict[str, Any]:
+    annotations: dict[str, Any] = {"annotations": []} if block.kind == "text" else {}
+    return {"type": _STREAMED_AS[block.kind], "text": text, **annotations}
+
+
+def _item(block: Block, *, done: bool) -> dict[str, Any]:
+    item = {"id": _item_id(block), "status": "completed" if done else "in_progress"}
+    if block.kind == "call":
+        arguments = block.text if done else ""
+        return {
+            **item,
+            "type": "function_call",
+            "call_id": block.id,
+            "name": block.name,
+            "arguments": arguments,
+        }
+    content = [_part(block, block.text)] if done else []
+    if block.kind == "reasoning":
+        return {**item, "type": "reasoning", "summary": [], "content": content}
+    return {**item, "type": "message", "role": "assistant", "content": content}

@@ -1,0 +1,145 @@
+"""POST /v1/embeddings, /v1/rerank and /v1/tokenize"""
+
+import asyncio
+import base64
+import math
+import struct
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import Field
+from starlette.responses import Response
+
+from ovswap.api.bodies import Body
+from ovswap.api.calls import Call
+from ovswap.api.prompts import tokenize
+from ovswap.api.replies import envelope, json_reply
+from ovswap.errors import BadRequest, ContextExceeded
+from ovswap.protocol import Embed, Numbers, Rerank
+
+MOST_TEXTS = 10_000
+
+Texts = Annotated[list[str], Field(min_length=1, max_length=MOST_TEXTS)]
+
+
+class EmbeddingRequest(Body):
+    model: str
+    input: str | Texts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)
+    truncate: bool | None = None
+
+    @pydantic.field_validator("input", mode="before")
+    @classmethod
+    def _refuse_token_ids(cls, given: Any) -> Any:
+        if isinstance(given, list) and given and isinstance(given[0], int | list):
+            raise ValueError(
+                "send text, since token ids from another tokenizer mean nothing to this model "
+                "(in LangChain, set check_embedding_ctx_length=False)"
+            )
+        return given
+
+
+async def embeddings(call: Call, body: EmbeddingRequest) -> Response:
+    facts, options = call.model.usable().facts, call.model.spec.options
+    if body.dimensions and facts.width and body.dimensions > facts.width:
+        raise BadRequest(
+            f"dimensions is {body.dimensions}, but the model has {facts.width}", "dimensions"
+        )
+    tokenizer = await call.runtime.tokenizer(call.model)
+    texts = [body.input] if isinstance(body.input, str) else body.input
+    truncate = options.truncate if body.truncate is None else body.truncate
+    context = call.model.usable().context_length
+    limit = min(context, facts.trained_length or context) if truncate else context
+    added = tokenizer.added_tokens(pair=False)
+    split = await asyncio.to_thread(tokenizer.split, texts, limit - added)
+    for index, chunks in enumerate(split):
+        if not truncate and len(chunks) > 1:
+            count = sum(length for _, length in chunks) + added
+            raise ContextExceeded(
+                f"input {index} has {count} tokens, but {call.model.name} reads {limit}; "
+                "shorten it or set truncate",
+                "input",
+            )
+    lengths = [chunks[0][1] + added for chunks in split]
+    if not all(lengths):
+        raise BadRequest(f"input {lengths.index(0)} is empty", "input")
+    job = Embed(texts=[chunks[0][0] for chunks in split], lengths=lengths)
+    data = []
+    for index, row in enumerate((await call.runtime.perform(call.model, job, Numbers)).rows):
+        vector = row[: body.dimensions]
+        if options.normalize and (norm := math.hypot(*vector)):
+            vector = [value / norm for value in vector]
+        embedding: object = vector
+        if body.encoding_format == "base64":
+            embedding = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+        data.append({"object": "embedding", "index": index, "embedding": embedding})
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(lengths))
+    return json_reply({"object": "list", "model": call.model_name, "data": data, "usage": usage})
+
+
+class Document(Body):
+    text: str
+
+
+class RerankRequest(Body):
+    model: str
+    query: str = Field(min_length=1)
+    documents: list[str | Document] = Field(min_length=1, max_length=MOST_TEXTS)
+    top_n: int | None = Field(None, ge=1)
+    return_documents: bool = False
+
+
+async def rerank(call: Call, body: RerankRequest) -> Response:
+    """A document that is too long is scored in chunks, and gets its best chunk's score."""
+    tokenizer = await call.runtime.tokenizer(call.model)
+    room = call.model.usable().context_length - tokenizer.added_tokens(pair=True)
+    documents = [each if isinstance(each, str) else each.text for each in body.documents]
+    query, query_length = (await asyncio.to_thread(tokenizer.split, [body.query], room // 2))[0][0]
+    split = await asyncio.to_thread(tokenizer.split, documents, room - query_length)
+    chunks = [(index, text, length) for index, each in enumerate(split) for text, length in each]
+    if len(chunks) > (most := call.model.spec.options.max_chunks):
+        raise BadRequest(
+            f"the documents make {len(chunks)} chunks; the most is {most}", "documents"
+        )
+    lengths = [query_length + length + tokenizer.added_tokens(pair=True) for _, _, length in chunks]
+    job = Rerank(query=query, texts=[text for _, text, _ in chunks], lengths=lengths)
+    scores = [0.0] * len(documents)
+    rows = (await call.runtime.perform(call.model, job, Numbers)).rows
+    for (index, _, _), (score,) in zip(chunks, rows, strict=True):
+        scores[index] = max(scores[index], score)
+    results = [
+        {"index": index, "relevance_score": scores[index]}
+        | ({"document": {"text": documents[index]}} if body.return_documents else {})
+        for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
+    ]
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(lengths))
+    return json_reply(
+        {**envelope("rerank", "list", call.model_name), "results": results, "usage": usage}
+    )
+
+
+class TokenizeRequest(Body):
+    model: str
+    text: str | Texts = Field(validation_alias=pydantic.AliasChoices("text", "prompt", "content"))
+    max_length: int | None = Field(None, ge=1, le=1 << 20)
+    pad_to_max_length: bool = False
+    padding_side: Literal["left", "right"] = "right"
+    add_special_tokens: bool = True
+
+
+async def tokenize_text(call: Call, body: TokenizeRequest) -> Response:
+    texts = [body.text] if isinstance(body.text, str) else body.text
+    width = (body.max_length or 0) if body.pad_to_max_length else 0
+    if width * len(texts) > 1 << 24:
+        raise BadRequest(f"padding would make more than {1 << 24:,} tokens", "max_length")
+    tokenizer = await call.runtime.tokenizer(call.model)
+    pad = tokenizer.token_id(call.model.usable().facts.special_tokens.get("pad_token", "")) or 0
+    rows = []
+    for text in texts:
+        ids = (await tokenize(call, text, add_special_tokens=body.add_special_tokens))[
+            : body.max_length
+        ]
+        padding = [pad] * (width - len(ids))
+        rows.append(padding + ids if body.padding_side == "left" else ids + padding)
+    return json_reply({"tokens": rows[0] if isinstance(body.text, str) else rows})

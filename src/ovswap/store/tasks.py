@@ -1,0 +1,66 @@
+"""Tell what a model does from its files, before or after conversion."""
+
+from pathlib import Path
+
+from ovswap.errors import ModelUnavailable
+from ovswap.protocol import Pooling, Task
+from ovswap.store.files import read_json
+
+_BY_ENDING: dict[str, Task] = {
+    "WhisperForConditionalGeneration": "transcription",
+    "ForTextToSpeech": "speech",
+    "ForSequenceClassification": "rerank",
+    "ForCausalLM": "text",
+    "LMHeadModel": "text",
+    "ChatGLMModel": "text",
+    "ForConditionalGeneration": "text",
+    "ForMaskedLM": "embeddings",
+    "Model": "embeddings",
+}
+_POOLING_FILE = "1_Pooling/config.json"
+_POOLINGS: dict[str, Pooling] = {"lasttoken": "last", "mean": "mean", "cls": "cls"}
+
+
+def detect_task(folder: Path, name: str = "") -> Task:
+    if (folder / "model_index.json").exists():
+        return "images"
+    if not (folder / "config.json").exists():
+        raise ModelUnavailable(f"{folder} has no config.json")
+    if has_vision(folder):
+        return "text"
+    if (folder / _POOLING_FILE).exists():
+        return "embeddings"
+    if (folder / "voices").is_dir():
+        return "speech"
+    architecture = _architecture(folder)
+    if architecture == "Qwen3ForCausalLM":  # Its embedders and rerankers differ only in name.
+        name = (name or folder.name).lower()
+        if "rerank" in name or "embed" in name:
+            return "rerank" if "rerank" in name else "embeddings"
+    task = next((task for end, task in _BY_ENDING.items() if architecture.endswith(end)), None)
+    if task is None or (
+        task == "text" and read_json(folder / "config.json").get("is_encoder_decoder")
+    ):
+        raise ModelUnavailable(f"{folder} holds a {architecture or 'model'}, which no task serves")
+    return task
+
+
+def has_vision(folder: Path) -> bool:
+    if any(folder.glob("openvino*model.xml")):
+        return (folder / "openvino_language_model.xml").exists()
+    return "vision_config" in read_json(folder / "config.json")
+
+
+def detect_pooling(folder: Path) -> Pooling:
+    stated = read_json(folder / _POOLING_FILE)
+    modes = [key for key, chosen in stated.items() if chosen is True] + [stated.get("pooling_mode")]
+    for word, pooling in _POOLINGS.items():
+        if any(str(mode).removeprefix("pooling_mode_").startswith(word) for mode in modes):
+            return pooling
+    is_decoder = _architecture(folder).startswith(("Qwen", "Llama", "Mistral"))
+    return "last" if is_decoder else "cls"
+
+
+def _architecture(folder: Path) -> str:
+    architectures = read_json(folder / "config.json").get("architectures")
+    return str(architectures[0]) if isinstance(architectures, list) and architectures else ""

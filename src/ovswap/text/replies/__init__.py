@@ -1,0 +1,1 @@
+"""Split a model's output into reasoning, text and tool calls, as it arrives."""

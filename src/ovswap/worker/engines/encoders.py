@@ -1,0 +1,122 @@
+"""Embeddings and reranking: each step runs one batch, drawn from all the waiting jobs."""
+
+from abc import abstractmethod
+from collections import deque
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import openvino_genai as genai
+
+from ovswap.protocol import Embed, Load, Numbers, Progress, Report, Rerank
+from ovswap.worker.engines.base import Engine
+
+E = TypeVar("E", Embed, Rerank)
+
+_MOST_TEXTS = 128
+_MOST_PADDING = 1.1
+
+
+@dataclass
+class _Work(Generic[E]):
+    job: E
+    undone: deque[int]
+    """Positions in the job, shortest text first, so that a batch needs little padding."""
+    rows: dict[int, list[float]]
+
+
+class _EncoderEngine(Engine[E]):
+    def __init__(self, order: Load) -> None:
+        self._waiting: dict[int, _Work[E]] = {}
+        # A CPU is fastest while a batch's activations stay in its cache; a GPU, when it is full.
+        self._batch_tokens = 1024 if order.device == "CPU" else 8192
+
+    @abstractmethod
+    def encode(self, job: E, texts: list[str]) -> list[list[float]]: ...
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting)
+
+    def submit(self, job: E) -> list[Report]:
+        positions = sorted(range(len(job.texts)), key=job.lengths.__getitem__)
+        self._waiting[job.job] = _Work(job, deque(positions), {})
+        return []
+
+    def cancel(self, job: int) -> None:
+        self._waiting.pop(job, None)
+
+    def step(self) -> list[Report]:
+        first = next(iter(self._waiting.values()))
+        batch = self._next_batch(getattr(first.job, "query", None))
+        rows = self.encode(first.job, [work.job.texts[position] for work, position in batch])
+        for (work, position), row in zip(batch, rows, strict=True):
+            work.rows[position] = row
+        # Going to the back lets a small job overtake a huge one.
+        self._waiting[first.job.job] = self._waiting.pop(first.job.job)
+        done = [
+            self._waiting.pop(job) for job, work in list(self._waiting.items()) if not work.undone
+        ]
+        reports: list[Report] = [
+            Numbers(job=work.job.job, rows=[row for _, row in sorted(work.rows.items())])
+            for work in done
+        ]
+        return reports or [Progress()]
+
+    def _next_batch(self, query: str | None) -> list[tuple[_Work[E], int]]:
+        batch: list[tuple[_Work[E], int]] = []
+        longest = total = 0
+        for work in self._waiting.values():
+            while (
+                work.undone
+                and len(batch) < _MOST_TEXTS
+                and getattr(work.job, "query", None) == query
+            ):
+                length = work.job.lengths[work.undone[0]]
+                padded = max(longest, length) * (len(batch) + 1)
+                if batch and padded > min(
+                    self._batch_tokens, (total + length) * _MOST_PADDING + 64
+                ):
+                    break
+                longest, total = max(longest, length), total + length
+                batch.append((work, work.undone.popleft()))
+        return batch
+
+
+class EmbeddingEngine(_EncoderEngine[Embed]):
+    def __init__(self, order: Load) -> None:
+        super().__init__(order)
+        kinds = genai.TextEmbeddingPipeline.PoolingType
+        config = genai.TextEmbeddingPipeline.Config()
+        config.pooling_type = {"cls": kinds.CLS, "mean": kinds.MEAN, "last": kinds.LAST_TOKEN}[
+            order.pooling
+        ]
+        config.normalize = False  # The front does that, after cutting to the dimensions asked for.
+        config.max_length = order.max_length
+        self._pipeline = genai.TextEmbeddingPipeline(
+            order.path, order.device, config, **order.properties
+        )
+
+    def trial_job(self, *, thorough: bool) -> Embed:
+        return Embed(texts=["Warming up."], lengths=[1])
+
+    def encode(self, job: Embed, texts: list[str]) -> list[list[float]]:
+        rows: list[list[float]] = self._pipeline.embed_documents(texts)
+        return rows
+
+
+class RerankEngine(_EncoderEngine[Rerank]):
+    def __init__(self, order: Load) -> None:
+        super().__init__(order)
+        config = genai.TextRerankPipeline.Config()
+        config.top_n, config.max_length = _MOST_TEXTS, order.max_length
+        if order.pooling == "last":  # A decoder's verdict is read from the last position.
+            config.padding_side = "left"
+        self._pipeline = genai.TextRerankPipeline(
+            order.path, order.device, config, **order.properties
+        )
+
+    def trial_job(self, *, thorough: bool) -> Rerank:
+        return Rerank(query="Ready?", texts=["Warming up."], lengths=[1])
+
+    def encode(self, job: Rerank, texts: list[str]) -> list[list[float]]:
+        return [[score] for _, score in sorted(self._pipeline.rerank(job.query, texts))]
