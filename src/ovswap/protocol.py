@@ -17,7 +17,7 @@ Property = str | int | float | bool
 FinishReason = Literal["stop", "length"]
 Task = Literal["text", "embeddings", "rerank", "transcription", "speech", "images", "tensors"]
 Pooling = Literal["cls", "mean", "last"]
-EngineName = Literal["batched", "stateful"]
+EngineName = Literal["batched", "stateful", "sequential"]
 
 
 class Message(msgspec.Struct, tag=True, frozen=True, kw_only=True):
@@ -36,6 +36,21 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True):
     draft_device: str | None = None
 
 
+class Storage(msgspec.Struct, frozen=True, kw_only=True):
+    """Folders for this model's files and settings alone, and the quota that all models share."""
+
+    compiled: str
+    conversations: str | None
+    limit: int
+    lifetimes: dict[str, float]
+
+
+class Open(Message, frozen=True, kw_only=True):
+    """Get a spare worker ready for these devices."""
+
+    devices: list[str]
+
+
 class Load(Message, frozen=True, kw_only=True):
     """Build and warm an engine. Answered by `Loaded` or `Fatal`."""
 
@@ -50,6 +65,8 @@ class Load(Message, frozen=True, kw_only=True):
     pooling: Pooling = "cls"
     max_length: int | None = None
     word_timestamps: bool = False
+    fallback: EngineName | None = None
+    storage: Storage | None = None
     unhurried: bool = False
     """Nobody is waiting, so the warm-up may be thorough."""
 
@@ -111,6 +128,8 @@ class Generate(Job, frozen=True, kw_only=True):
     text: str | None = None
     """The prompt as a vision model needs it, with <ov_genai_image_N> for each image."""
     images: list[bytes] = []
+    owner: str = ""
+    """Conversations are shared only among jobs with the same owner."""
 
 
 class Embed(Job, frozen=True, kw_only=True):
@@ -171,11 +190,28 @@ class Spill(Message, frozen=True, kw_only=True):
     """The model is leaving memory, not merely getting ready to."""
 
 
+class Finish(Message, frozen=True, kw_only=True):
+    """Store what is worth keeping, and exit."""
+
+
 class Wake(Message, frozen=True, kw_only=True):
     """Read a parked model back."""
 
 
-Order = Load | Generate | Embed | Rerank | Transcribe | Speak | Draw | Cancel | Spill | Wake
+Order = (
+    Open
+    | Finish
+    | Load
+    | Generate
+    | Embed
+    | Rerank
+    | Transcribe
+    | Speak
+    | Draw
+    | Cancel
+    | Spill
+    | Wake
+)
 
 
 class Started(Message, frozen=True, kw_only=True):
@@ -186,8 +222,9 @@ class Started(Message, frozen=True, kw_only=True):
 
 class Loaded(Message, frozen=True, kw_only=True):
     private_bytes: int
-    build_seconds: float
-    warm_up_seconds: float
+    phases: dict[str, float]
+    """Seconds."""
+    engine: str
 
 
 class Progress(Message, frozen=True, kw_only=True):
@@ -206,6 +243,7 @@ class Tokens(Outcome, frozen=True, kw_only=True):
     ids: list[int]
     logprobs: list[float] = []
     finish: FinishReason | None = None
+    cached_tokens: int | None = None
     prompt_tokens: int | None = None
     """Only where the front could not count them, because of images."""
 

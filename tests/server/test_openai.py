@@ -13,13 +13,14 @@ def server(small):
     models = {
         "batched": {"path": small, "aliases": ["gpt-4o"]},
         "stateful": {"path": small, "engine": "stateful"},
+        "sequential": {"path": small, "engine": "sequential"},
         "org/unused:1": {"path": small},
     }
     with scratch_folder() as home, Server(home, config={"models": models}) as server:
         yield server
 
 
-@pytest.fixture(params=["batched", "stateful"])
+@pytest.fixture(params=["batched", "stateful", "sequential"])
 def model(request):
     return request.param
 
@@ -31,7 +32,7 @@ def streamed(chunks, index=0):
 
 def test_the_listing_has_state_and_context_and_loads_nothing(server):
     listed = {model.id: model for model in server.openai.models.list()}
-    assert list(listed) == ["batched", "stateful", "org/unused:1"]
+    assert list(listed) == ["batched", "stateful", "sequential", "org/unused:1"]
     one = server.openai.models.retrieve("org/unused:1")
     assert (one.state, one.context_length) == ("cold", 8192)
     assert server.models()["org/unused:1"]["pid"] is None
@@ -138,8 +139,9 @@ def test_penalties_break_a_repetition(server, model, penalty):
     assert len(set(penalised.choices[0].text.split())) > len(set(plain.choices[0].text.split()))
 
 
-def test_logprobs_spell_the_reply(server):
-    (choice,) = server.chat("batched", STORY, logprobs=True, top_logprobs=1).choices
+@pytest.mark.parametrize("model", ["batched", "stateful"])
+def test_logprobs_spell_the_reply(server, model):
+    (choice,) = server.chat(model, STORY, logprobs=True, top_logprobs=1).choices
     tokens = choice.logprobs.content
     assert b"".join(bytes(token.bytes) for token in tokens).decode() == choice.message.content
     assert all(1e-3 < math.exp(token.logprob) < 1 for token in tokens)
@@ -159,7 +161,7 @@ def test_an_alias_reaches_its_model(server):
 
 
 def test_an_unknown_model_is_a_404_that_lists_the_known_ones(server):
-    with pytest.raises(openai.NotFoundError, match="batched, stateful, org/unused:1"):
+    with pytest.raises(openai.NotFoundError, match="batched, stateful, sequential, org/unused:1"):
         server.chat(SMALL, stream=True)
 
 

@@ -76,10 +76,12 @@ def test_a_tool_round_trip(server, model):
     assert long.usage.prompt_tokens - short.usage.prompt_tokens == 7
 
 
-def test_every_syntax_can_be_enforced(serve, small):
-    server = serve("--watch-config", config={"models": {"m": {"path": small}}})
+@pytest.mark.parametrize("engine", ["batched", "stateful"])
+def test_every_syntax_can_be_enforced(serve, small, engine):
+    model = {"path": small, "engine": engine}
+    server = serve(config={"models": {"m": model}})
     for name in TOOL_SYNTAXES:
-        server.write_config({"models": {"m": {"path": small, "toolParser": name}}})
+        server.write_config({"models": {"m": {**model, "toolParser": name}}})
         server.http.post("/v1/config/reload").raise_for_status()
         options = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 90}
         (call,) = server.chat("m", QUESTION, tools=TOOLS, **options).choices[0].message.tool_calls

@@ -35,9 +35,9 @@ def test_the_default_device_is_the_best_gpu_with_a_pool_of_its_own(plan):
     assert plan(device="gpu").profile.pool == "host"
 
 
-def test_an_npu_gets_the_stateful_pipeline_and_its_fixed_context(plan):
+def test_an_npu_gets_the_sequential_pipeline_and_its_fixed_context(plan):
     blueprint = plan(device="NPU", properties={"MAX_PROMPT_LEN": 2048})
-    assert blueprint.load.engine == "stateful"
+    assert blueprint.load.engine == "sequential"
     assert (blueprint.longest_prompt, blueprint.context_length) == (2048, 2176)
 
 

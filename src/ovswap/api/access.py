@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import hashlib
 import hmac
 import re
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ovswap.api.calls import OWNER
 from ovswap.api.failures import error_response
 from ovswap.errors import Unauthorized
 from ovswap.runtime.core import Runtime
@@ -40,8 +42,11 @@ class RequireKey:
         is_open = scope["method"] in ("GET", "HEAD") and _OPEN_TO_READ.fullmatch(scope["path"])
         if not keys or is_open:
             return True
-        offered = _offered_keys(Headers(scope=scope))
-        return any(hmac.compare_digest(given, key.encode()) for given in offered for key in keys)
+        for given in _offered_keys(Headers(scope=scope)):
+            if any(hmac.compare_digest(given, key.encode()) for key in keys):
+                scope[OWNER] = hashlib.sha256(given).hexdigest()[:32]
+                return True
+        return False
 
 
 def _offered_keys(headers: Headers) -> Iterator[bytes]:

@@ -5,6 +5,9 @@ from starlette.requests import Request
 from ovswap.runtime.catalog import Model
 from ovswap.runtime.core import Runtime
 
+OWNER = "ovswap.owner"
+"""A key in the ASGI scope: a digest of the API key that was used."""
+
 
 @dataclass(frozen=True)
 class Call:

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ovswap.api.calls import Call
+from ovswap.api.calls import OWNER, Call
 from ovswap.api.prompts import room_for_reply
 from ovswap.api.sampling import SamplingFields
 from ovswap.errors import BadRequest
@@ -65,6 +65,7 @@ class _Choice:
         self.index = index
         self.job = job
         self.prompt_tokens = len(job.prompt)
+        self.cached_tokens: int | None = None
         self.generated = self.reasoning_tokens = 0
         self.stops = StopStrings(fields.stop_strings, keep_stop=fields.include_stop_str_in_output)
         self._tokenizer = tokenizer
@@ -80,6 +81,7 @@ class _Choice:
     def read(self, tokens: Tokens) -> Piece:
         piece, text = Piece(self.index, finish=tokens.finish), ""
         self.prompt_tokens = tokens.prompt_tokens or self.prompt_tokens
+        self.cached_tokens = tokens.cached_tokens
         for position, token in enumerate(tokens.ids):
             self.generated += 1
             if tokens.logprobs and token not in self._hidden:
@@ -128,7 +130,9 @@ class Generation:
         if fields.best_of > 1 and not fields.n <= fields.best_of <= most_beams:
             raise BadRequest(f"best_of must be between n ({fields.n}) and {most_beams}", "best_of")
         end_token = tokenizer.token_id(facts.special_tokens.get("eos_token", ""))
-        stop_ids = {*facts.stop_token_ids, *(() if end_token is None else (end_token,))}
+        stop_ids = dict.fromkeys(
+            (*(() if end_token is None else (end_token,)), *facts.stop_token_ids)
+        )
         self._choices: list[_Choice] = []
         for prompt, number in itertools.product(prompts, range(fields.n)):
             sampling = fields.sampling(
@@ -144,7 +148,13 @@ class Generation:
                 if facts.vision and prompt.text is None
                 else prompt.text
             )
-            job = Generate(prompt=prompt.ids, sampling=sampling, text=text, images=prompt.images)
+            job = Generate(
+                prompt=prompt.ids,
+                sampling=sampling,
+                text=text,
+                images=prompt.images,
+                owner=call.request.scope.get(OWNER, ""),
+            )
             self._choices.append(_Choice(len(self._choices), job, fields, tokenizer, reply))
 
     @property
@@ -152,9 +162,10 @@ class Generation:
         return sum(choice.prompt_tokens for choice in self._choices[:: self._choices_per_prompt])
 
     @property
-    def cached_tokens(self) -> int:
-        """GenAI's pipelines do not say how much of a prompt they found in their cache."""
-        return 0
+    def cached_tokens(self) -> int | None:
+        """None where the engine does not say, as GenAI's pipelines do not."""
+        counts = [choice.cached_tokens for choice in self._choices[:: self._choices_per_prompt]]
+        return None if None in counts else sum(filter(None, counts))
 
     @property
     def completion_tokens(self) -> int:

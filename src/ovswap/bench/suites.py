@@ -9,6 +9,7 @@ from ovswap.bench.retrieval import retrieval
 from ovswap.bench.setting import Setting
 from ovswap.bench.shortage import shortage
 from ovswap.bench.switching import switching
+from ovswap.bench.unloading import conversations, unloading, unloads
 
 SUITES: dict[str, Callable[[Setting], Iterator[Figure]]] = {
     "switching": switching,
@@ -16,4 +17,7 @@ SUITES: dict[str, Callable[[Setting], Iterator[Figure]]] = {
     "overhead": overhead,
     "reloading": reloading,
     "retrieval": retrieval,
+    "unloading": unloading,
+    "conversations": conversations,
+    "unloads": unloads,
 }

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ovswap import __version__
-from ovswap.cli import bench, check, models, serve
+from ovswap.cli import bench, check, models, serve, upkeep
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(serve.serve)
@@ -13,6 +13,8 @@ app.command()(models.pull)
 app.command("list")(models.list_models)
 app.command("rm")(models.remove)
 app.command()(check.check)
+app.command()(upkeep.doctor)
+app.command()(upkeep.forget)
 app.command()(bench.bench)
 
 

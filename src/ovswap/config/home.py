@@ -23,3 +23,11 @@ def cache_folder() -> Path:
 
 def spill_folder() -> Path:
     return cache_folder() / "spill"
+
+
+def compiled_folder() -> Path:
+    return cache_folder() / "compiled"
+
+
+def conversations_folder() -> Path:
+    return cache_folder() / "conversations"

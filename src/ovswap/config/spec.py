@@ -159,6 +159,7 @@ class Policy:
     load_timeout: float = 600
     stall_timeout: float = 120
     unload_timeout: float = 10
+    conversation_ttl: float = 7 * 86400
     repository: Path | None = None
 
     api_keys: tuple[str, ...] = field(default=(), repr=False)

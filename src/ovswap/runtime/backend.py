@@ -28,6 +28,10 @@ class Backend(ABC):
     def stop(self, cause: str) -> None:
         """End the process. Requests that it still has fail with this cause."""
 
+    def retire(self, cause: str) -> None:
+        """Like `stop`, but with time to store what is worth keeping."""
+        self.stop(cause)
+
     @abstractmethod
     async def ended(self) -> None: ...
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from ovswap.config.spec import Launch, ModelSpec, Policy
-from ovswap.protocol import EngineName, Load, Property, Task
+from ovswap.protocol import Load, Property
 from ovswap.runtime import sizing
+from ovswap.runtime.engine_choice import Choice, choose_engine, swapped_by_config
 from ovswap.runtime.machine import Machine
 from ovswap.scheduler.slot import Profile
 from ovswap.store.files import FileIdentity
@@ -34,6 +35,7 @@ class Blueprint(Plan):
 
     facts: ModelFacts
     load: Load
+    engine_reason: str
 
     @property
     def context_length(self) -> int:
@@ -59,20 +61,31 @@ class Planner:
         identity: FileIdentity,
         rooms: dict[str, int],
         neighbours: int,
-        kv_tokens: int | None = None,
+        running: Blueprint | None = None,
     ) -> Blueprint:
-        """`rooms` is each pool's budget less what is pinned; `kv_tokens`, a choice already made."""
+        """`rooms` is each budget less what is pinned. A `running` process keeps its choices."""
         choose_tool_syntax("", spec.options.tool_parser)  # A wrong name should fail at the start.
         choose_reasoning_syntax("", spec.options.reasoning_parser)
         device = self.machine.choose_device(spec.device)
+        can_park = device == "CPU" and self.policy.parking and not self.machine.parking_problem
+        swapped = swapped_by_config(spec, self.policy, neighbours)
+        if str(facts.folder) in self.measurements.swapped and not spec.pin:
+            swapped = swapped or "it has been swapped before"
+        choice = choose_engine(spec, facts, device, can_park=can_park, swapped=swapped)
+        if running:
+            choice = Choice(running.load.engine, running.engine_reason)
+        kv_tokens = running.load.kv_tokens if running else None
         load = Load(
             path=str(facts.folder),
             task=facts.task,
-            engine=_engine(spec, device),
+            engine=choice.engine,
+            fallback="batched" if (spec.engine, choice.engine) == ("auto", "stateful") else None,
             device=device,
             kv_tokens=0,
             tuning=spec.tuning,
-            properties=_properties(spec, device, facts.task),
+            properties=_properties(
+                spec, device, batching=facts.task == "text" and choice.engine == "batched"
+            ),
             vocabulary_size=facts.vocabulary_size,
             pooling=spec.options.pooling or facts.pooling,
             max_length=min(spec.options.max_length or facts.context_length, facts.context_length),
@@ -84,7 +97,6 @@ class Planner:
         private_bytes = measured.private_bytes if measured and device == "CPU" else None
         footprint = sizing.estimate(facts, spec, device, private_bytes)
         pool = self.machine.pool_of(device)
-        can_park = device == "CPU" and self.policy.parking and not self.machine.parking_problem
         if facts.task != "text":
             kv_tokens = 0
             sizing.check_fits(footprint, rooms[pool])
@@ -107,6 +119,7 @@ class Planner:
             fingerprint=fingerprint,
             load=msgspec.structs.replace(load, kv_tokens=kv_tokens),
             profile=profile,
+            engine_reason=choice.reason,
         )
 
     def plan_command(self, spec: ModelSpec, launch: Launch, room: int) -> Plan:
@@ -145,15 +158,9 @@ def _batches(load: Load) -> bool:
     )
 
 
-def _engine(spec: ModelSpec, device: str) -> EngineName:
-    if device == "NPU":
-        return "stateful"
-    return "batched" if spec.engine == "auto" else spec.engine
-
-
-def _properties(spec: ModelSpec, device: str, task: Task) -> dict[str, Property]:
+def _properties(spec: ModelSpec, device: str, *, batching: bool) -> dict[str, Property]:
     properties = dict(spec.properties)
-    if device == "CPU" and task == "text" and _engine(spec, device) == "batched":
+    if device == "CPU" and batching:
         # The CPU plugin cannot import these blobs, so it would only rewrite one at every load.
         properties.pop("CACHE_DIR", None)
     if device != "NPU":  # Other devices refuse these, and --device can move a model off an NPU.

@@ -1,5 +1,6 @@
 """The configured models by name, each tied to one of the scheduler's slots."""
 
+import contextlib
 import itertools
 import logging
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from ovswap.config.spec import ModelSpec
 from ovswap.errors import ModelUnavailable, OvswapError, UnknownModel
+from ovswap.protocol import Loaded
 from ovswap.runtime.blueprint import Blueprint, Plan, Planner
 from ovswap.scheduler.core import Scheduler
 from ovswap.scheduler.slot import HOST
@@ -34,6 +36,7 @@ class Model:
     problem: str | None = None
     """Why it cannot be loaded, or why its process last ended badly."""
     created: int = field(default_factory=lambda: int(time.time()))
+    last_load: Loaded | None = None
     tokenizer_digest: bytes | None = None
 
     @property
@@ -103,11 +106,13 @@ class Catalog:
         return self.models[model.name]
 
     def remeasure(self, model: Model) -> None:
-        """Correct the estimate once a load has been measured."""
+        """Plan again with what has been learnt, after a load or an exit."""
         assert model.slot is not None
         if self._scheduler.slots[model.slot].retired_at is None:
-            kv_tokens = model.blueprint.load.kv_tokens if model.blueprint else None
-            model.plan = self._plan(model, 0, kv_tokens)
+            running = model.blueprint if self._scheduler.slots[model.slot].has_process else None
+            with contextlib.suppress(ModelUnavailable):  # It has fitted, whatever is estimated.
+                model.plan = self._plan(model, len(self.models) - 1, running)
+            assert model.plan is not None
             self._scheduler.configure(model.slot, model.plan.profile)
 
     def forget(self, slot: int) -> None:
@@ -128,12 +133,19 @@ class Catalog:
 
     def _admit(self, spec: ModelSpec, names: Collection[str], previous: Model | None) -> Model:
         model = Model(spec, problem=spec.problem)
+        # A model that is running as configured keeps its engine, whatever would be chosen now.
+        running = (
+            previous.blueprint
+            if previous and previous.spec == spec and self._has_work(previous)
+            else None
+        )
         try:
             if not (spec.problem or spec.upstream):
                 model.folder = Repository.at(self._planner.policy.repository).locate(spec)
                 model.identity = file_identity(model.folder)
             if not (spec.problem or model.is_remote):
-                model.plan = self._plan(model, len(names) - 1)
+                same_files = previous and previous.identity == model.identity
+                model.plan = self._plan(model, len(names) - 1, running if same_files else None)
         except OvswapError as error:
             model.problem = str(error)
         if model.problem and not (previous and previous.problem == model.problem):
@@ -144,7 +156,7 @@ class Catalog:
             self._unretire(twin)
             if twin.blueprint and model.blueprint and self._has_work(twin):
                 # Its process was built with the KV cache that was chosen then.
-                model.plan = self._plan(model, 0, twin.blueprint.load.kv_tokens)
+                model.plan = self._plan(model, 0, twin.blueprint)
             twin.spec, twin.plan, model = spec, model.plan, twin
         if model.slot is None:
             model.slot = next(self._slot_ids)
@@ -155,7 +167,7 @@ class Catalog:
             self._pinned[spec.name] = model
         return model
 
-    def _plan(self, model: Model, neighbours: int, kv_tokens: int | None = None) -> Plan:
+    def _plan(self, model: Model, neighbours: int, running: Blueprint | None = None) -> Plan:
         spec, rooms = model.spec, dict(self._scheduler.limits.budgets)
         for other in self._pinned.values():
             if other.plan and other.name != model.name:
@@ -166,7 +178,7 @@ class Catalog:
         if spec.source and not model.folder.exists():
             raise ModelUnavailable(f"it has not been pulled; run: ovswap pull {spec.source}")
         facts = model.blueprint.facts if model.blueprint else inspect_model(model.folder, spec.task)
-        return self._planner.plan(spec, facts, model.identity, rooms, neighbours, kv_tokens)
+        return self._planner.plan(spec, facts, model.identity, rooms, neighbours, running)
 
     def _retired_twin(self, model: Model, names: Collection[str]) -> Model | None:
         """Its own former self, or one that no other configured name will want back."""
@@ -176,5 +188,5 @@ class Catalog:
         return max(twins, key=lambda each: each.name == model.name, default=None)
 
     def _has_work(self, model: Model) -> bool:
-        slot = self._scheduler.slots[model.slot or 0]
-        return slot.has_process or bool(slot.waiting)
+        slot = self._scheduler.slots.get(-1 if model.slot is None else model.slot)
+        return slot is not None and (slot.has_process or bool(slot.waiting))

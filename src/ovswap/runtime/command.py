@@ -111,7 +111,7 @@ class Command(Backend):
             await asyncio.sleep(min(_LONGEST_POLL_SECONDS, 0.02 + waited / 20))
         self._most_bytes = self._memory()
         seconds = time.monotonic() - self.began
-        report = Loaded(private_bytes=self._most_bytes, build_seconds=seconds, warm_up_seconds=0)
+        report = Loaded(private_bytes=self._most_bytes, phases={"start": seconds}, engine="command")
         self._observer.loaded(self._slot, report)
 
     async def _ask_to_stop(self, pid: int) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -22,6 +23,9 @@ from ovswap.scheduler.slot import HOST, State
 from ovswap.text.tokenizer import Tokenizer, TokenizerCache
 
 log = logging.getLogger("ovswap")
+
+_TRIM_SECONDS = 30
+_SETTLED_SECONDS = 2
 
 
 class Runtime:
@@ -100,7 +104,7 @@ class Runtime:
 
     def disk_bytes(self) -> int:
         """What counts against the disk budget, including models that have left the config."""
-        return sum(slot.process.disk for slot in self._dispatcher.scheduler.slots.values())
+        return self._dispatcher.spilled_bytes + self._dispatcher.stored_bytes
 
     async def tokenizer(self, model: Model) -> Tokenizer:
         if (tokenizer := self._tokenizers.find(model.tokenizer_digest)) is None:
@@ -154,8 +158,10 @@ class Runtime:
         if self._poll_seconds:
             self.in_background(self._configuration.watch(self._poll_seconds))
         await asyncio.sleep(0)  # Let the preloads queue before idle work is chosen.
-        while True:
+        for second in itertools.count():
             dispatcher.decide()
+            if second % _TRIM_SECONDS == 0:
+                await dispatcher.trim_storage()
             await asyncio.sleep(1)
             await self._look_around()
 
@@ -165,7 +171,12 @@ class Runtime:
             backend.watch()
         dispatcher.scheduler.note_memory(short=is_short_of_memory())
         slots = dispatcher.scheduler.slots
-        if all(slots[slot].state is not State.LOADING for slot in dispatcher.fleet.backends):
+        live = [slots[slot] for slot in dispatcher.fleet.backends]
+        # Starting a process would slow a load, or the first token after one.
+        recent = time.monotonic() - _SETTLED_SECONDS
+        if not any(
+            s.state is State.LOADING or (s.running and s.process.loaded_at > recent) for s in live
+        ):
             dispatcher.fleet.keep_spare()
         for slot in list(dispatcher.fleet.backends):
             model = dispatcher.catalog.by_slot.get(slot)

@@ -7,18 +7,22 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator
+from dataclasses import replace
+
+import msgspec
 
 from ovswap.config import home
 from ovswap.config.quantities import show_size
 from ovswap.config.spec import Config
 from ovswap.errors import ModelUnavailable, OvswapError, ShuttingDown, TooManyRequests
-from ovswap.protocol import Loaded, Spilled
+from ovswap.protocol import Loaded, Spilled, Storage
 from ovswap.runtime.backend import Backend
 from ovswap.runtime.blueprint import Planner
 from ovswap.runtime.catalog import Catalog, Model
 from ovswap.runtime.fleet import Fleet
 from ovswap.runtime.machine import Machine
-from ovswap.scheduler.commands import Dismissed, Forget, Grant, Refusal, Refuse
+from ovswap.runtime.storage import prefetch_files, storage_for, trim_storage
+from ovswap.scheduler.commands import Dismissed, Forget, Grant, Refusal, Refuse, Start
 from ovswap.scheduler.core import Scheduler
 from ovswap.scheduler.slot import Limits, State
 from ovswap.store.measurements import Measurement, Measurements
@@ -33,6 +37,9 @@ class Dispatcher:
         self.scheduler = Scheduler(Limits(budgets={}))
         self.catalog = Catalog(self.scheduler, Planner(Machine(()), self.policy, self.measurements))
         self.fleet = Fleet(self)
+        self.fleet.expect(set(), parking=self.policy.parking)
+        self.machine = Machine(())
+        self.stored_bytes = 0
         self.closed = False
         self._tickets = itertools.count()
         self._answers: dict[int, asyncio.Future[Backend]] = {}
@@ -42,9 +49,10 @@ class Dispatcher:
 
     def configure(self, config: Config, machine: Machine) -> None:
         self.policy = policy = config.policy
+        self.machine = machine
         self.scheduler.limits = Limits(
             budgets=machine.budgets(policy.memory_budget),
-            disk_budget=policy.disk_budget,
+            disk_budget=max(0, policy.disk_budget - self.stored_bytes),
             max_resident=policy.max_resident,
             max_wait=policy.max_wait,
             max_queue=policy.max_queue,
@@ -52,6 +60,18 @@ class Dispatcher:
         )
         planner = Planner(machine, policy, self.measurements)
         self.catalog.replace_all(config.models, planner, time.monotonic())
+        devices = {m.blueprint.load.device for m in self.catalog.models.values() if m.blueprint}
+        self.fleet.expect(devices, parking=policy.parking and not machine.parking_problem)
+
+    @property
+    def spilled_bytes(self) -> int:
+        return sum(slot.process.disk for slot in self.scheduler.slots.values())
+
+    async def trim_storage(self) -> None:
+        """Spill files get what the compile caches and conversations leave of the disk budget."""
+        self.stored_bytes = await asyncio.to_thread(trim_storage, self.policy, self.spilled_bytes)
+        left = max(0, self.policy.disk_budget - self.stored_bytes)
+        self.scheduler.limits = replace(self.scheduler.limits, disk_budget=left)
 
     @contextlib.asynccontextmanager
     async def lease(self, model: Model) -> AsyncIterator[Backend]:
@@ -67,6 +87,7 @@ class Dispatcher:
         self.scheduler.request(ticket, model.slot, time.monotonic())
         try:
             self.decide()
+            self._prefetch(model)
             yield await answer
         finally:
             del self._answers[ticket]
@@ -104,7 +125,8 @@ class Dispatcher:
                     if isinstance(command, Forget):
                         self.catalog.forget(command.slot)
                 case _:
-                    self.fleet.carry_out(command, model, self.policy)
+                    storage = self._storage(model) if isinstance(command, Start) else None
+                    self.fleet.carry_out(command, model, self.policy, storage)
         if self.scheduler.next_deadline < math.inf:
             delay = self.scheduler.next_deadline - now + 0.002
             self._timer = asyncio.get_running_loop().call_later(delay, self.decide)
@@ -120,9 +142,18 @@ class Dispatcher:
 
     def loaded(self, slot: int, report: Loaded) -> None:
         model, seconds = self.catalog.by_slot[slot], self.fleet.seconds_since_start(slot)
-        log.info("%s: loaded in %.1f s", model.name, seconds)
+        work_seconds = sum(report.phases.values())
+        phases = {"wait_for_process": max(0, seconds - work_seconds), **report.phases}
+        model.last_load = msgspec.structs.replace(report, phases=phases)
+        timings = ", ".join(f"{name.replace('_', ' ')} {each:.2f}" for name, each in phases.items())
+        log.info("%s: loaded in %.1f s (%s)", model.name, seconds, timings)
+        if (blueprint := model.blueprint) and blueprint.facts.task == "text":
+            planned = report.engine == blueprint.load.engine
+            reason = (
+                blueprint.engine_reason if planned else "the stateful engine failed its warm-up"
+            )
+            log.info("%s: uses the %s engine, because %s", model.name, report.engine, reason)
         model.problem = None
-        work_seconds = report.build_seconds + report.warm_up_seconds
         self._measured(model, Measurement(report.private_bytes, work_seconds))
         self.scheduler.loaded(slot, time.monotonic())
         self.decide()
@@ -154,12 +185,27 @@ class Dispatcher:
 
     def exited(self, slot: int, cause: str) -> None:
         del self.fleet.backends[slot]
-        if self.scheduler.slots[slot].state is not State.STOPPING and not self.closed:
-            model = self.catalog.by_slot[slot]
+        model, ended = self.catalog.by_slot[slot], self.scheduler.slots[slot]
+        if ended.state is State.STOPPING and not ended.dismissal and model.folder:
+            self.measurements.swapped.add(str(model.folder))
+        if ended.state is not State.STOPPING and not self.closed:
             model.problem = cause
             log.error("%s: %s", model.name, cause)
         self.scheduler.exited(slot, time.monotonic())
+        self.catalog.remeasure(model)
         self.decide()
+
+    def _storage(self, model: Model) -> Storage | None:
+        if (blueprint := model.blueprint) is None:
+            return None
+        device = self.machine.describe(blueprint.load.device)
+        return storage_for(model.name, blueprint, device, self.policy, self.spilled_bytes)
+
+    def _prefetch(self, model: Model) -> None:
+        slot = self.scheduler.slots.get(-1 if model.slot is None else model.slot)
+        if slot and model.blueprint and not slot.has_process and len(slot.waiting) == 1:
+            folder = model.blueprint.facts.folder
+            asyncio.get_running_loop().run_in_executor(None, prefetch_files, model.name, folder)
 
     def _explain(self, refuse: Refuse, model: Model) -> OvswapError:
         match refuse.refusal:

@@ -7,7 +7,7 @@ import time
 import msgspec
 
 from ovswap.config.spec import Policy
-from ovswap.protocol import Started
+from ovswap.protocol import Started, Storage
 from ovswap.runtime.backend import Backend, Observer
 from ovswap.runtime.catalog import Model
 from ovswap.runtime.command import Command
@@ -22,13 +22,21 @@ class Fleet:
         self.backends: dict[int, Backend] = {}
         self._observer = observer
         self._spare: Worker | None = None
+        self._spare_devices: list[str] = []
+        self._huge_pages = False
+
+    def expect(self, devices: set[str], *, parking: bool) -> None:
+        """What the next spare workers should get ready for."""
+        # A worker that may be parked should not carry a GPU's driver with it.
+        self._spare_devices = [] if parking and "CPU" in devices else sorted(devices)
+        self._huge_pages = not parking
 
     async def first_report(self) -> Started:
         return await asyncio.shield(self.keep_spare().started)
 
     def keep_spare(self) -> Worker:
         if self._spare is None or not self._spare.is_alive:
-            self._spare = Worker()
+            self._spare = Worker(self._spare_devices, huge_pages=self._huge_pages)
         return self._spare
 
     def carry_out(
@@ -36,16 +44,17 @@ class Fleet:
         command: Start | Stop | Resume | Park | WriteOut | Suspend,
         model: Model,
         policy: Policy,
+        storage: Storage | None,
     ) -> None:
         if isinstance(command, Start):
             log.info("%s: %s", model.name, "prewarming" if command.prewarming else "loading")
-            self.backends[command.slot] = self._start(command, model, policy)
+            self.backends[command.slot] = self._start(command, model, policy, storage)
             return
         backend = self.backends[command.slot]
         match command:
             case Stop():
                 log.info("%s: unloading (%s)", model.name, command.reason)
-                backend.stop(f"it was unloaded ({command.reason})")
+                backend.retire(f"it was unloaded ({command.reason})")
             case Suspend():
                 backend.freeze(frozen=command.frozen)
             case Resume() if isinstance(backend, Worker):
@@ -56,11 +65,15 @@ class Fleet:
             case WriteOut() if isinstance(backend, Worker):
                 backend.write_out(command.disk_limit, park=command.park)
 
-    def _start(self, command: Start, model: Model, policy: Policy) -> Backend:
+    def _start(
+        self, command: Start, model: Model, policy: Policy, storage: Storage | None
+    ) -> Backend:
         if launch := model.spec.launch:
             grace = model.spec.unload_timeout or policy.unload_timeout
             return Command(command.slot, model.name, launch, grace, self._observer)
-        load = msgspec.structs.replace(model.usable().load, unhurried=command.prewarming)
+        load = msgspec.structs.replace(
+            model.usable().load, unhurried=command.prewarming, storage=storage
+        )
         worker, self._spare = self.keep_spare(), None
         worker.assign(command.slot, model.name, load, policy, self._observer)
         return worker
@@ -71,5 +84,5 @@ class Fleet:
     async def close(self) -> None:
         everyone = [*self.backends.values(), *filter(None, [self._spare])]
         for backend in everyone:
-            backend.stop("the server is shutting down")
+            backend.retire("the server is shutting down")
         await asyncio.gather(*(backend.ended() for backend in everyone))

@@ -45,6 +45,9 @@ class Machine:
             f"start ovswap with --device {names[0]} to override every model's device"
         )
 
+    def describe(self, device_name: str) -> str:
+        return next((d.description for d in self.devices if d.name == device_name), device_name)
+
     def pool_of(self, device_name: str) -> str:
         has_own = any(device.name == device_name and device.own_memory for device in self.devices)
         return device_name if has_own else HOST

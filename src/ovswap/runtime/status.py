@@ -23,6 +23,7 @@ class ModelStatus:
     device: str | None = None
     engine: str | None = None
     context_length: int | None = None
+    load_phases: dict[str, float] | None = None
     error: str | None = None
 
 
@@ -32,6 +33,7 @@ def status_of(model: Model, dispatcher: Dispatcher) -> ModelStatus:
     if slot is None:
         state = "remote" if model.is_remote else State.FAILED
         return ModelStatus(id=spec.name, state=state, aliases=spec.aliases, error=model.problem)
+    planned_engine = blueprint.load.engine if blueprint else "command"
     backend = dispatcher.fleet.backends.get(slot.id)
     return ModelStatus(
         id=spec.name,
@@ -47,7 +49,8 @@ def status_of(model: Model, dispatcher: Dispatcher) -> ModelStatus:
         aliases=spec.aliases,
         task=blueprint.facts.task if blueprint else None,
         device=blueprint.load.device if blueprint else None,
-        engine=blueprint.load.engine if blueprint else "command",
+        engine=model.last_load.engine if backend and model.last_load else planned_engine,
+        load_phases=model.last_load.phases if model.last_load else None,
         context_length=blueprint.context_length
         if blueprint and blueprint.facts.reads_tokens
         else None,

@@ -6,7 +6,7 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -18,11 +18,13 @@ from ovswap.protocol import (
     FRAME_HEADER,
     Cancel,
     Fatal,
+    Finish,
     Job,
     JobFailed,
     Load,
     Loaded,
     Message,
+    Open,
     Outcome,
     Report,
     Spill,
@@ -47,6 +49,10 @@ _ENVIRONMENT = {
     "PYTHONMALLOC": "malloc",
     "OPENBLAS_NUM_THREADS": "1",
 }
+# Repacking weights touches every page once, which is far quicker in huge pages. They would make
+# a parked KV cache coarse, though, so only workers that never park get them.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+_LONGEST_FAREWELL_SECONDS = 60
 
 Inbox = asyncio.Queue[Outcome | WorkerFailed]
 O = TypeVar("O", bound=Outcome)  # noqa: E741
@@ -88,15 +94,17 @@ class Jobs:
 class Worker(Backend):
     """Starts as a spare that has only imported its libraries; `assign` gives it a model."""
 
-    def __init__(self) -> None:
+    def __init__(self, devices: Sequence[str] = (), *, huge_pages: bool = False) -> None:
         super().__init__()
+        self._environment = _ENVIRONMENT | (_HUGE_PAGES if huge_pages else {})
+        self._stores = False
         self.started: asyncio.Future[Started] = asyncio.get_running_loop().create_future()
         self._name = "spare worker"
         self._slot = -1
         self._observer: Observer | None = None
         self._policy = Policy()
         self._process: asyncio.subprocess.Process | None = None
-        self._unsent: list[Message] = []
+        self._unsent: list[Message] = [Open(devices=list(devices))]
         self._inboxes: dict[int, Inbox] = {}
         self._numbers = itertools.count()
         self._awaited_spill: int | None = None
@@ -158,6 +166,17 @@ class Worker(Backend):
             with contextlib.suppress(ProcessLookupError):
                 self._process.kill()
 
+    def retire(self, cause: str) -> None:
+        if not self._stores or self._inboxes or self._frozen:
+            self.stop(cause)
+        elif self.is_alive:
+            self._send(Finish())
+            self._cause = cause
+            timer = asyncio.get_running_loop().call_later(
+                _LONGEST_FAREWELL_SECONDS, self.stop, cause
+            )
+            self._life.add_done_callback(lambda _: timer.cancel())
+
     async def ended(self) -> None:
         await asyncio.shield(self._life)
 
@@ -197,7 +216,7 @@ class Worker(Backend):
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
-            env=children.environment(**_ENVIRONMENT),
+            env=children.environment(**self._environment),
             **host.DETACHED,
         )
         assert process.stdin and process.stdout and process.stderr
@@ -237,7 +256,7 @@ class Worker(Backend):
             case Fatal():
                 self.stop(report.cause)
             case Loaded() if self._observer:
-                self._loading = False
+                self._loading, self._stores = False, report.engine == "stateful"
                 self._observer.loaded(self._slot, report)
             case Spilled() if self._observer and report.serial == self._awaited_spill:
                 self._awaited_spill = None

@@ -76,6 +76,13 @@ def open_handles(pid: int) -> int:
     return psutil.Process(pid).num_fds()
 
 
+def prefetch_file(file: Path) -> None:
+    step = 1 << 20  # The kernel reads little more than this for one call.
+    with contextlib.suppress(OSError, AttributeError), file.open("rb") as content:
+        for offset in range(0, file.stat().st_size, step):
+            os.posix_fadvise(content.fileno(), offset, step, os.POSIX_FADV_WILLNEED)
+
+
 def drop_from_page_cache(file: Path) -> None:
     with file.open("rb") as content:
         os.fsync(content.fileno())

@@ -108,11 +108,20 @@ def allow_quick_rebind(listener: socket.socket) -> None:
 
 
 def private_bytes(pid: int) -> int:
-    return int(psutil.Process(pid).memory_info().private)
+    """Committed memory counts only while it is in the working set."""
+    memory = psutil.Process(pid).memory_info()
+    return int(min(memory.private, memory.rss))
 
 
 def open_handles(pid: int) -> int:
     return psutil.Process(pid).num_handles()
+
+
+def prefetch_file(file: Path) -> None:
+    buffer = bytearray(8 << 20)
+    with contextlib.suppress(OSError), file.open("rb", buffering=0) as content:
+        while content.readinto(buffer):
+            pass
 
 
 def drop_from_page_cache(file: Path) -> None:

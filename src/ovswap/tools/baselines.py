@@ -76,6 +76,25 @@ class GenAI:
         return time.perf_counter() - began
 
 
+class SingleStream:
+    """LLMPipeline, called directly."""
+
+    def __init__(self) -> None:
+        import openvino_genai
+
+        self._genai = openvino_genai
+
+    def load(self, folder: str) -> None:
+        self._pipeline = self._genai.LLMPipeline(folder, "CPU")
+
+    def generate(self, prompt: str, tokens: int) -> float:
+        began = time.perf_counter()
+        self._pipeline.generate(
+            prompt, max_new_tokens=tokens, ignore_eos=True, apply_chat_template=False
+        )
+        return time.perf_counter() - began
+
+
 class Encoder:
     """The embedding or rerank pipeline, called directly."""
 
@@ -102,7 +121,9 @@ def main() -> None:
     host.die_with_parent()
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    baseline = {"native": Native, "genai": GenAI, "encoder": Encoder}[sys.argv[1]]()
+    baseline = {"native": Native, "genai": GenAI, "llm": SingleStream, "encoder": Encoder}[
+        sys.argv[1]
+    ]()
     for line in sys.stdin:
         method, arguments = json.loads(line)
         result = None if method == "ready" else getattr(baseline, method)(**arguments)

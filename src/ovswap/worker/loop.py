@@ -6,9 +6,10 @@ from typing import assert_never
 
 from ovswap.protocol import (
     Cancel,
+    Finish,
     Job,
     Load,
-    Loaded,
+    Open,
     Order,
     Progress,
     Report,
@@ -19,8 +20,11 @@ from ovswap.protocol import (
 )
 from ovswap.system import host
 from ovswap.worker.channel import Channel
-from ovswap.worker.engines import build_engine
+from ovswap.worker.devices import open_device
+from ovswap.worker.loading import load_engine
 from ovswap.worker.parking import Parking, ParkingError
+
+_QUIET_SECONDS = 1
 
 
 class WorkerLoop:
@@ -28,27 +32,35 @@ class WorkerLoop:
         self._channel = channel
         self._parking = parking
         self._spill: Spill | None = None
-        order = channel.receive()
+        while isinstance(order := channel.receive(), Open):
+            for device in order.devices:
+                open_device(device)
         assert isinstance(order, Load)
-        began = time.perf_counter()
-        self._engine = build_engine(order)
-        built = time.perf_counter()
-        self._engine.warm_up(thorough=order.unhurried)
-        loaded = Loaded(
-            private_bytes=host.private_bytes(os.getpid()),
-            build_seconds=built - began,
-            warm_up_seconds=time.perf_counter() - built,
-        )
+        self._engine, loaded = load_engine(order)
         channel.send([loaded])
 
     def run(self) -> None:
+        engine = self._engine
         while True:
-            if self._channel.has_order() or not (self._engine.busy or self._spill):
+            if self._channel.has_order():
                 self._obey(self._channel.receive())
-            elif self._engine.busy:
-                self._channel.send(self._engine.step())
+            elif engine.busy:
+                self._channel.send(engine.step())
+            elif engine.has_chores:
+                if self._spill or self._stays_quiet():
+                    engine.do_a_chore()
             elif self._spill:
                 self._channel.send([self._spill_slice(self._spill)])
+            else:
+                self._obey(self._channel.receive())
+
+    def _stays_quiet(self) -> bool:
+        deadline = time.monotonic() + _QUIET_SECONDS
+        while time.monotonic() < deadline:
+            if self._channel.has_order():
+                return False
+            time.sleep(0.005)
+        return True
 
     def _obey(self, order: Order) -> None:
         match order:
@@ -63,7 +75,11 @@ class WorkerLoop:
                 self._spill = None
                 if self._parking:
                     self._parking.wake()
-            case Load():
+            case Finish():
+                while self._engine.has_chores:
+                    self._engine.do_a_chore()
+                raise EOFError
+            case Load() | Open():
                 raise RuntimeError("this worker already holds a model")
             case _:
                 assert_never(order)

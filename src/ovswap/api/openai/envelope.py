@@ -26,7 +26,9 @@ class CompletionFields(SamplingFields):
 
 
 def usage(generation: Generation) -> dict[str, Any]:
+    cached = generation.cached_tokens
     return {
+        **({} if cached is None else {"prompt_tokens_details": {"cached_tokens": cached}}),
         "prompt_tokens": generation.prompt_tokens,
         "completion_tokens": generation.completion_tokens,
         "total_tokens": generation.prompt_tokens + generation.completion_tokens,

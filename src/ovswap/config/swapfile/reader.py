@@ -67,6 +67,7 @@ def _policy(top: Section) -> Policy:
         load_timeout=top.optional("loadTimeout", Value.seconds) or usual.load_timeout,
         stall_timeout=top.optional("stallTimeout", Value.seconds) or usual.stall_timeout,
         unload_timeout=top.optional("unloadTimeout", Value.seconds) or usual.unload_timeout,
+        conversation_ttl=top.read("conversationTTL", Value.seconds, usual.conversation_ttl),
         repository=top.optional("modelRepository", Value.path),
         api_keys=top.texts("apiKeys"),
         allowed_origins=top.texts("allowedOrigins"),

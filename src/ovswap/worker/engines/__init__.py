@@ -10,6 +10,7 @@ from ovswap.worker.engines.base import Engine
 
 _ENGINES = {
     "batched": "batched.BatchedEngine",
+    "sequential": "sequential.SequentialEngine",
     "stateful": "stateful.StatefulEngine",
     "embeddings": "encoders.EmbeddingEngine",
     "rerank": "encoders.RerankEngine",

@@ -36,6 +36,14 @@ class Engine(ABC, Generic[J]):
     def trial_job(self, *, thorough: bool) -> J | None:
         """A small job to warm up with."""
 
+    @property
+    def has_chores(self) -> bool:
+        """Whether there is something to store, in idle time or before the worker ends."""
+        return False
+
+    def do_a_chore(self) -> None:
+        raise NotImplementedError
+
     def warm_up(self, *, thorough: bool) -> None:
         """The first inference repacks the weights, which is most of a load on a CPU."""
         job = self.trial_job(thorough=thorough)

@@ -1,58 +1,118 @@
-"""Text generation one sequence at a time, on the only pipelines that an NPU supports."""
+"""Text generation one sequence at a time, with conversations that outlive the worker."""
 
-import openvino_genai as genai
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from ovswap.protocol import Generate, Load, Report, Tokens
-from ovswap.worker.engines.base import BadJob
-from ovswap.worker.engines.generation import (
-    finish_reason,
-    generation_config,
-    has_vision,
-    pipeline_properties,
-    prompt_tensor,
-    refusal,
-    trial_generation,
-)
-from ovswap.worker.engines.grammar_check import GrammarCheck
-from ovswap.worker.engines.pictures import image_tensor
-from ovswap.worker.engines.threaded import ThreadedEngine, TokenWatcher
+from ovswap.protocol import Generate, JobFailed, Load, Progress, Report, Tokens
+from ovswap.worker.engines.base import BadJob, Engine
+from ovswap.worker.engines.generation import finish_reason, pipeline_properties, trial_generation
+from ovswap.worker.stateful.compiling import CachedModel
+from ovswap.worker.stateful.context import Context
+from ovswap.worker.stateful.conversations import Conversations
+from ovswap.worker.stateful.sampler import Sampler, logprob
+
+if TYPE_CHECKING:
+    from ovswap.worker.stateful.grammar import Grammars, Guide
+
+# How fast a device goes through weights while it reads a prompt, until that has been measured.
+_CPU_BYTES_PER_SECOND, _GPU_BYTES_PER_SECOND = 1e11, 1e12
 
 
-class StatefulEngine(ThreadedEngine[Generate]):
+class StatefulEngine(Engine[Generate]):
     def __init__(self, order: Load) -> None:
-        super().__init__()
-        properties = pipeline_properties(order)
-        if order.device != "NPU" and not (order.tuning.draft_path or order.tuning.prompt_lookup):
-            properties["ATTENTION_BACKEND"] = "SDPA"
-        self._vision = has_vision(order)
-        self._tuning = order.tuning
-        pipeline = genai.VLMPipeline if self._vision else genai.LLMPipeline
-        self._pipeline = pipeline(order.path, order.device, **properties)
-        self._check_grammar = GrammarCheck(self._pipeline.get_tokenizer(), order.vocabulary_size)
+        self._order = order
+        properties: dict[str, Any] = pipeline_properties(order)
+        properties.pop("CACHE_DIR", None)
+        on_cpu = order.device == "CPU"
+        if not on_cpu:
+            properties.setdefault("KV_CACHE_PRECISION", "f16")
+        # A GPU will not show a compressed state, and setting a 4-bit one crashes the CPU plugin.
+        usable = ("f32", "f16", "bf16", *(("u8",) if on_cpu else ()))
+        precisions = [
+            str(v).lower() for k, v in properties.items() if k.endswith("_CACHE_PRECISION")
+        ]
+        weight_bytes = Path(order.path, "openvino_model.bin").stat().st_size
+        self._model = CachedModel(order, properties)
+        self._context = Context(
+            self._model.compiled,
+            is_readable=all(each in usable for each in precisions),
+            seconds_per_token=weight_bytes
+            / (_CPU_BYTES_PER_SECOND if on_cpu else _GPU_BYTES_PER_SECOND),
+        )
+        self._conversations = Conversations(self._context, order.storage)
+        self._grammars: Grammars | None = None
+        self._jobs: dict[int, Iterator[Report]] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
+    @property
+    def has_chores(self) -> bool:
+        return self._conversations.is_unsaved or self._model.is_unsaved
+
+    def do_a_chore(self) -> None:
+        (self._conversations if self._conversations.is_unsaved else self._model).save()
 
     def trial_job(self, *, thorough: bool) -> Generate:
-        return trial_generation(thorough=thorough, vision=self._vision)
+        return trial_generation(thorough=thorough, vision=False)
 
-    def perform(self, job: Generate) -> Report:
-        if job.sampling.logprobs or job.sampling.beams > 1:
-            raise BadJob("logprobs and beam search need the batched engine")
+    def warm_up(self, *, thorough: bool) -> None:
+        job = self.trial_job(thorough=thorough)
+        Sampler(job.sampling, []).choose(self._context.extend(job.prompt), None)
+        self._conversations.prepare()
+
+    def submit(self, job: Generate) -> list[Report]:
+        self._jobs[job.job] = self._generate(job)
+        return []
+
+    def cancel(self, job: int) -> None:
+        self._jobs.pop(job, None)
+
+    def step(self) -> list[Report]:
+        job, steps = next(iter(self._jobs.items()))
         try:
-            config = generation_config(job.sampling, self._tuning)
-        except RuntimeError as error:
-            raise BadJob(refusal(error)) from None
-        self._check_grammar(config)
+            report = next(steps)
+        except BadJob as error:
+            report = JobFailed(job=job, cause=str(error), caller_at_fault=True)
+        if getattr(report, "is_last", False):
+            del self._jobs[job]
+        return [report]
+
+    def _generate(self, job: Generate) -> Iterator[Report]:
+        sampling, context = job.sampling, self._context
+        if sampling.beams > 1:
+            raise BadJob("beam search needs 'engine: batched' in the model's config")
+        guide = self._guide(job)
+        cached = self._conversations.resume(job.prompt, job.owner)
+        chunk = self._order.tuning.max_batched_tokens
+        while len(job.prompt) - len(context.tokens) > chunk:
+            context.extend(job.prompt[len(context.tokens) :][:chunk])
+            yield Progress()
+        sampler, unread = Sampler(sampling, job.prompt), job.prompt[len(context.tokens) :]
         generated: list[int] = []
+        while True:
+            logits = context.extend(unread)
+            token = sampler.choose(logits, guide.allowed(len(logits)) if guide else None)
+            generated.append(token)
+            has_ended = token in sampling.stop_token_ids and not sampling.ignore_eos
+            is_last = has_ended or len(generated) >= sampling.max_tokens
+            yield Tokens(
+                job=job.job,
+                ids=[token],
+                logprobs=[logprob(logits, token)] if sampling.logprobs else [],
+                finish=finish_reason(generated, sampling) if is_last else None,
+                cached_tokens=cached,
+            )
+            if guide:
+                guide.accept(token)
+            unread = [token]
 
-        def watch(ids: list[int]) -> bool:
-            generated.extend(ids)
-            return self.carry_on(job, Tokens(job=job.job, ids=ids))
+    def _guide(self, job: Generate) -> "Guide | None":
+        if job.sampling.constraint is None:
+            return None
+        from ovswap.worker.stateful.grammar import Grammars
 
-        counted = None
-        if job.text is None:
-            self._pipeline.generate(prompt_tensor(job.prompt), config, TokenWatcher(watch))
-        else:
-            images = [image_tensor(image) for image in job.images]
-            result = self._pipeline.generate(job.text, images, config, TokenWatcher(watch))
-            counted = result.perf_metrics.get_num_input_tokens()
-        finish = finish_reason(generated, job.sampling)
-        return Tokens(job=job.job, ids=[], finish=finish, prompt_tokens=counted)
+        self._grammars = self._grammars or Grammars(self._order.path, job.sampling.stop_token_ids)
+        return self._grammars.guide(job.sampling.constraint)

@@ -19,4 +19,8 @@ def open_parking(folder: Path) -> Parking:
         from ovswap.worker.parking.linux import LinuxParking
 
         return LinuxParking(folder)
-    raise ParkingError("parking needs Linux with glibc")
+    if sys.platform == "win32":
+        from ovswap.worker.parking.windows import WindowsParking
+
+        return WindowsParking()
+    raise ParkingError("parking needs Windows, or Linux with glibc")

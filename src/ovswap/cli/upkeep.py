@@ -1,0 +1,71 @@
+"""doctor and forget."""
+
+import asyncio
+import json
+import shutil
+from typing import Any
+
+from ovswap.cli.options import JsonOption
+from ovswap.config import home
+from ovswap.config.quantities import show_size
+from ovswap.errors import StoreError
+from ovswap.store.files import folder_bytes
+
+
+def doctor(as_json: JsonOption = False) -> None:
+    """Show the devices, the memory, whether parking works, and which engine suits."""
+    report = asyncio.run(_examine())
+    if as_json:
+        print(json.dumps(report, indent=2))
+        return
+    for name, description in report["devices"].items():
+        print(f"Device {name}: {description}")
+    if report["device_problem"]:
+        print(f"OpenVINO could not list its devices: {report['device_problem']}")
+    for pool, budget in report["budgets"].items():
+        print(f"Memory pool {pool}: a default budget of {show_size(budget)}")
+    print(f"Parking on the CPU: {report['parking_problem'] or 'works'}")
+    print(f"Default device: {report['default_device']}. Engine: {report['engine']}")
+    for kind, place in report["folders"].items():
+        print(f"{kind.capitalize()}: {show_size(place['bytes'])} in {place['path']}")
+
+
+def forget() -> None:
+    """Delete the stored conversations, which hold users' prompts."""
+    folder = home.conversations_folder()
+    size = folder_bytes(folder)
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder_bytes(folder):
+        raise StoreError(f"some files in {folder} are in use; stop the server and try again")
+    print(f"Deleted {show_size(size)} of stored conversations")
+
+
+async def _examine() -> dict[str, Any]:
+    from ovswap.runtime.machine import Machine, list_devices
+    from ovswap.runtime.worker import Worker
+
+    worker = Worker()
+    (devices, problem), started = await asyncio.gather(list_devices(), worker.started)
+    worker.stop("it has answered")
+    await worker.ended()
+    machine = Machine(devices, started.parking_problem, problem)
+    device = machine.choose_device(None)
+    engine = "stateful for models that get swapped, since they cannot park; else batched"
+    if device == "CPU" and not started.parking_problem:
+        engine = "batched, since parking keeps its conversations"
+    folders = {
+        "models": home.models_folder(),
+        "compile cache": home.compiled_folder(),
+        "conversations": home.conversations_folder(),
+    }
+    return {
+        "devices": {each.name: each.description for each in devices},
+        "device_problem": problem,
+        "budgets": machine.budgets(None),
+        "parking_problem": started.parking_problem,
+        "default_device": device,
+        "engine": engine,
+        "folders": {
+            kind: {"path": str(path), "bytes": folder_bytes(path)} for kind, path in folders.items()
+        },
+    }

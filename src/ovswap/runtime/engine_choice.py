@@ -1,0 +1,44 @@
+"""Choose a text model's engine."""
+
+from typing import NamedTuple
+
+from ovswap.config.spec import ModelSpec, Policy
+from ovswap.protocol import EngineName
+from ovswap.store.inspection import ModelFacts
+
+
+class Choice(NamedTuple):
+    engine: EngineName
+    reason: str
+
+
+def choose_engine(
+    spec: ModelSpec, facts: ModelFacts, device: str, *, can_park: bool, swapped: str | None
+) -> Choice:
+    """`swapped` is the evidence that the model gets swapped, if there is any."""
+    needs_pipeline = facts.vision or bool(spec.tuning.draft_path) or spec.tuning.prompt_lookup
+    if device == "NPU":
+        return Choice("sequential", "an NPU runs nothing else")
+    if spec.engine == "stateful" and needs_pipeline:
+        return Choice("sequential", "the stateful engine has no vision or speculation")
+    if spec.engine != "auto":
+        return Choice(spec.engine, "its config says so")
+    if needs_pipeline or facts.task != "text":
+        return Choice("batched", "it uses vision or speculation")
+    if can_park:
+        return Choice("batched", "parking keeps its conversations")
+    if swapped is None:
+        return Choice("batched", "nothing suggests that it gets swapped")
+    return Choice("stateful", f"it cannot park, and {swapped}")
+
+
+def swapped_by_config(spec: ModelSpec, policy: Policy, neighbours: int) -> str | None:
+    if spec.pin:
+        return None
+    if spec.ttl:
+        return "it has an idle timer"
+    if spec.coexistence.rivals:
+        return "it takes turns with other models"
+    if policy.max_resident and neighbours >= policy.max_resident:
+        return "there are more models than maxResident"
+    return None

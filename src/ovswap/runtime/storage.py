@@ -1,0 +1,48 @@
+"""Compile caches and stored conversations, as the front manages them."""
+
+import hashlib
+from importlib.metadata import version
+from pathlib import Path
+
+from ovswap.config import home
+from ovswap.config.spec import Policy
+from ovswap.protocol import Storage
+from ovswap.runtime.blueprint import Blueprint
+from ovswap.system import host, quota
+
+_COMPILED_SECONDS = 90 * 86400
+
+
+def storage_for(
+    name: str, blueprint: Blueprint, device: str, policy: Policy, spilled_bytes: int
+) -> Storage:
+    """`device` is its full name: a blob or a state suits only the hardware that made it."""
+    key = Path(_digest(name), _digest(f"{blueprint.fingerprint} {version('openvino')} {device}"))
+    return Storage(
+        compiled=str(home.compiled_folder() / key),
+        conversations=str(home.conversations_folder() / key) if policy.conversation_ttl else None,
+        limit=policy.disk_budget - spilled_bytes,
+        lifetimes={str(folder): seconds for folder, seconds in _lifetimes(policy).items()},
+    )
+
+
+def trim_storage(policy: Policy, spilled_bytes: int) -> int:
+    return quota.trim(_lifetimes(policy), policy.disk_budget - spilled_bytes)
+
+
+def prefetch_files(name: str, folder: Path) -> None:
+    """Have the disk read what a load will need, while the model before it finishes."""
+    blobs = list((home.compiled_folder() / _digest(name)).rglob("*.blob"))
+    for file in blobs or folder.glob("**/openvino*.bin"):
+        host.prefetch_file(file)
+
+
+def _lifetimes(policy: Policy) -> dict[Path, float]:
+    return {
+        home.compiled_folder(): _COMPILED_SECONDS,
+        home.conversations_folder(): policy.conversation_ttl,
+    }
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]

@@ -1,0 +1,58 @@
+"""Text generation one sequence at a time, on the only pipelines that an NPU supports."""
+
+import openvino_genai as genai
+
+from ovswap.protocol import Generate, Load, Report, Tokens
+from ovswap.worker.engines.base import BadJob
+from ovswap.worker.engines.generation import (
+    finish_reason,
+    generation_config,
+    has_vision,
+    pipeline_properties,
+    prompt_tensor,
+    refusal,
+    trial_generation,
+)
+from ovswap.worker.engines.grammar_check import GrammarCheck
+from ovswap.worker.engines.pictures import image_tensor
+from ovswap.worker.engines.threaded import ThreadedEngine, TokenWatcher
+
+
+class SequentialEngine(ThreadedEngine[Generate]):
+    def __init__(self, order: Load) -> None:
+        super().__init__()
+        properties = pipeline_properties(order)
+        if order.device != "NPU" and not (order.tuning.draft_path or order.tuning.prompt_lookup):
+            properties["ATTENTION_BACKEND"] = "SDPA"
+        self._vision = has_vision(order)
+        self._tuning = order.tuning
+        pipeline = genai.VLMPipeline if self._vision else genai.LLMPipeline
+        self._pipeline = pipeline(order.path, order.device, **properties)
+        self._check_grammar = GrammarCheck(self._pipeline.get_tokenizer(), order.vocabulary_size)
+
+    def trial_job(self, *, thorough: bool) -> Generate:
+        return trial_generation(thorough=thorough, vision=self._vision)
+
+    def perform(self, job: Generate) -> Report:
+        if job.sampling.logprobs or job.sampling.beams > 1:
+            raise BadJob("logprobs and beam search need the batched engine")
+        try:
+            config = generation_config(job.sampling, self._tuning)
+        except RuntimeError as error:
+            raise BadJob(refusal(error)) from None
+        self._check_grammar(config)
+        generated: list[int] = []
+
+        def watch(ids: list[int]) -> bool:
+            generated.extend(ids)
+            return self.carry_on(job, Tokens(job=job.job, ids=ids))
+
+        counted = None
+        if job.text is None:
+            self._pipeline.generate(prompt_tensor(job.prompt), config, TokenWatcher(watch))
+        else:
+            images = [image_tensor(image) for image in job.images]
+            result = self._pipeline.generate(job.text, images, config, TokenWatcher(watch))
+            counted = result.perf_metrics.get_num_input_tokens()
+        finish = finish_reason(generated, job.sampling)
+        return Tokens(job=job.job, ids=[], finish=finish, prompt_tokens=counted)

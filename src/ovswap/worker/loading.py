@@ -1,0 +1,45 @@
+"""Turn a `Load` into a warm engine."""
+
+import contextlib
+import gc
+import os
+import time
+import traceback
+from typing import Any
+
+import msgspec
+
+from ovswap.protocol import Load, Loaded
+from ovswap.system import host
+from ovswap.worker.engines import build_engine
+from ovswap.worker.engines.base import Engine
+from ovswap.worker.storage import pipeline_cache
+
+
+def load_engine(order: Load) -> tuple[Engine[Any], Loaded]:
+    try:
+        return _load(order)
+    except Exception:
+        if order.fallback is None:
+            raise
+        traceback.print_exc()
+    gc.collect()
+    return _load(msgspec.structs.replace(order, engine=order.fallback))
+
+
+def _load(order: Load) -> tuple[Engine[Any], Loaded]:
+    began = time.perf_counter()
+    with contextlib.ExitStack() as stack:
+        # On a CPU, compiling is quick and the batching pipeline's blobs cannot be imported.
+        helps = order.device != "CPU" and not (order.task == "text" and order.engine == "stateful")
+        if order.storage and helps and "CACHE_DIR" not in order.properties:
+            folder = stack.enter_context(pipeline_cache(order.storage))
+            cache = {"CACHE_DIR": folder} if folder else {}
+            order = msgspec.structs.replace(order, properties={**order.properties, **cache})
+        engine = build_engine(order)
+        built = time.perf_counter()
+        engine.warm_up(thorough=order.unhurried)
+    phases = {"compile": built - began, "warm_up": time.perf_counter() - built}
+    return engine, Loaded(
+        private_bytes=host.private_bytes(os.getpid()), phases=phases, engine=order.engine
+    )

@@ -1,0 +1,193 @@
+import json
+import os
+import stat
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.models import linked_copy, run_ovswap, scratch_folder
+from support.server import eventually
+
+from ovswap.worker.stateful.segments import Segments, common_length, length_of
+
+LEDGER = " ".join(f"Crate {number} holds {number * 7 % 23} pears." for number in range(40))
+STALLED_WRITE = """
+import os, sys, time
+if "ovswap.worker" in sys.orig_argv:
+    replace = os.replace
+    def stalled(draft, file):
+        if str(file).endswith(".kv") and os.path.exists(os.environ["OVSWAP_HOME"] + "/stall"):
+            os.truncate(draft, 1000)
+            time.sleep(600)
+        replace(draft, file)
+    os.replace = stalled
+"""
+
+
+@pytest.fixture
+def start(serve, small):
+    def start(environment=None, model=None, **config):
+        models = {"a": {"path": small, "engine": "stateful", **(model or {})}}
+        return serve(config={"parking": False, "models": models, **config}, environment=environment)
+
+    return start
+
+
+def complete(server, prompt, key="unused"):
+    client = server.openai.with_options(api_key=key)
+    reply = client.completions.create(model="a", prompt=prompt, max_tokens=8, temperature=0)
+    usage = reply.usage
+    return reply.choices[0].text, usage.prompt_tokens_details.cached_tokens, usage.prompt_tokens
+
+
+def stored(home, pattern="*.kv"):
+    return list((home / "cache/conversations").rglob(pattern))
+
+
+def test_a_conversation_outlives_a_side_request_an_unload_and_a_restart(start, home):
+    prompt = f"{LEDGER * 5}\nCrate 3 holds"
+    server = start()
+    expected, cached, length = complete(server, prompt)
+    assert cached == 0 and length > 2000
+    assert complete(server, "A title for this:")[1] == 0
+    assert complete(server, prompt) == (expected, length - 1, length)
+    server.change("unload", "a")
+    assert complete(server, prompt) == (expected, length - 1, length)
+    assert set(server.models()["a"]["load_phases"]) == {"wait_for_process", "compile", "warm_up"}
+    (first,) = stored(home)
+    server.stop()
+
+    server = start()
+    assert complete(server, prompt) == (expected, length - 1, length)
+    rewritten = f"{LEDGER * 5}\nBarrel {LEDGER}"
+    assert length - 8 < complete(server, rewritten)[1] < length - 1
+    server.change("unload", "a")
+    (second,) = set(stored(home)) - {first}
+    assert second.stat().st_size < first.stat().st_size / 4
+    if sys.platform != "win32":
+        assert [stat.S_IMODE(each.stat().st_mode) for each in (first, first.parent)] == [
+            0o600,
+            0o700,
+        ]
+    assert run_ovswap(home, "forget").returncode == 0
+    assert stored(home) == [] and complete(server, LEDGER)[1] == 0
+
+
+def test_damage_and_a_kill_in_mid_write_cost_only_time(start, home):
+    (home / "sitecustomize.py").write_text(STALLED_WRITE)
+    (home / "stall").touch()
+    server = start({"PYTHONPATH": str(home)})
+    expected = complete(server, LEDGER)
+    eventually(
+        lambda: [file for file in stored(home, "*.unfinished") if file.stat().st_size == 1000]
+    )
+    psutil.Process(server.models()["a"]["pid"]).kill()
+    (home / "stall").unlink()
+    eventually(lambda: server.states()["a"] == "failed")
+    for position in None, 10, -100:
+        if position:
+            (file,) = stored(home)
+            content = bytearray(file.read_bytes())
+            content[position] ^= 1
+            file.write_bytes(content)
+        assert complete(server, LEDGER) == expected
+        server.change("unload", "a")
+    (blob,) = home.rglob("model.blob")
+    os.truncate(blob, 5000)
+    assert complete(server, LEDGER)[:2] == (expected[0], expected[2] - 1)
+
+
+def test_keys_are_apart_and_new_weights_start_afresh(start, small, home):
+    folder = linked_copy(small, home / "model")
+    server = start(model={"path": folder}, apiKeys=["unused", "other"])
+    server.http.headers["x-api-key"] = "unused"
+    assert [complete(server, LEDGER, key)[1] > 0 for key in ("unused", "other", "unused")] == [
+        False,
+        False,
+        True,
+    ]
+    server.change("unload", "a")
+    old = stored(home) + list(home.rglob("model.blob"))
+    os.utime(folder / "openvino_model.xml")
+    assert complete(server, LEDGER)[1] == 0
+    server.change("unload", "a")
+    assert len(old) == 3 and not any(file.exists() for file in old)
+
+
+def test_one_cap_and_an_expiry_hold_at_the_start_and_on_each_write(start, home):
+    other = home / "cache/conversations/another/model/anyone"
+    other.mkdir(parents=True)
+    for name, age in ("expired", 30), ("older", 2), ("newer", 1):
+        (other / f"{name}.kv").write_bytes(bytes(9 << 20 if age < 30 else 1))
+        os.utime(other / f"{name}.kv", (time.time() - age * 86400,) * 2)
+    server = start(diskBudget="16MiB")
+    eventually(lambda: [file.stem for file in stored(home)] == ["newer"])
+    complete(server, LEDGER)
+    server.change("unload", "a")
+    (file,) = stored(home)
+    assert file.stem != "newer" and not list(home.rglob("model.blob"))
+
+
+def test_a_state_that_cannot_be_set_is_recomputed(start, home):
+    server = start(model={"properties": {"KV_CACHE_PRECISION": "u4"}})
+    assert complete(server, LEDGER) == complete(server, LEDGER)
+    server.change("unload", "a")
+    assert stored(home) == []
+
+
+def test_auto_picks_stateful_once_a_model_is_seen_to_be_swapped(serve, small, medium, home):
+    config = {
+        "parking": False,
+        "memoryBudget": "700MiB",
+        "models": {"a": {"path": small}, "b": {"path": medium}},
+    }
+    server = serve(config=config)
+    assert [server.change("load", name)["engine"] for name in "aba"] == [
+        "batched",
+        "batched",
+        "stateful",
+    ]
+    assert "uses the stateful engine, because it cannot park, and it has been swapped" in server.log
+    server.stop()
+    (home / "sitecustomize.py").write_text(
+        "import sys; sys.modules['ovswap.worker.stateful.context'] = None"
+    )
+    server = serve(config=config, environment={"PYTHONPATH": str(home)})
+    assert server.models()["a"]["engine"] == "stateful"
+    assert server.say("a") and server.models()["a"]["engine"] == "batched"
+    assert "failed its warm-up" in server.log
+
+
+def test_doctor(home):
+    report = json.loads(run_ovswap(home, "doctor", "--json").stdout)
+    assert "CPU" in report["devices"] and report["budgets"]["host"] > 0
+    assert f"Engine: {report['engine']}" in run_ovswap(home, "doctor").stdout
+
+
+SEQUENCES = st.lists(st.integers(0, 2), min_size=1, max_size=8)
+
+
+@given(st.lists(SEQUENCES, max_size=6), SEQUENCES)
+def test_the_store_finds_the_longest_prefix_and_its_values(saved, wanted):
+    def values(tokens):  # As in a model, each position depends on all before it.
+        return np.array(
+            [[[hash(tuple(tokens[: at + 1])) % 2000] for at in range(len(tokens))]], np.float16
+        )
+
+    with scratch_folder() as folder:
+        store = Segments(folder)
+        for tokens in saved:
+            chain = store.longest_prefix(tokens)
+            if (start := length_of(chain)) < len(tokens):
+                store.write(
+                    chain, tokens[start:], [("key", 1, 1)], [values(tokens)[:, start:].copy()]
+                )
+        chain = Segments(folder).longest_prefix(wanted)
+        assert length_of(chain) == max([0, *(common_length(each, wanted) for each in saved)])
+        restored = np.empty((1, length_of(chain), 1), np.float16)
+        store.read(chain, 0, restored)
+        assert np.array_equal(restored, values(wanted)[:, : length_of(chain)])
