@@ -40,6 +40,7 @@ class Storage(msgspec.Struct, frozen=True, kw_only=True):
     """Folders for this model's files and settings alone, and the quota that all models share."""
 
     compiled: str
+    view: str
     conversations: str | None
     limit: int
     lifetimes: dict[str, float]

@@ -10,6 +10,8 @@ from support.hub import local_hub
 from support.models import OVSWAP, SMALL, linked_copy, run_ovswap
 from support.server import eventually, is_gone
 
+from ovswap.system.links import remove_orphaned_views
+
 READY = "Example/ready-ov"
 
 
@@ -76,6 +78,33 @@ def test_serve_pulls_what_it_lacks_but_a_request_pulls_nothing(hub, serve):
     with pytest.raises(openai.NotFoundError):
         server.say("Example/another")
     assert hub.requests == []
+
+
+def test_a_model_in_use_can_be_replaced_and_removed(hub, serve, home):
+    """With Windows's way of loading, through links, on every system."""
+    (home / "sitecustomize.py").write_text(
+        "from ovswap.system import host; host.OPEN_FILES_BLOCK_RENAMES = True"
+    )
+    environment = {**hub.environment, "PYTHONPATH": str(home)}
+    server = serve("serve", READY, "--no-prewarm", environment=environment)
+    expected, pid = server.say(READY), server.models()[READY]["pid"]
+    mapped = [each.path for each in psutil.Process(pid).memory_maps() if "model.bin" in each.path]
+    assert mapped and all("views" in path for path in mapped)
+    assert run_ovswap(home, "pull", READY, "--again", **hub.environment).returncode == 0
+    assert server.say(READY) == expected and server.models()[READY]["pid"] != pid
+    assert run_ovswap(home, "rm", READY).returncode == 0
+    with pytest.raises(openai.InternalServerError, match="ovswap pull"):
+        server.say(READY)
+    server.stop()
+    remove_orphaned_views(home / "cache/views")
+    assert not list((home / "cache/views").iterdir())
+
+
+def test_a_model_that_a_reload_adds_is_pulled(hub, serve):
+    server = serve(config={"models": {}}, environment=hub.environment)
+    server.write_config({"models": {"new": {"source": READY}}})
+    server.http.post("/v1/config/reload").raise_for_status()
+    assert server.say("new")
 
 
 def test_a_killed_conversion_publishes_nothing_and_leaves_no_process(home, small):

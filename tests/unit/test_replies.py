@@ -156,3 +156,8 @@ def test_a_late_system_message_stays_in_place_even_in_a_strict_template():
         render_conversation(template, messages, {}, None)
         == "system:0;user:1;assistant:2;user:3\n\n4;"
     )
+
+
+def test_a_template_that_reads_only_parts_still_gets_the_text():
+    template = "{% for p in messages[0].content if p.type == 'text' %}{{ p.text }}{% endfor %}"
+    assert render_conversation(template, [{"role": "user", "content": "Hi"}], {}, None) == "Hi"

@@ -175,6 +175,16 @@ def test_a_retired_model_stays_parked_for_a_while():
     assert world.count(Forget, "a") == 1
 
 
+def test_a_changed_command_waits_for_its_predecessors_port():
+    world = World([profile(name, parks=False, address="localhost:1") for name in ("old", "new")])
+    long = world.request("old", seconds=30)
+    world.run(5)
+    world.scheduler.retire(world.slots["old"], world.now)
+    ticket = world.request("new")
+    world.run(60)
+    assert world.granted[ticket] >= world.granted[long] + 30 + STOP_SECONDS + LOAD_SECONDS
+
+
 def test_prewarming_parks_what_can_park():
     world = World([profile("a"), profile("gpu", parks=False), profile("b")], prewarm=True)
     world.run(LOAD_SECONDS / 2)

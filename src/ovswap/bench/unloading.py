@@ -5,12 +5,12 @@ import threading
 import time
 from collections.abc import Iterator
 
-from ovswap.bench.baselines import baseline
+from ovswap.bench.baselines import baseline, has_native
 from ovswap.bench.figures import Figure
 from ovswap.bench.reloading import NAMES, application
 from ovswap.bench.server import serving
 from ovswap.bench.setting import Setting, announce, fresh_prompt, words
-from ovswap.bench.switching import MB, native_switches
+from ovswap.bench.switching import MB, native_switch
 from ovswap.system import host
 
 _PAUSE_SECONDS = 2.5
@@ -19,24 +19,30 @@ _REPLY_TOKENS = 32
 
 
 def unloading(setting: Setting) -> Iterator[Figure]:
-    cases = {"first": (setting.first, fresh_prompt), "second": (setting.second, fresh_prompt)}
-    native = [each["first_token"] for each in native_switches(setting, cases)["first"]]
-    models = {"first": {"path": setting.first}, "second": {"path": setting.second}}
+    """The differences are small beside a machine's drift, so the three take turns."""
     announce("switches without parking")
-    with serving({"parking": False, "maxResident": 1, "models": models}, setting.scratch) as server:
-        seconds = []
-        for name in (setting.rounds + 1) * NAMES:
-            seconds.append(server.first_token(name, fresh_prompt()))
+    models = {"first": {"path": setting.first}, "second": {"path": setting.second}}
+    switches, reloads, natives = [], [], []
+    with contextlib.ExitStack() as stack:
+        config = {"parking": False, "maxResident": 1, "models": models}
+        own_home = {"OVSWAP_HOME": str(setting.scratch / "other-home")}  # The names are the same.
+        server = stack.enter_context(serving(config, setting.scratch, own_home))
+        app = stack.enter_context(application(setting, "--parking", "false"))
+        native = stack.enter_context(baseline("native", setting.scratch)) if has_native() else None
+        for name in NAMES:  # Each is seen to be swapped, and so gets the stateful engine.
+            app.switch(name)
+        for _ in range(setting.rounds + 1):  # The first round fills the compile caches.
             time.sleep(_PAUSE_SECONDS)
-    yield Figure("Switch without parking", "s", seconds[2::2], "cost", 1, "native", native)
-    with application(setting, "--parking", "false") as app:
-        seconds = []
-        for name in (setting.rounds + 2) * NAMES:  # It is seen to be swapped, and then cached.
-            seconds.append(app.switch(name))
+            switches.append(server.first_token("first", fresh_prompt()))
+            server.generate("second", fresh_prompt())
             time.sleep(_PAUSE_SECONDS)
-    yield Figure(
-        "Reload without parking", "s", seconds[4::2], "cost", 1, "native, first token", native
-    )
+            if native:
+                times = native_switch(native, setting.first, fresh_prompt(), setting.scratch)
+                natives.append(times["first_token"])
+            reloads.append(app.switch("first"))
+            app.switch("second")
+    yield Figure("Switch without parking", "s", switches[1:], "cost", 1, "native", natives[1:])
+    yield Figure("Reload without parking", "s", reloads[1:], "cost", 1, "native", natives[1:])
 
 
 def unloads(setting: Setting) -> Iterator[Figure]:

@@ -31,3 +31,7 @@ def compiled_folder() -> Path:
 
 def conversations_folder() -> Path:
     return cache_folder() / "conversations"
+
+
+def views_folder() -> Path:
+    return cache_folder() / "views"

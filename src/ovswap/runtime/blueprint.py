@@ -95,7 +95,7 @@ class Planner:
         measured = self.measurements.get(fingerprint)
         # A process's own size says nothing of what a GPU or NPU driver holds for it.
         private_bytes = measured.private_bytes if measured and device == "CPU" else None
-        footprint = sizing.estimate(facts, spec, device, private_bytes)
+        footprint = sizing.estimate(facts, spec, load, private_bytes)
         pool = self.machine.pool_of(device)
         if facts.task != "text":
             kv_tokens = 0
@@ -133,6 +133,7 @@ class Planner:
             resident_bytes=min(size, room) if launch.memory is None else launch.memory,
             load_seconds=measured.load_seconds if measured else 10,
             max_running=self.policy.max_queue,
+            address=spec.upstream.url if spec.upstream else None,
         )
         return Plan(fingerprint=fingerprint, profile=profile)
 

@@ -37,7 +37,6 @@ class Dispatcher:
         self.scheduler = Scheduler(Limits(budgets={}))
         self.catalog = Catalog(self.scheduler, Planner(Machine(()), self.policy, self.measurements))
         self.fleet = Fleet(self)
-        self.fleet.expect(set(), parking=self.policy.parking)
         self.machine = Machine(())
         self.stored_bytes = 0
         self.closed = False

@@ -23,20 +23,18 @@ class Fleet:
         self._observer = observer
         self._spare: Worker | None = None
         self._spare_devices: list[str] = []
-        self._huge_pages = False
 
     def expect(self, devices: set[str], *, parking: bool) -> None:
         """What the next spare workers should get ready for."""
         # A worker that may be parked should not carry a GPU's driver with it.
         self._spare_devices = [] if parking and "CPU" in devices else sorted(devices)
-        self._huge_pages = not parking
 
     async def first_report(self) -> Started:
         return await asyncio.shield(self.keep_spare().started)
 
     def keep_spare(self) -> Worker:
         if self._spare is None or not self._spare.is_alive:
-            self._spare = Worker(self._spare_devices, huge_pages=self._huge_pages)
+            self._spare = Worker(self._spare_devices)
         return self._spare
 
     def carry_out(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ovswap.config.quantities import show_size
 from ovswap.config.spec import ModelSpec
 from ovswap.errors import ModelUnavailable
+from ovswap.protocol import Load
 from ovswap.store.inspection import ModelFacts
 
 PARKED_BYTES = 120 << 20
@@ -36,8 +37,9 @@ class Footprint:
         return self.fixed_bytes + kv_tokens * self.token_bytes
 
 
-def estimate(facts: ModelFacts, spec: ModelSpec, device: str, measured: int | None) -> Footprint:
-    precision = str(spec.properties.get("KV_CACHE_PRECISION", "u8" if device == "CPU" else "f16"))
+def estimate(facts: ModelFacts, spec: ModelSpec, load: Load, measured: int | None) -> Footprint:
+    usual = "u8" if load.device == "CPU" and load.engine != "stateful" else "f16"
+    precision = str(spec.properties.get("KV_CACHE_PRECISION", usual))
     element_bytes = {"f32": 4, "f16": 2, "bf16": 2}.get(precision.lower(), 1.25)  # With scales.
     token_bytes = int(2 * facts.layers * facts.kv_heads * facts.head_size * element_bytes)
     draft = spec.tuning.draft_path

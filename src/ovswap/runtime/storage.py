@@ -8,7 +8,7 @@ from ovswap.config import home
 from ovswap.config.spec import Policy
 from ovswap.protocol import Storage
 from ovswap.runtime.blueprint import Blueprint
-from ovswap.system import host, quota
+from ovswap.system import host, links, quota
 
 _COMPILED_SECONDS = 90 * 86400
 
@@ -20,6 +20,7 @@ def storage_for(
     key = Path(_digest(name), _digest(f"{blueprint.fingerprint} {version('openvino')} {device}"))
     return Storage(
         compiled=str(home.compiled_folder() / key),
+        view=str(home.views_folder() / key.name),
         conversations=str(home.conversations_folder() / key) if policy.conversation_ttl else None,
         limit=policy.disk_budget - spilled_bytes,
         lifetimes={str(folder): seconds for folder, seconds in _lifetimes(policy).items()},
@@ -27,6 +28,7 @@ def storage_for(
 
 
 def trim_storage(policy: Policy, spilled_bytes: int) -> int:
+    links.remove_orphaned_views(home.views_folder())
     return quota.trim(_lifetimes(policy), policy.disk_budget - spilled_bytes)
 
 

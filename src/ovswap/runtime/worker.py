@@ -49,9 +49,6 @@ _ENVIRONMENT = {
     "PYTHONMALLOC": "malloc",
     "OPENBLAS_NUM_THREADS": "1",
 }
-# Repacking weights touches every page once, which is far quicker in huge pages. They would make
-# a parked KV cache coarse, though, so only workers that never park get them.
-_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _LONGEST_FAREWELL_SECONDS = 60
 
 Inbox = asyncio.Queue[Outcome | WorkerFailed]
@@ -94,9 +91,8 @@ class Jobs:
 class Worker(Backend):
     """Starts as a spare that has only imported its libraries; `assign` gives it a model."""
 
-    def __init__(self, devices: Sequence[str] = (), *, huge_pages: bool = False) -> None:
+    def __init__(self, devices: Sequence[str] = ()) -> None:
         super().__init__()
-        self._environment = _ENVIRONMENT | (_HUGE_PAGES if huge_pages else {})
         self._stores = False
         self.started: asyncio.Future[Started] = asyncio.get_running_loop().create_future()
         self._name = "spare worker"
@@ -216,7 +212,7 @@ class Worker(Backend):
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
-            env=children.environment(**self._environment),
+            env=children.environment(**_ENVIRONMENT),
             **host.DETACHED,
         )
         assert process.stdin and process.stdout and process.stderr

@@ -67,7 +67,12 @@ class Room:
             return rivals
         # A reload frees before it loads, since a device's real use is only estimated.
         retired = [s for s in present if s.retired_at is not None and not s.can_park]
-        return rivals + [slot for slot in retired if not (slot.running or slot.waiting)]
+        address = self.target.profile.address
+        return rivals + [
+            slot
+            for slot in retired
+            if not (slot.running or slot.waiting) or (address and slot.profile.address == address)
+        ]
 
     def _options(self) -> list[tuple[Slot, Exit]]:
         movable = [slot for slot in self.others if not slot.profile.pinned]

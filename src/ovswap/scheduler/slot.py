@@ -47,6 +47,8 @@ class Profile:
     max_running: int = 256
     concurrency_limit: int | None = None
     coexistence: Coexistence = field(default_factory=Coexistence)
+    address: str | None = None
+    """Where its process listens, which a retired one has to give up first."""
 
 
 @dataclass(eq=False)

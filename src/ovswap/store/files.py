@@ -1,8 +1,10 @@
 """Read and write the small files of a model folder or a cache."""
 
+import contextlib
 import json
 import os
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +48,18 @@ def write_atomically(path: Path, content: str) -> None:
             file.flush()
             os.fsync(descriptor)
         os.chmod(draft, path.stat().st_mode if path.exists() else 0o644)
-        os.replace(draft, path)
+        _replace(draft, path)
     except BaseException:
         os.unlink(draft)
         raise
+
+
+def _replace(draft: str, path: Path) -> None:
+    for _ in range(20):  # Windows refuses while a reader has the file open.
+        with contextlib.suppress(PermissionError):
+            return os.replace(draft, path)
+        time.sleep(0.05)
+    return os.replace(draft, path)
 
 
 def file_identity(folder: Path) -> FileIdentity:

@@ -1,5 +1,6 @@
 """Bring a model into a repository."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -18,7 +19,7 @@ def pull(spec: ModelSpec, repository: Repository, *, again: bool = False) -> Pat
     remote = None if spec.path else hub.look_up(model_id)
     with repository.working_on(model_id) as workshop:
         if not (again or repository.lacks(spec)):  # Another process has pulled it meanwhile.
-            workshop.rmdir()
+            shutil.rmtree(workshop, ignore_errors=True)
             return repository.folder(model_id)
         finished = workshop / "model"
         record = {"source": str(spec.path or model_id), "revision": remote and remote.revision}

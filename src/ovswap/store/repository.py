@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import secrets
 import shutil
 import sys
 from collections.abc import Iterator
@@ -80,7 +81,7 @@ class Repository:
             raise StoreError(f"{model_id} is not in {self.root}, which holds {known}")
         with self.working_on(model_id) as workshop:
             if _holds_model(folder):
-                folder.rename(workshop / "removed")
+                _set_aside(folder, workshop)
             shutil.rmtree(workshop, ignore_errors=True)
         if folder.parent != self.root:
             with contextlib.suppress(OSError):
@@ -102,7 +103,8 @@ class Repository:
                 lock.acquire()
             try:
                 workshop.mkdir(exist_ok=True)
-                shutil.rmtree(workshop / "removed", ignore_errors=True)
+                for leftover in workshop.glob("removed-*"):
+                    shutil.rmtree(leftover, ignore_errors=True)
                 yield workshop
             finally:
                 lock.release()
@@ -120,7 +122,7 @@ class Repository:
         folder, workshop = self.folder(model_id), self._workshop(model_id)
         folder.parent.mkdir(parents=True, exist_ok=True)
         if _holds_model(folder):
-            folder.rename(workshop / "removed")
+            _set_aside(folder, workshop)
         elif folder.exists():
             folder.rmdir()  # Fails, rightly, if it holds anything else.
         finished.rename(folder)
@@ -128,6 +130,11 @@ class Repository:
 
     def _workshop(self, model_id: str) -> Path:
         return self.root / ".unfinished" / model_id.replace("/", "+")
+
+
+def _set_aside(folder: Path, workshop: Path) -> None:
+    """Under a new name each time, since Windows may keep the last one until its worker ends."""
+    folder.rename(workshop / f"removed-{secrets.token_hex(4)}")
 
 
 def _holds_model(folder: Path) -> bool:

@@ -20,6 +20,8 @@ assert sys.platform != "win32"
 
 _PR_SET_PDEATHSIG = 1
 
+OPEN_FILES_BLOCK_RENAMES = False
+
 DETACHED: dict[str, Any] = {"start_new_session": True}
 """Keeps a terminal's Ctrl-C from a child, so that the parent can drain it first."""
 

@@ -22,6 +22,8 @@ _KILL_ON_JOB_CLOSE = 0x2000
 _EXTENDED_LIMIT_INFORMATION = 9
 _SET_QUOTA_AND_TERMINATE = 0x0101
 
+OPEN_FILES_BLOCK_RENAMES = True
+
 DETACHED: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
 """Keeps a console's Ctrl-C from a child, so that the parent can drain it first."""
 

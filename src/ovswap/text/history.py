@@ -1,5 +1,6 @@
 """Fit a conversation to what a chat template can take."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -36,10 +37,22 @@ def render_conversation(
     refusals = []
     for attempt in _forms(messages):
         try:
-            return render_chat(template, {**variables, "messages": attempt})
+            return _render(template, attempt, variables)
         except BadRequest as refusal:
             refusals.append(refusal)
     raise refusals[0]
+
+
+def _render(template: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    """Some vision templates silently skip content that is not a list of parts."""
+    text = render_chat(template, {**variables, "messages": messages})
+    question = next((m["content"].strip() for m in reversed(messages) if m["role"] == "user"), "")
+    if question not in text:
+        in_parts = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages]
+        with contextlib.suppress(BadRequest):
+            if question in (other := render_chat(template, {**variables, "messages": in_parts})):
+                return other
+    return text
 
 
 def _forms(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:

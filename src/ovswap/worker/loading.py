@@ -5,18 +5,22 @@ import gc
 import os
 import time
 import traceback
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from ovswap.protocol import Load, Loaded
-from ovswap.system import host
+from ovswap.system import host, links
 from ovswap.worker.engines import build_engine
 from ovswap.worker.engines.base import Engine
 from ovswap.worker.storage import pipeline_cache
 
 
 def load_engine(order: Load) -> tuple[Engine[Any], Loaded]:
+    if host.OPEN_FILES_BLOCK_RENAMES and order.storage:
+        view = links.linked_view(Path(order.path), Path(order.storage.view))
+        order = msgspec.structs.replace(order, path=str(view))
     try:
         return _load(order)
     except Exception:

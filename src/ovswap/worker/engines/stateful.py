@@ -9,7 +9,7 @@ from ovswap.worker.engines.base import BadJob, Engine
 from ovswap.worker.engines.generation import finish_reason, pipeline_properties, trial_generation
 from ovswap.worker.stateful.compiling import CachedModel
 from ovswap.worker.stateful.context import Context
-from ovswap.worker.stateful.conversations import Conversations
+from ovswap.worker.stateful.conversations import SHORTEST_STORED, Conversations
 from ovswap.worker.stateful.sampler import Sampler, logprob
 
 if TYPE_CHECKING:
@@ -25,8 +25,7 @@ class StatefulEngine(Engine[Generate]):
         properties: dict[str, Any] = pipeline_properties(order)
         properties.pop("CACHE_DIR", None)
         on_cpu = order.device == "CPU"
-        if not on_cpu:
-            properties.setdefault("KV_CACHE_PRECISION", "f16")
+        properties.setdefault("KV_CACHE_PRECISION", "f16")  # It is stored and restored exactly.
         # A GPU will not show a compressed state, and setting a 4-bit one crashes the CPU plugin.
         usable = ("f32", "f16", "bf16", *(("u8",) if on_cpu else ()))
         precisions = [
@@ -87,8 +86,10 @@ class StatefulEngine(Engine[Generate]):
         guide = self._guide(job)
         cached = self._conversations.resume(job.prompt, job.owner)
         chunk = self._order.tuning.max_batched_tokens
-        while len(job.prompt) - len(context.tokens) > chunk:
-            context.extend(job.prompt[len(context.tokens) :][:chunk])
+        # A long prompt's last token is read alone, as it is after a restore, so both end alike.
+        body = job.prompt[:-1] if len(job.prompt) >= min(chunk, SHORTEST_STORED) else []
+        while len(context.tokens) < len(body):
+            context.extend(body[len(context.tokens) :][:chunk])
             yield Progress()
         sampler, unread = Sampler(sampling, job.prompt), job.prompt[len(context.tokens) :]
         generated: list[int] = []

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,9 @@ class CachedModel:
             # The model's constants alias this mapping. OpenVINO refuses one that is read-only.
             self._mapping = ov.Tensor(np.memmap(self._blob, np.uint8, "c"), shared_memory=True)
             return core().import_model(self._mapping, self._order.device, properties)
-        except (OSError, RuntimeError, ValueError):
+        except (OSError, RuntimeError, ValueError) as error:
+            print(f"The compile cache was not usable: {error}", file=sys.stderr, flush=True)
+            self._mapping = None
             with contextlib.suppress(OSError):
                 self._blob.unlink()
             return None
@@ -61,6 +64,12 @@ class _FileStream(io.BytesIO):
 
     def write(self, content: Any) -> int:
         return self._file.write(content)
+
+    def seek(self, position: int, whence: int = os.SEEK_SET) -> int:
+        return self._file.seek(position, whence)
+
+    def tell(self) -> int:
+        return self._file.tell()
 
 
 def _keep_only_last_logits(model: ov.Model) -> None:
