@@ -116,6 +116,14 @@ def test_the_memory_budget_ttl_and_the_control_routes(serve, small):
     assert server.http.post("/api/models/park/c").status_code == 404
 
 
+def test_a_parked_worker_wakes_with_the_same_answer(pair):
+    server = pair()
+    question = "What is the capital of France?"
+    expected, pid = server.say("a", question), server.models()["a"]["pid"]
+    assert server.change("park", "a")["state"] == "parked"
+    assert (server.say("a", question), server.models()["a"]["pid"]) == (expected, pid)
+
+
 def test_with_parking_off_a_swap_ends_the_worker(pair):
     server = pair(parking=False, prewarm=True)
     pid = server.change("load", "a")["pid"]

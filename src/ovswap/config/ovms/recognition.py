@@ -57,6 +57,7 @@ def _ovms_arguments(command: str) -> list[str] | None:
     """The arguments to ovms, if the command does nothing else but wait."""
     # A file written on Windows is split by its rules on any system.
     windows = os.name == "nt" or bool(re.search(r"(?i)\.exe\b|powershell|\b[a-z]:\\", command))
+    windows = windows and not re.match(r"\s*(\S*/)?(ba)?sh\s", command)
     words = split_command(command, windows=windows)
     statements = [words]
     if words and _program(words[0]) in _SHELLS:
