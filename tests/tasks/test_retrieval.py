@@ -125,3 +125,13 @@ def test_refusals_say_why_and_load_nothing(server):
         check_embedding_ctx_length=False,
     )
     assert len(client.embed_query("Hello")) == 384
+
+
+def test_off_the_cpu_a_compile_cache_is_published_and_then_used(serve, home):
+    server = serve(config={"models": {"mean": {"path": pulled(EMBEDDER), "device": "HETERO:CPU"}}})
+    expected = embed(server, "mean", TEXTS)
+    (blob,) = home.glob("cache/compiled/*/*/pipeline/*.blob")
+    written = blob.stat().st_ino, blob.stat().st_size
+    server.change("unload", "mean")
+    assert np.allclose(embed(server, "mean", TEXTS), expected, atol=1e-4)
+    assert [(b.stat().st_ino, b.stat().st_size) for b in home.rglob("*.blob")] == [written]
