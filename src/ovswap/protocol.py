@@ -70,6 +70,14 @@ class Load(Message, frozen=True, kw_only=True):
     storage: Storage | None = None
     unhurried: bool = False
     """Nobody is waiting, so the warm-up may be thorough."""
+    job_follows: bool = False
+    """A job is waiting, which could serve as the warm-up."""
+
+
+def uses_compile_cache(load: Load) -> bool:
+    """On a CPU, other engines compile quickly, and the batching one's blobs cannot be imported."""
+    is_stateful = load.task == "text" and load.engine == "stateful"
+    return is_stateful or (load.device != "CPU" and "CACHE_DIR" not in load.properties)
 
 
 class Form(msgspec.Struct, frozen=True):
@@ -222,7 +230,8 @@ class Started(Message, frozen=True, kw_only=True):
 
 
 class Loaded(Message, frozen=True, kw_only=True):
-    private_bytes: int
+    private_bytes: int | None
+    """None if the warm-up was left to the first job."""
     phases: dict[str, float]
     """Seconds."""
     engine: str

@@ -1,12 +1,16 @@
 import json
 import os
+import shutil
 import stat
 import sys
 import time
 
 import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
 import psutil
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 from support.models import linked_copy, run_ovswap, scratch_folder
@@ -162,6 +166,46 @@ def test_auto_picks_stateful_once_a_model_is_seen_to_be_swapped(serve, small, me
     assert server.models()["a"]["engine"] == "stateful"
     assert server.say("a") and server.models()["a"]["engine"] == "batched"
     assert "failed its warm-up" in server.log
+
+
+def test_the_compile_cache_is_filled_in_idle_time_and_a_request_is_its_warm_up(start, home):
+    server = start(prewarm=True)
+    eventually(lambda: list(home.rglob("model.blob")) and server.states()["a"] == "cold")
+    expected = complete(server, LEDGER)
+    assert server.models()["a"]["load_phases"]["warm_up"] < 0.001
+    server.stop()
+    assert json.loads((home / "cache/measurements.json").read_text())["swapped"] == []
+    server = start(prewarm=True)
+    assert complete(server, LEDGER)[:2] == (expected[0], expected[2] - 1)
+    assert "prewarming" not in server.log
+
+
+def test_a_recurrent_state_is_extended_but_never_cut_or_stored(start, small, home):
+    folder = shutil.copytree(small, home / "recurrent", ignore=shutil.ignore_patterns("*_model.*"))
+    dice = np.random.default_rng(0)
+    table, head = (dice.standard_normal(s, np.float32) for s in ((49152, 8), (8, 49152)))
+    ids, mask = (ops.parameter([1, -1], np.int64, name=n) for n in ("input_ids", "attention_mask"))
+    before = ops.read_value(ops.constant(np.zeros((1, 1, 8), np.float32)), "running_sum")
+    after = before + ops.reduce_sum(ops.gather(table, ids, 0), [1], True)
+    logits = ops.result(ops.matmul(after, head, False, False))
+    model = ov.Model([logits], [ops.assign(after, "running_sum")], [ids, mask])
+    ov.save_model(model, folder / "openvino_model.xml", compress_to_fp16=False)
+    server = start(model={"path": folder})
+
+    def next_token_and_cached(prompt):
+        reply = server.openai.completions.create(
+            model="a", prompt=prompt, max_tokens=1, temperature=0
+        )
+        return reply.choices[0].text, reply.usage.prompt_tokens_details.cached_tokens
+
+    tokenizer = tokenizers.Tokenizer.from_file(str(small / "tokenizer.json"))
+    opening = list(range(1000, 1200))
+    for prompt, cached in (opening, 0), ([*opening, 5, 6], 200), ([*opening, 7, 8], 0):
+        expected = tokenizer.decode([int((table[prompt].sum(0) @ head).argmax())])
+        assert next_token_and_cached(prompt) == (expected, cached)
+    assert server.models()["a"]["engine"] == "stateful"
+    server.change("unload", "a")
+    assert stored(home) == []
 
 
 def test_doctor(home):

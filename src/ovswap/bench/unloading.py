@@ -73,7 +73,7 @@ def conversations(setting: Setting) -> Iterator[Figure]:
         )
         announce(f"a prompt of {length} tokens")
         with _memory_samples(bare.process.pid) as their_peak:
-            bare.run("generate", prompt=prompt, tokens=1)
+            their_reading = bare.run("generate", prompt=prompt, tokens=1)
         with _memory_samples(pid) as our_peak:
             read = server.generate("first", prompt, tokens=16)
         measure = f"Peak memory, {length} tokens"
@@ -85,6 +85,9 @@ def conversations(setting: Setting) -> Iterator[Figure]:
         restored = server.generate("first", prompt, tokens=16)
     seconds = [restored.first_token_seconds], [read.first_token_seconds]
     yield Figure(f"Restoring {length} tokens", "s", seconds[0], "faster", 15, "reading", seconds[1])
+    yield Figure(
+        f"Restoring {length} tokens", "s", seconds[0], "faster", 15, "LLMPipeline", [their_reading]
+    )
     yield Figure("Outputs changed by restoring", "", [restored.text != read.text], "limit", 0)
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from ovswap.config.spec import Launch, ModelSpec, Policy
-from ovswap.protocol import Load, Property
+from ovswap.protocol import Load, Property, uses_compile_cache
 from ovswap.runtime import sizing
 from ovswap.runtime.engine_choice import Choice, choose_engine, swapped_by_config
 from ovswap.runtime.machine import Machine
+from ovswap.runtime.storage import is_compiled, storage_key
 from ovswap.scheduler.slot import Profile
 from ovswap.store.files import FileIdentity
 from ovswap.store.inspection import ModelFacts
@@ -105,12 +106,14 @@ class Planner:
             kv_tokens = sizing.choose_kv_tokens(footprint, facts, spec, rooms[pool], parked)
             if device == "NPU":
                 kv_tokens = _npu_context(load)
+        key = storage_key(spec.name, fingerprint, self.machine.describe(device))
         profile = replace(
             _profile(spec),
             pool=pool,
             resident_bytes=min(footprint.resident_bytes(kv_tokens), rooms[pool]),
             parked_bytes=sizing.PARKED_BYTES if can_park else None,
             spill_bytes=facts.weight_bytes,
+            needs_compiling=uses_compile_cache(load) and not is_compiled(key),
             load_seconds=_load_seconds(facts, measured),
             max_running=spec.tuning.max_sequences if _batches(load) else 1,
         )

@@ -114,7 +114,7 @@ class Runtime:
 
     @contextlib.asynccontextmanager
     async def jobs(self, model: Model) -> AsyncIterator[Jobs]:
-        async with self._dispatcher.lease(model) as worker:
+        async with self._dispatcher.lease(model, for_job=True) as worker:
             assert isinstance(worker, Worker)
             with worker.jobs() as jobs:
                 yield jobs

@@ -15,13 +15,13 @@ from ovswap.config import home
 from ovswap.config.quantities import show_size
 from ovswap.config.spec import Config
 from ovswap.errors import ModelUnavailable, OvswapError, ShuttingDown, TooManyRequests
-from ovswap.protocol import Loaded, Spilled, Storage
+from ovswap.protocol import Load, Loaded, Spilled
 from ovswap.runtime.backend import Backend
 from ovswap.runtime.blueprint import Planner
 from ovswap.runtime.catalog import Catalog, Model
 from ovswap.runtime.fleet import Fleet
 from ovswap.runtime.machine import Machine
-from ovswap.runtime.storage import prefetch_files, storage_for, trim_storage
+from ovswap.runtime.storage import prefetch_files, storage_for, storage_key, trim_storage
 from ovswap.scheduler.commands import Dismissed, Forget, Grant, Refusal, Refuse, Start
 from ovswap.scheduler.core import Scheduler
 from ovswap.scheduler.slot import Limits, State
@@ -42,6 +42,7 @@ class Dispatcher:
         self.closed = False
         self._tickets = itertools.count()
         self._answers: dict[int, asyncio.Future[Backend]] = {}
+        self._job_tickets: set[int] = set()
         self._dismissals: dict[int, asyncio.Event] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._parking_problems: set[tuple[str, str]] = set()
@@ -73,7 +74,7 @@ class Dispatcher:
         self.scheduler.limits = replace(self.scheduler.limits, disk_budget=left)
 
     @contextlib.asynccontextmanager
-    async def lease(self, model: Model) -> AsyncIterator[Backend]:
+    async def lease(self, model: Model, *, for_job: bool = False) -> AsyncIterator[Backend]:
         """Wait until the model is resident, and hold it there."""
         if self.closed:
             raise ShuttingDown("the server is shutting down")
@@ -83,6 +84,8 @@ class Dispatcher:
             raise model.unavailable()
         ticket = next(self._tickets)
         answer = self._answers[ticket] = asyncio.get_running_loop().create_future()
+        if for_job:
+            self._job_tickets.add(ticket)
         self.scheduler.request(ticket, model.slot, time.monotonic())
         try:
             self.decide()
@@ -90,6 +93,7 @@ class Dispatcher:
             yield await answer
         finally:
             del self._answers[ticket]
+            self._job_tickets.discard(ticket)
             self.scheduler.release(ticket, time.monotonic())
             self.decide()
 
@@ -123,9 +127,10 @@ class Dispatcher:
                         done.set()
                     if isinstance(command, Forget):
                         self.catalog.forget(command.slot)
+                case Start():
+                    self.fleet.start(command, model, self.policy, self._load_order(command, model))
                 case _:
-                    storage = self._storage(model) if isinstance(command, Start) else None
-                    self.fleet.carry_out(command, model, self.policy, storage)
+                    self.fleet.carry_out(command, model)
         if self.scheduler.next_deadline < math.inf:
             delay = self.scheduler.next_deadline - now + 0.002
             self._timer = asyncio.get_running_loop().call_later(delay, self.decide)
@@ -153,7 +158,8 @@ class Dispatcher:
             )
             log.info("%s: uses the %s engine, because %s", model.name, report.engine, reason)
         model.problem = None
-        self._measured(model, Measurement(report.private_bytes, work_seconds))
+        if report.private_bytes is not None:
+            self._measured(model, Measurement(report.private_bytes, work_seconds))
         self.scheduler.loaded(slot, time.monotonic())
         self.decide()
 
@@ -185,7 +191,8 @@ class Dispatcher:
     def exited(self, slot: int, cause: str) -> None:
         del self.fleet.backends[slot]
         model, ended = self.catalog.by_slot[slot], self.scheduler.slots[slot]
-        if ended.state is State.STOPPING and not ended.dismissal and model.folder:
+        was_evicted = not (ended.dismissal or ended.process.unwanted)
+        if ended.state is State.STOPPING and was_evicted and model.folder:
             self.measurements.swapped.add(str(model.folder))
         if ended.state is not State.STOPPING and not self.closed:
             model.problem = cause
@@ -194,11 +201,18 @@ class Dispatcher:
         self.catalog.remeasure(model)
         self.decide()
 
-    def _storage(self, model: Model) -> Storage | None:
+    def _load_order(self, start: Start, model: Model) -> Load | None:
         if (blueprint := model.blueprint) is None:
             return None
         device = self.machine.describe(blueprint.load.device)
-        return storage_for(model.name, blueprint, device, self.policy, self.spilled_bytes)
+        key = storage_key(model.name, blueprint.fingerprint, device)
+        waiting = self.scheduler.slots[start.slot].waiting
+        return msgspec.structs.replace(
+            blueprint.load,
+            storage=storage_for(key, self.policy, self.spilled_bytes),
+            unhurried=start.prewarming,
+            job_follows=bool(waiting) and self._job_tickets.issuperset(waiting),
+        )
 
     def _prefetch(self, model: Model) -> None:
         slot = self.scheduler.slots.get(-1 if model.slot is None else model.slot)

@@ -4,10 +4,8 @@ import asyncio
 import logging
 import time
 
-import msgspec
-
 from ovswap.config.spec import Policy
-from ovswap.protocol import Started, Storage
+from ovswap.protocol import Load, Started
 from ovswap.runtime.backend import Backend, Observer
 from ovswap.runtime.catalog import Model
 from ovswap.runtime.command import Command
@@ -37,17 +35,21 @@ class Fleet:
             self._spare = Worker(self._spare_devices)
         return self._spare
 
-    def carry_out(
-        self,
-        command: Start | Stop | Resume | Park | WriteOut | Suspend,
-        model: Model,
-        policy: Policy,
-        storage: Storage | None,
-    ) -> None:
-        if isinstance(command, Start):
-            log.info("%s: %s", model.name, "prewarming" if command.prewarming else "loading")
-            self.backends[command.slot] = self._start(command, model, policy, storage)
-            return
+    def start(self, command: Start, model: Model, policy: Policy, load: Load | None) -> None:
+        log.info("%s: %s", model.name, "prewarming" if command.prewarming else "loading")
+        slot = command.slot
+        if load:
+            backend, self._spare = self.keep_spare(), None
+            backend.assign(slot, model.name, load, policy, self._observer)
+            self.backends[slot] = backend
+        else:
+            assert model.spec.launch is not None
+            grace = model.spec.unload_timeout or policy.unload_timeout
+            self.backends[slot] = Command(
+                slot, model.name, model.spec.launch, grace, self._observer
+            )
+
+    def carry_out(self, command: Stop | Resume | Park | WriteOut | Suspend, model: Model) -> None:
         backend = self.backends[command.slot]
         match command:
             case Stop():
@@ -62,19 +64,6 @@ class Fleet:
                 log.info("%s: parking (%s)", model.name, command.reason)
             case WriteOut() if isinstance(backend, Worker):
                 backend.write_out(command.disk_limit, park=command.park)
-
-    def _start(
-        self, command: Start, model: Model, policy: Policy, storage: Storage | None
-    ) -> Backend:
-        if launch := model.spec.launch:
-            grace = model.spec.unload_timeout or policy.unload_timeout
-            return Command(command.slot, model.name, launch, grace, self._observer)
-        load = msgspec.structs.replace(
-            model.usable().load, unhurried=command.prewarming, storage=storage
-        )
-        worker, self._spare = self.keep_spare(), None
-        worker.assign(command.slot, model.name, load, policy, self._observer)
-        return worker
 
     def seconds_since_start(self, slot: int) -> float:
         return time.monotonic() - self.backends[slot].began

@@ -1,5 +1,6 @@
 """Compile caches and stored conversations, as the front manages them."""
 
+import functools
 import hashlib
 from importlib.metadata import version
 from pathlib import Path
@@ -7,17 +8,21 @@ from pathlib import Path
 from ovswap.config import home
 from ovswap.config.spec import Policy
 from ovswap.protocol import Storage
-from ovswap.runtime.blueprint import Blueprint
 from ovswap.system import host, links, quota
 
 _COMPILED_SECONDS = 90 * 86400
 
 
-def storage_for(
-    name: str, blueprint: Blueprint, device: str, policy: Policy, spilled_bytes: int
-) -> Storage:
+def storage_key(name: str, fingerprint: str, device: str) -> Path:
     """`device` is its full name: a blob or a state suits only the hardware that made it."""
-    key = Path(_digest(name), _digest(f"{blueprint.fingerprint} {version('openvino')} {device}"))
+    return Path(_digest(name), _digest(f"{fingerprint} {_openvino_version()} {device}"))
+
+
+def is_compiled(key: Path) -> bool:
+    return any((home.compiled_folder() / key).rglob("*.blob"))
+
+
+def storage_for(key: Path, policy: Policy, spilled_bytes: int) -> Storage:
     return Storage(
         compiled=str(home.compiled_folder() / key),
         view=str(home.views_folder() / key.name),
@@ -48,3 +53,8 @@ def _lifetimes(policy: Policy) -> dict[Path, float]:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+@functools.cache
+def _openvino_version() -> str:
+    return version("openvino")

@@ -64,11 +64,11 @@ def _should_spill(turn: Turn, slot: Slot) -> bool:
 
 def _should_prewarm(slot: Slot) -> bool:
     fresh = slot.state is State.COLD and not slot.prewarm_tried and slot.retired_at is None
-    return fresh and slot.can_park and not slot.profile.pinned
+    return fresh and (slot.can_park or slot.profile.needs_compiling) and not slot.profile.pinned
 
 
 def _prewarm(turn: Turn, slot: Slot) -> bool:
-    """Take one step towards having the slot parked, if that harms nobody."""
+    """Take one step towards having the slot parked or compiled, if that harms nobody."""
     room = turn.room_for(slot)
     evictions = room.evictions()
     if evictions is None or Exit.UNLOAD in evictions.values() or not turn.has_disk_for(slot):

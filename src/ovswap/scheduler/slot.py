@@ -41,6 +41,8 @@ class Profile:
     parked_bytes: int | None = None
     """What stays in memory when parked. None if the model cannot park."""
     spill_bytes: int = 0
+    needs_compiling: bool = False
+    """A load would fill its compile cache, which is worth doing in idle time."""
     load_seconds: float = 1
     ttl: float | None = None
     pinned: bool = False

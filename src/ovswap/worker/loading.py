@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from ovswap.protocol import Load, Loaded
+from ovswap.protocol import Load, Loaded, uses_compile_cache
 from ovswap.system import host, links
 from ovswap.worker.engines import build_engine
 from ovswap.worker.engines.base import Engine
@@ -34,16 +34,16 @@ def load_engine(order: Load) -> tuple[Engine[Any], Loaded]:
 def _load(order: Load) -> tuple[Engine[Any], Loaded]:
     began = time.perf_counter()
     with contextlib.ExitStack() as stack:
-        # On a CPU, compiling is quick and the batching pipeline's blobs cannot be imported.
-        helps = order.device != "CPU" and not (order.task == "text" and order.engine == "stateful")
-        if order.storage and helps and "CACHE_DIR" not in order.properties:
+        keeps_own_blob = order.task == "text" and order.engine == "stateful"
+        if order.storage and uses_compile_cache(order) and not keeps_own_blob:
             folder = stack.enter_context(pipeline_cache(order.storage))
             cache = {"CACHE_DIR": folder} if folder else {}
             order = msgspec.structs.replace(order, properties={**order.properties, **cache})
         engine = build_engine(order)
         built = time.perf_counter()
-        engine.warm_up(thorough=order.unhurried)
+        warms_up = not (order.job_follows and engine.is_proven)
+        if warms_up:
+            engine.warm_up(thorough=order.unhurried)
     phases = {"compile": built - began, "warm_up": time.perf_counter() - built}
-    return engine, Loaded(
-        private_bytes=host.private_bytes(os.getpid()), phases=phases, engine=order.engine
-    )
+    private_bytes = host.private_bytes(os.getpid()) if warms_up else None
+    return engine, Loaded(private_bytes=private_bytes, phases=phases, engine=order.engine)

@@ -44,6 +44,11 @@ class Engine(ABC, Generic[J]):
     def do_a_chore(self) -> None:
         raise NotImplementedError
 
+    @property
+    def is_proven(self) -> bool:
+        """Whether the same compiled model has passed a warm-up before."""
+        return False
+
     def warm_up(self, *, thorough: bool) -> None:
         """The first inference repacks the weights, which is most of a load on a CPU."""
         job = self.trial_job(thorough=thorough)

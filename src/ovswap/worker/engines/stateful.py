@@ -51,6 +51,10 @@ class StatefulEngine(Engine[Generate]):
     def has_chores(self) -> bool:
         return self._conversations.is_unsaved or self._model.is_unsaved
 
+    @property
+    def is_proven(self) -> bool:
+        return self._model.was_imported
+
     def do_a_chore(self) -> None:
         (self._conversations if self._conversations.is_unsaved else self._model).save()
 
@@ -60,7 +64,8 @@ class StatefulEngine(Engine[Generate]):
     def warm_up(self, *, thorough: bool) -> None:
         job = self.trial_job(thorough=thorough)
         Sampler(job.sampling, []).choose(self._context.extend(job.prompt), None)
-        self._conversations.prepare()
+        self._conversations.measure()
+        self._context.clear()
 
     def submit(self, job: Generate) -> list[Report]:
         self._jobs[job.job] = self._generate(job)

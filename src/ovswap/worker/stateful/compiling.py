@@ -21,6 +21,7 @@ class CachedModel:
         self._order = order
         self._blob = Path(order.storage.compiled, "model.blob") if order.storage else None
         self.compiled = self._import(properties)
+        self.was_imported = self.compiled is not None
         self.is_unsaved = self.compiled is None and self._blob is not None
         if self.compiled is None:
             model = core().read_model(Path(order.path, "openvino_model.xml"))

@@ -59,7 +59,11 @@ class Context:
         self._states = sorted(self._request.query_state(), key=lambda state: state.name)
 
     def layout(self) -> list[tuple[str, int, int]]:
-        """Each state's name, heads and head size. The first call needs some tokens in there."""
+        """Each state's name, heads and head size."""
+        if not (self._layout or self.tokens):
+            self.extend([0])  # An empty state has no shape.
+            self.layout()
+            self.clear()
         if not self._layout:
             shapes = [(state.name, list(state.state.shape)) for state in self._states]
             if any(len(s) != 4 or (s[0], s[2]) != (1, len(self.tokens)) for _, s in shapes):

@@ -26,20 +26,16 @@ class Conversations:
         self._owner = ""
         self._stores: dict[str, Segments] = {}
         self._saved_length = 0
-        self._token_bytes = 0
-        self._seconds_per_token = 0.0
+        self._seconds_per_token: float | None = None
+        with self._or_recompute():
+            if storage and storage.conversations:
+                claim(Path(storage.conversations))
 
-    def prepare(self) -> None:
-        """Call once, after the warm-up."""
+    def measure(self) -> None:
+        """Cheapest while the context holds few tokens. Otherwise it happens when needed."""
         with self._or_recompute():
             if self._context.is_editable:
-                self._token_bytes = sum(
-                    2 * heads * size for _, heads, size in self._context.layout()
-                )
-                self._seconds_per_token = self._token_bytes / _BYTES_PER_SECOND
-            if self._storage and self._storage.conversations:
-                claim(Path(self._storage.conversations))
-        self._context.clear()
+                self._context.layout()
 
     @property
     def is_unsaved(self) -> bool:
@@ -58,16 +54,14 @@ class Conversations:
         with self._or_recompute():
             store = self._store()
             chain = store.longest_prefix(wanted) if store else []
-            stored, reading, moving = (
-                length_of(chain),
-                context.seconds_per_token,
-                self._seconds_per_token,
-            )
-            by_keeping = shared * reading - (shared < held) * held * moving
-            # Cutting rounds the state once more, which a short prefix is not worth.
-            if shared < held and not (context.is_editable and shared >= _SHORTEST_CUT):
-                by_keeping = 0
-            if store and stored * (reading - moving) > max(by_keeping, 0):
+            stored, reading = length_of(chain), context.seconds_per_token
+            by_keeping = shared * reading
+            if shared < held:
+                # Cutting rounds the state once more, which a short prefix is not worth.
+                can_cut = context.is_editable and shared >= _SHORTEST_CUT
+                by_keeping = by_keeping - self._seconds_to_move(held) if can_cut else 0
+            by_restoring = stored * reading - self._seconds_to_move(stored) if stored else 0
+            if store and by_restoring > max(by_keeping, 0):
                 began = time.perf_counter()
                 context.fill(
                     wanted[:stored], lambda at, into: store.read(chain, at, into), np.float16
@@ -90,13 +84,19 @@ class Conversations:
             store.touch(chain)
             start = length_of(chain)
             if start < len(tokens) and make_room(
-                self._storage, (len(tokens) - start + 1) * self._token_bytes
+                self._storage, (len(tokens) - start + 1) * self._token_bytes()
             ):
                 claim(store.folder.parent)  # The store may have been cleared.
                 store.write(
                     chain, tokens[start:], self._context.layout(), self._context.slices(start)
                 )
         self._saved_length = len(self._context.tokens)
+
+    def _token_bytes(self) -> int:
+        return sum(2 * heads * size for _, heads, size in self._context.layout())
+
+    def _seconds_to_move(self, tokens: int) -> float:
+        return tokens * (self._seconds_per_token or self._token_bytes() / _BYTES_PER_SECOND)
 
     def _store(self) -> Segments | None:
         if not (self._storage and self._storage.conversations and self._context.is_editable):
