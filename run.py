@@ -19,8 +19,8 @@ PYTHON = str(ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/py
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 COMMANDS = {
     "serve": ("convert", ["-m", "ovswap", "serve", *MODELS, "--max-resident", "1"]),
-    "test": ("convert,dev", ["-m", "pytest"]),
-    "setup": ("convert,dev", ["-m", "ovswap", "--version"]),
+    "test": ("convert,dev,ray", ["-m", "pytest"]),
+    "setup": ("convert,dev,ray", ["-m", "ovswap", "--version"]),
 }
 
 

@@ -38,6 +38,11 @@ class UnknownModel(OvswapError):
     code = "model_not_found"
 
 
+class TooLarge(OvswapError):
+    status = 413
+    code = "request_too_large"
+
+
 class TooManyRequests(OvswapError):
     status = 429
     code = "too_many_requests"

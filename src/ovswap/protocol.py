@@ -1,17 +1,22 @@
 """Everything that crosses the pipe between the front and a worker.
 
 A frame is a little-endian 32-bit length and then MessagePack: one order on the way to a worker,
-a list of reports on the way back.
+a list of reports on the way back. An `Infer`'s buffers follow its frame as they are, and the frame
+has their lengths in their place, so that nothing copies them but the pipe.
 """
 
 import struct
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 FRAME_HEADER = struct.Struct("<I")
 
 IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+MOST_PIXELS = 64_000_000
+EVERY_INPUT = ""
+OWN_MODEL = -1
+"""The tenant number of a model that has its worker to itself."""
 
 Property = str | int | float | bool
 FinishReason = Literal["stop", "length"]
@@ -34,6 +39,37 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True):
     prompt_lookup: bool = False
     draft_path: str | None = None
     draft_device: str | None = None
+
+
+class TensorOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """Shapes and sizes are in OpenVINO's notation, or "auto". Pairs go client, model."""
+
+    shapes: dict[str, str] = {}
+    """By input name, or for `EVERY_INPUT`."""
+    batch: str | None = None
+    layouts: dict[str, str] = {}
+    requests: int = 0
+    mean: tuple[float, ...] = ()
+    scale: tuple[float, ...] = ()
+    colours: tuple[str, str] | None = None
+    datatypes: tuple[str, str] | None = None
+
+
+class TensorSpec(msgspec.Struct, frozen=True):
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class Signature(msgspec.Struct, frozen=True):
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+
+
+class TensorData(TensorSpec, frozen=True):
+    buffer: int
+    """A position in its message's buffers."""
+    is_json: bool = False
 
 
 class Storage(msgspec.Struct, frozen=True, kw_only=True):
@@ -66,6 +102,7 @@ class Load(Message, frozen=True, kw_only=True):
     pooling: Pooling = "cls"
     max_length: int | None = None
     word_timestamps: bool = False
+    tensors: TensorOptions | None = None
     fallback: EngineName | None = None
     storage: Storage | None = None
     unhurried: bool = False
@@ -186,6 +223,32 @@ class Draw(Job, frozen=True, kw_only=True):
     image_format: str = "png"
 
 
+class Infer(Job, frozen=True, kw_only=True):
+    """Answered by `Inferred`."""
+
+    form: Literal["tensors", "rows", "columns"] = "tensors"
+    """In TensorFlow Serving's two forms, the only buffer each way is JSON."""
+    inputs: list[TensorData] = []
+    buffers: list[Any]
+    outputs: dict[str, bool] = {}
+    """Those wanted, if not all, and whether each should be binary."""
+    binary: bool = False
+    tenant: int = OWN_MODEL
+
+
+class Admit(Job, frozen=True, kw_only=True):
+    """Load a model beside a shared worker's others. Answered by `Admitted`."""
+
+    tenant: int
+    load: Load
+
+
+class Evict(Job, frozen=True, kw_only=True):
+    """Answered by a bare `Outcome`."""
+
+    tenant: int
+
+
 class Cancel(Message, frozen=True, kw_only=True):
     job: int
 
@@ -217,6 +280,9 @@ Order = (
     | Transcribe
     | Speak
     | Draw
+    | Infer
+    | Admit
+    | Evict
     | Cancel
     | Spill
     | Wake
@@ -235,6 +301,7 @@ class Loaded(Message, frozen=True, kw_only=True):
     phases: dict[str, float]
     """Seconds."""
     engine: str
+    signature: Signature | None = None
 
 
 class Progress(Message, frozen=True, kw_only=True):
@@ -284,6 +351,16 @@ class Files(Outcome, frozen=True, kw_only=True):
     contents: list[bytes]
 
 
+class Inferred(Outcome, frozen=True, kw_only=True):
+    outputs: list[TensorData]
+    buffers: list[bytes]
+    seconds: float = 0
+
+
+class Admitted(Outcome, frozen=True, kw_only=True):
+    loaded: Loaded
+
+
 class JobFailed(Outcome, frozen=True, kw_only=True):
     cause: str
     caller_at_fault: bool = False
@@ -313,6 +390,9 @@ Report = (
     | Numbers
     | Transcript
     | Files
+    | Inferred
+    | Admitted
+    | Outcome
     | JobFailed
     | Spilled
     | SpillFailed
@@ -326,3 +406,10 @@ decode_reports = msgspec.msgpack.Decoder(list[Report]).decode
 def frame(content: Message | list[Report]) -> bytes:
     payload = msgspec.msgpack.encode(content)
     return FRAME_HEADER.pack(len(payload)) + payload
+
+
+def frame_order(order: Message) -> list[Any]:
+    if not isinstance(order, Infer):
+        return [frame(order)]
+    lengths = [len(buffer) for buffer in order.buffers]
+    return [frame(msgspec.structs.replace(order, buffers=lengths)), *filter(len, order.buffers)]

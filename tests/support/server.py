@@ -39,14 +39,16 @@ def ask(text):
 
 
 class Server:
-    """Give `config` for `ovswap serve --config`, or arguments in which {port} is filled in."""
+    """Give `config` for `ovswap serve --config`, or arguments with {port} and {grpc_port}."""
 
     def __init__(self, home, *arguments, config=None, environment=None, cwd=None, scheme="http"):
         self.port = free_port()
+        self.grpc_port = free_port()
         self.url = f"{scheme}://127.0.0.1:{self.port}"
         self.config_file = home / f"config-{self.port}.yaml"
         self._log = home / f"server-{self.port}.log"
-        arguments = [str(argument).replace("{port}", str(self.port)) for argument in arguments]
+        arguments = list(map(self._filled, arguments))
+        environment = {name: self._filled(value) for name, value in (environment or {}).items()}
         if config is not None:
             self.write_config(config)
             arguments = ["serve", "--config", str(self.config_file), *arguments]
@@ -54,7 +56,7 @@ class Server:
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [*OVSWAP, *arguments],
-                env={**os.environ, "PYTHONUTF8": "1", **settings, **(environment or {})},
+                env={**os.environ, "PYTHONUTF8": "1", **settings, **environment},
                 stdout=log,
                 stderr=log,
                 cwd=cwd,
@@ -114,6 +116,11 @@ class Server:
         extra = {"ignore_eos": True}
         return self.chat(
             model, "Count.", max_tokens=tokens, stream=True, extra_body=extra, **options
+        )
+
+    def _filled(self, text):
+        return (
+            str(text).replace("{port}", str(self.port)).replace("{grpc_port}", str(self.grpc_port))
         )
 
     def _is_up(self):

@@ -2,7 +2,8 @@ import pytest
 
 from ovswap.config.spec import ModelSpec, Policy
 from ovswap.errors import ModelUnavailable
-from ovswap.runtime.blueprint import Planner
+from ovswap.protocol import Load
+from ovswap.runtime.blueprint import Planner, load_fingerprint
 from ovswap.runtime.machine import Device, Machine
 from ovswap.store.inspection import inspect_model
 from ovswap.store.measurements import Measurement, Measurements
@@ -78,3 +79,25 @@ def test_a_limit_on_an_enclosing_cgroup_is_found(tmp_path, listing, folder, limi
     (tmp_path / folder / "memory.stat").write_text(counters)
     groups = cgroup.own_groups(tmp_path, tmp_path / "listing")
     assert cgroup.limit_and_headroom(groups) == (1000, 600)
+
+
+@pytest.mark.parametrize(
+    ("listing", "files", "cores"),
+    [
+        ("0::/pod/app", {"pod/cpu.max": "150000 100000", "pod/app/cpu.max": "max 100000"}, 1.5),
+        ("0::/pod", {"pod/cpu.max": "max 100000"}, None),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "1000"}, None),
+    ],
+)
+def test_a_cpu_quota_is_found(tmp_path, listing, files, cores):
+    for name, content in {"listing": listing, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert cgroup.cpu_quota(tmp_path, tmp_path / "listing") == cores
+
+
+def test_the_key_that_conversations_are_stored_under_never_changes():
+    load = Load(
+        path="m", engine="stateful", device="CPU", kv_tokens=0, properties={"b": 1, "a": 0.5}
+    )
+    assert load_fingerprint(load, None, (("a.bin", 1, 2),)) == "68c5bc1ee6c44ace4468088d104b0ab4"

@@ -5,7 +5,7 @@ import binascii
 import hashlib
 import hmac
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -29,24 +29,29 @@ class RequireKey:
         self._runtime = runtime
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or self._is_allowed(scope):
+        try:
+            if scope["type"] == "http" and not _is_open(scope):
+                scope[OWNER] = owner_of(Headers(scope=scope), self._runtime.policy.api_keys)
+        except Unauthorized as error:
+            response = await error_response(Request(scope), error)
+            response.headers["WWW-Authenticate"] = 'Basic realm="ovswap"'
+            await response(scope, receive, send)
+        else:
             await self._app(scope, receive, send)
-            return
-        error = Unauthorized("a valid API key is needed, as 'Authorization: Bearer KEY'")
-        response = await error_response(Request(scope), error)
-        response.headers["WWW-Authenticate"] = 'Basic realm="ovswap"'
-        await response(scope, receive, send)
 
-    def _is_allowed(self, scope: Scope) -> bool:
-        keys = self._runtime.policy.api_keys
-        is_open = scope["method"] in ("GET", "HEAD") and _OPEN_TO_READ.fullmatch(scope["path"])
-        if not keys or is_open:
-            return True
-        for given in _offered_keys(Headers(scope=scope)):
-            if any(hmac.compare_digest(given, key.encode()) for key in keys):
-                scope[OWNER] = hashlib.sha256(given).hexdigest()[:32]
-                return True
-        return False
+
+def owner_of(headers: Headers, keys: Sequence[str]) -> str:
+    """A digest of the key that was offered. Raises Unauthorized if that is not one of the keys."""
+    if not keys:
+        return ""
+    for given in _offered_keys(headers):
+        if any(hmac.compare_digest(given, key.encode()) for key in keys):
+            return hashlib.sha256(given).hexdigest()[:32]
+    raise Unauthorized("a valid API key is needed, as 'Authorization: Bearer KEY'")
+
+
+def _is_open(scope: Scope) -> bool:
+    return scope["method"] in ("GET", "HEAD") and bool(_OPEN_TO_READ.fullmatch(scope["path"]))
 
 
 def _offered_keys(headers: Headers) -> Iterator[bytes]:

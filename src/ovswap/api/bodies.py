@@ -1,11 +1,15 @@
 """Read request bodies, with errors that name the field."""
 
+import asyncio
+import zlib
 from typing import Any, TypeVar
 
 import msgspec
 import pydantic
 from starlette.requests import Request
 
+from ovswap.api.calls import runtime_of
+from ovswap.api.limits import body_too_large
 from ovswap.config.text_files import decode_text
 from ovswap.errors import BadRequest
 
@@ -25,6 +29,9 @@ class Body(pydantic.BaseModel):
 
 _TYPE_NAMES = ("str", "int", "bool", "bytes", "constrained-str")
 
+_ZLIB_OR_GZIP = 32 + zlib.MAX_WBITS
+
+T = TypeVar("T")
 B = TypeVar("B", bound=Body)
 
 
@@ -52,17 +59,40 @@ async def read_fields(request: Request) -> dict[str, Any]:
 
 async def read_json(request: Request) -> dict[str, Any]:
     """Whatever the content type, since `curl -d` calls everything a form."""
-    content = await request.body()
-    try:
-        try:
-            fields = msgspec.json.decode(content)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            fields = msgspec.json.decode(decode_text(content))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise BadRequest(f"the body is not valid JSON: {error}") from None
+    fields = decode_json(await read_content(request), object)
     if not isinstance(fields, dict):
         raise BadRequest("the body should be a JSON object")
     return fields
+
+
+async def read_content(request: Request) -> bytes:
+    content = await request.body()
+    if request.headers.get("content-encoding", "").lower() not in ("gzip", "deflate"):
+        return content
+    limit = runtime_of(request).policy.max_body_size
+    try:
+        content = await asyncio.to_thread(
+            zlib.decompressobj(_ZLIB_OR_GZIP).decompress, content, limit + 1
+        )
+    except zlib.error as error:
+        raise BadRequest(f"the body cannot be decompressed: {error}") from None
+    if len(content) > limit:
+        raise body_too_large(limit)
+    return content
+
+
+def decode_json(content: bytes | memoryview, shape: type[T]) -> T:
+    try:
+        try:
+            return msgspec.json.decode(content, type=shape)
+        except msgspec.ValidationError:
+            raise
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return msgspec.json.decode(decode_text(bytes(content)).encode(), type=shape)
+    except msgspec.ValidationError as error:
+        raise BadRequest(f"the body is not as expected: {error}") from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise BadRequest(f"the body is not valid JSON: {error}") from None
 
 
 def validate(shape: type[B], fields: dict[str, Any]) -> B:

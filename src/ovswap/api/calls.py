@@ -2,24 +2,51 @@ from dataclasses import dataclass
 
 from starlette.requests import Request
 
+from ovswap.errors import BadRequest
+from ovswap.protocol import Task
 from ovswap.runtime.catalog import Model
 from ovswap.runtime.core import Runtime
 
 OWNER = "ovswap.owner"
 """A key in the ASGI scope: a digest of the API key that was used."""
 
+_ABILITIES: dict[Task, str] = {
+    "text": "generate text, at /v1/chat/completions and /v1/completions",
+    "embeddings": "make embeddings, at /v1/embeddings",
+    "rerank": "rerank documents, at /v1/rerank",
+    "transcription": "transcribe speech, at /v1/audio/transcriptions",
+    "speech": "speak text, at /v1/audio/speech",
+    "images": "make images, at /v1/images/generations",
+    "tensors": "infer on tensors, at /v2/models/NAME/infer",
+}
+
 
 @dataclass(frozen=True)
 class Call:
-    """A request, and the model that it names."""
+    """A request over HTTP or gRPC, and the model that it names."""
 
-    request: Request
     runtime: Runtime
     model: Model
     model_name: str
     """As the client wrote it, which may be an alias."""
+    path: str
+    owner: str = ""
+
+    def require(self, *tasks: Task) -> Task:
+        task = self.model.usable().facts.task
+        if task not in tasks:
+            raise BadRequest(
+                f"{self.model.name} cannot answer {self.path}; it can {_ABILITIES[task]}", "model"
+            )
+        return task
 
 
 def runtime_of(request: Request) -> Runtime:
     runtime: Runtime = request.app.state.runtime
     return runtime
+
+
+async def call_to(request: Request, name: str, version: str = "") -> Call:
+    runtime, scope = runtime_of(request), request.scope
+    model = await runtime.find(name, version)
+    return Call(runtime, model, name, scope["path"], scope.get(OWNER, ""))

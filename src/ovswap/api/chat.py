@@ -34,12 +34,11 @@ async def start_chat(call: Call, chat: Conversation, *, clamp: bool = False) -> 
     return Generation(
         call,
         await call.runtime.tokenizer(call.model),
-        [prompt],
+        [replace(prompt, reply=reply if chat.skip_special_tokens else ReplyFormat())],
         chat,
         max_tokens=chat.max_completion_tokens or chat.max_tokens,
         clamp=clamp,
         logprobs=chat.logprobs,
-        reply=reply if chat.skip_special_tokens else ReplyFormat(),
         constraint=_constraint(chat, reply),
     )
 

@@ -55,6 +55,6 @@ async def error_response(request: Request, failure: Exception) -> Response:
     path = request.scope["path"]
     if path.endswith(("/messages", "/messages/count_tokens")):
         return JSONResponse(anthropic_error(error), error.status, headers)
-    if path.startswith(("/v2", "/v3/", "/v1/config")):
+    if path.startswith(("/v2", "/v3/", "/v1/config")) or path.endswith(":predict"):
         return JSONResponse({"error": str(error)}, error.status, headers)
     return JSONResponse(openai_error(error), error.status, headers)

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -25,6 +26,7 @@ _HOP_BY_HOP = {
 
 @dataclass(frozen=True)
 class Forwarding:
+    request: Request
     call: Call
     path: str
     """Percent-encoded, as it arrived."""
@@ -37,9 +39,9 @@ class Forwarding:
 
         call, upstream = self.call, self.call.model.spec.upstream
         assert upstream is not None
-        query = call.request.scope["query_string"].decode("latin-1")
+        query = self.request.scope["query_string"].decode("latin-1")
         request = httpx.Request(
-            call.request.method,
+            self.request.method,
             upstream.url + self.path + (f"?{query}" if query else ""),
             headers=self._headers(compressed),
             content=self.content,
@@ -83,7 +85,7 @@ class Forwarding:
             dropped |= {b"authorization", b"x-api-key"}
             key = upstream.api_key.encode()
             added = [(b"authorization", b"Bearer " + key), (b"x-api-key", key)]
-        return [pair for pair in self.call.request.headers.raw if pair[0] not in dropped] + added
+        return [pair for pair in self.request.headers.raw if pair[0] not in dropped] + added
 
 
 class ForwardedReply(Response):

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ovswap.api.calls import OWNER, Call
+from ovswap.api.calls import Call
 from ovswap.api.prompts import room_for_reply
 from ovswap.api.sampling import SamplingFields
 from ovswap.errors import BadRequest
@@ -16,6 +16,8 @@ from ovswap.text.markers import StopStrings
 from ovswap.text.replies.events import Event, Reasoning, Text
 from ovswap.text.replies.parser import ReplyFormat, ReplyParser
 from ovswap.text.tokenizer import Tokenizer
+
+MOST_SEQUENCES = 1024
 
 _LEAST_LOGPROB = -9999.0
 """JSON has no infinity."""
@@ -37,6 +39,8 @@ class Prompt:
     text: str | None = None
     """For a vision model, which tokenizes around its images itself."""
     images: list[bytes] = field(default_factory=list)
+    reply: ReplyFormat | None = None
+    """None where the output is a plain continuation of the prompt's text."""
 
 
 @dataclass
@@ -119,10 +123,8 @@ class Generation:
         max_tokens: int | None,
         clamp: bool = False,
         logprobs: bool = False,
-        reply: ReplyFormat | None = None,
         constraint: Constraint | None = None,
     ) -> None:
-        """Without `reply`, the output is a plain continuation of the prompt's text."""
         self._call = call
         self._choices_per_prompt = fields.n
         facts = call.model.usable().facts
@@ -153,9 +155,9 @@ class Generation:
                 sampling=sampling,
                 text=text,
                 images=prompt.images,
-                owner=call.request.scope.get(OWNER, ""),
+                owner=call.owner,
             )
-            self._choices.append(_Choice(len(self._choices), job, fields, tokenizer, reply))
+            self._choices.append(_Choice(len(self._choices), job, fields, tokenizer, prompt.reply))
 
     @property
     def prompt_tokens(self) -> int:

@@ -1,6 +1,7 @@
 """llama-swap's own routes."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from importlib import resources
 from urllib.parse import quote, unquote
@@ -17,7 +18,7 @@ from starlette.responses import (
 from starlette.types import Message, Receive, Scope, Send
 
 from ovswap import __version__
-from ovswap.api.calls import Call, runtime_of
+from ovswap.api.calls import call_to, runtime_of
 from ovswap.api.forwarding import ForwardedReply, Forwarding
 from ovswap.api.openai.listing import list_models
 from ovswap.api.replies import json_reply, while_connected
@@ -117,7 +118,17 @@ async def _log_filter(request: Request, source: str) -> Callable[[Line], bool]:
 async def to_page(request: Request) -> Response:
     if request.method == "HEAD":  # Some clients check for a server this way.
         return Response()
+    is_program = "text/html" not in request.headers.get("accept", "")
+    if is_program and request.scope["path"] == "/" and await _serves_kserve(request):
+        return json_reply({"status": "alive"})  # KServe's v1 liveness.
     return RedirectResponse("/ui" if request.scope["path"] == "/" else "/ui/models", 302)
+
+
+async def _serves_kserve(request: Request) -> bool:
+    return "MODEL_NAME" in os.environ or any(
+        model.base or (model.blueprint and model.blueprint.facts.task == "tensors")
+        for model in await runtime_of(request).models()
+    )
 
 
 @router.get("/ui", include_in_schema=False)
@@ -147,7 +158,7 @@ async def upstream(request: Request) -> Response:
         return RedirectResponse(target, 301 if request.method in ("GET", "HEAD") else 308)
     path, content = "/" + "/".join(rest), await request.body()
     if model.spec.upstream:
-        return ForwardedReply(Forwarding(Call(request, runtime, model, name), path, content))
+        return ForwardedReply(Forwarding(request, await call_to(request, name), path, content))
     await while_connected(request.receive, runtime.load(model))
     if path in ("/", "/health"):
         return json_reply(runtime.status(model))

@@ -11,11 +11,10 @@ from urllib.request import url2pathname
 
 from ovswap.config.spec import Policy
 from ovswap.errors import BadRequest
-from ovswap.protocol import IMAGE_FORMATS
+from ovswap.protocol import IMAGE_FORMATS, MOST_PIXELS
 from ovswap.runtime.upstream_client import client_for
 
 MOST_BYTES = 32 << 20
-MOST_PIXELS = 64_000_000
 
 _MOST_REDIRECTS = 5
 _FETCH_SECONDS = 30

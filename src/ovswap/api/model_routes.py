@@ -14,8 +14,8 @@ from ovswap.api.openai.responses import responses
 from ovswap.api.openai.responses_input import ResponsesRequest
 from ovswap.api.routing import Handler, add_model_route
 
-PREFIXES = ("/v1", "/v3/v1", "/v3", "/v")
-"""OpenAI's, OVMS's two, and llama-swap's short one."""
+PREFIXES = ("/v1", "/v3/v1", "/v3", "/openai/v1", "/v")
+"""OpenAI's, OVMS's two, KServe's, and llama-swap's short one."""
 
 _HANDLERS: dict[str, Handler[Any]] = {
     "/chat/completions": Handler(("text",), ChatRequest, chat_completions),

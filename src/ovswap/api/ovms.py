@@ -6,10 +6,10 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ovswap import __version__
 from ovswap.api.calls import runtime_of
 from ovswap.api.replies import json_reply
-from ovswap.errors import ConfigError, UnknownModel
+from ovswap.errors import ConfigError
+from ovswap.runtime.catalog import Model
 from ovswap.runtime.core import Runtime
 
 _PRECONDITION_FAILED = 412
@@ -33,44 +33,20 @@ async def reload(request: Request) -> Response:
     return json_reply(await _statuses(runtime))
 
 
-@router.get("/v2")
-async def server_metadata() -> Response:
-    return json_reply({"name": "ovswap", "version": __version__, "extensions": []})
-
-
-@router.get("/v2/health/live")
-async def live() -> Response:
-    return json_reply({"live": True})
-
-
-@router.get("/v2/health/ready")
-async def ready(request: Request) -> Response:
-    await runtime_of(request).models()
-    return json_reply({"ready": True})
-
-
-@router.get("/v2/models/{name:path}/versions/1/ready")
-@router.get("/v2/models/{name:path}/ready")
-async def model_ready(request: Request, name: str) -> Response:
-    """A model that can be loaded on demand is ready."""
-    runtime = runtime_of(request)
-    model = await runtime.find(name)
-    if not runtime.can_serve(model):
-        raise UnknownModel(str(model.unavailable()))
-    return json_reply({"name": name, "ready": True})
-
-
 async def _statuses(runtime: Runtime) -> dict[str, Any]:
-    statuses = {name: _status("END") for name in runtime.removed_names}
-    for model in await runtime.models():
-        failure = None if runtime.can_serve(model) else model.problem
-        statuses[model.name] = _status("LOADING" if failure else "AVAILABLE", failure)
-    return statuses
+    statuses = {name: _status([1], "END") for name in runtime.removed_names}
+    return statuses | {m.name: version_status(runtime, m) for m in await runtime.models()}
 
 
-def _status(state: str, failure: str | None = None) -> dict[str, Any]:
+def version_status(runtime: Runtime, model: Model) -> dict[str, Any]:
+    failure = None if runtime.can_serve(model) else model.problem
+    return _status(model.versions, "LOADING" if failure else "AVAILABLE", failure)
+
+
+def _status(versions: list[int], state: str, failure: str | None = None) -> dict[str, Any]:
     status = {
         "error_code": "FAILED_PRECONDITION" if failure else "OK",
         "error_message": failure or "OK",
     }
-    return {"model_version_status": [{"version": "1", "state": state, "status": status}]}
+    entries = [{"version": str(each), "state": state, "status": status} for each in versions]
+    return {"model_version_status": entries}

@@ -6,7 +6,7 @@ from typing import Any
 
 from ovswap.config.spec import Rewrite
 
-_MODEL_PART = re.compile(rb'(?i)(; *name="?model"?\r\n(?:[^\r\n]+\r\n)*\r\n)[^\r\n]*')
+_MODEL_PART = re.compile(rb'(?i)(; *name="?model"?\r\n(?:[^\r\n]+\r\n)*\r\n)([^\r\n]*)')
 
 
 def rewrite_fields(fields: dict[str, Any], rewrite: Rewrite, name: str) -> None:
@@ -30,6 +30,11 @@ def rewrite_fields(fields: dict[str, Any], rewrite: Rewrite, name: str) -> None:
                 holder[parent] = {}
             holder = holder[parent]
         holder[last] = copy.deepcopy(value)
+
+
+def name_in_form(content: bytes) -> str:
+    part = _MODEL_PART.search(content)
+    return part[2].decode(errors="replace") if part else ""
 
 
 def rename_in_form(content: bytes, name: str) -> bytes:

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ovswap.api.bodies import B, is_form, read_fields, validate
-from ovswap.api.calls import Call, runtime_of
+from ovswap.api.calls import Call, call_to
 from ovswap.api.failures import openai_error
 from ovswap.api.forwarding import ForwardedReply, Forwarding
 from ovswap.api.loading_news import wants_news, with_news
@@ -25,15 +25,6 @@ CHOSEN_MODEL = "ovswap.model"
 
 _ALIAS_PREFIX = re.compile(r"^/(v3/v1|v3|openai/v1)(?=/)")
 _STRIPPED_PREFIX = re.compile(r"^/(v|audioapi)(?=/)")
-_ABILITIES: dict[Task, str] = {
-    "text": "generate text, at /v1/chat/completions and /v1/completions",
-    "embeddings": "make embeddings, at /v1/embeddings",
-    "rerank": "rerank documents, at /v1/rerank",
-    "transcription": "transcribe speech, at /v1/audio/transcriptions",
-    "speech": "speak text, at /v1/audio/speech",
-    "images": "make images, at /v1/images/generations",
-    "tensors": "infer on tensors, at /v2/models/NAME/infer",
-}
 
 
 @dataclass(frozen=True)
@@ -61,34 +52,24 @@ def add_model_route(
     )
 
 
-def require_task(call: Call, tasks: tuple[Task, ...]) -> None:
-    task = call.model.usable().facts.task
-    if task not in tasks:
-        path = call.request.scope["path"]
-        raise BadRequest(
-            f"{call.model.name} cannot answer {path}; it can {_ABILITIES[task]}", "model"
-        )
-
-
 async def _answer(
     request: Request, fields: dict[str, Any], handler: Handler[Any] | None
 ) -> Response:
     name = request.scope.get(CHOSEN_MODEL) or fields.get("model")
     if not isinstance(name, str) or not name:
         raise BadRequest("model: name one of the models that /v1/models lists", "model")
-    runtime = runtime_of(request)
-    call = Call(request, runtime, await runtime.find(name), name)
+    call = await call_to(request, name)
     if CHOSEN_MODEL not in request.scope and not is_form(request):
         rewrite_fields(fields, call.model.spec.rewrite, name)
     if call.model.spec.upstream:
-        return await _forward(call, fields)
-    require_task(call, handler.tasks if handler else ())
+        return await _forward(request, call, fields)
+    call.require(*(handler.tasks if handler else ()))
     assert handler is not None
     return await handler.handle(call, validate(handler.shape, {**fields, "model": name}))
 
 
-async def _forward(call: Call, fields: dict[str, Any]) -> Response:
-    request, spec = call.request, call.model.spec
+async def _forward(request: Request, call: Call, fields: dict[str, Any]) -> Response:
+    spec = call.model.spec
     assert spec.upstream is not None
     name, content = spec.upstream.model_name, await request.body()
     if is_form(request):
@@ -96,7 +77,7 @@ async def _forward(call: Call, fields: dict[str, Any]) -> Response:
     elif content and (name or any(vars(spec.rewrite).values())):
         content = msgspec.json.encode({**fields, "model": name or call.model_name})
     path = _STRIPPED_PREFIX.sub("", _ALIAS_PREFIX.sub("/v1", request.scope["path"]))
-    forwarding = Forwarding(call, path, content)
+    forwarding = Forwarding(request, call, path, content)
     if not (path == "/v1/chat/completions" and fields.get("stream") and wants_news(call)):
         return ForwardedReply(forwarding)
     head = envelope("chatcmpl", "chat.completion.chunk", call.model_name)

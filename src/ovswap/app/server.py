@@ -6,6 +6,8 @@ import gc
 import logging
 import signal
 import socket
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import uvicorn
@@ -21,7 +23,10 @@ DRAIN_SECONDS = 30
 
 
 def run_server(
-    runtime: Runtime, listeners: list[socket.socket], certificate: tuple[Path, Path] | None = None
+    runtime: Runtime,
+    listeners: list[socket.socket],
+    grpc_addresses: Sequence[tuple[str, int]] = (),
+    certificate: tuple[Path, Path] | None = None,
 ) -> None:
     settings = uvicorn.Config(
         build_app(runtime),
@@ -47,10 +52,15 @@ def run_server(
         log.info("Listening on %s://%s", "https" if certificate else "http", address)
     gc.freeze()  # Collections need not walk the imported modules between two tokens.
     with asyncio.Runner(loop_factory=settings.get_loop_factory()) as runner:
-        runner.run(_serve(server, runtime, listeners))
+        runner.run(_serve(server, runtime, listeners, grpc_addresses))
 
 
-async def _serve(server: uvicorn.Server, runtime: Runtime, listeners: list[socket.socket]) -> None:
+async def _serve(
+    server: uvicorn.Server,
+    runtime: Runtime,
+    listeners: list[socket.socket],
+    grpc_addresses: Sequence[tuple[str, int]],
+) -> None:
     async def reload() -> None:
         with contextlib.suppress(ConfigError):  # It has been logged.
             await runtime.reload()
@@ -59,6 +69,11 @@ async def _serve(server: uvicorn.Server, runtime: Runtime, listeners: list[socke
         asyncio.get_running_loop().add_signal_handler(
             hang_up, lambda: runtime.in_background(reload())
         )
+    grpc_server = None
+    if grpc_addresses:
+        from ovswap.app.grpc_server import start_grpc
+
+        grpc_server = await start_grpc(runtime, grpc_addresses)
     serving = asyncio.create_task(server.serve(listeners))
     async with runtime.running():
         while not (server.should_exit or serving.done()):
@@ -66,9 +81,17 @@ async def _serve(server: uvicorn.Server, runtime: Runtime, listeners: list[socke
         runtime.logbook.end()
         if server.server_state.tasks:
             log.info("Finishing the running requests; press Ctrl-C again to cut them short")
-        await asyncio.wait([serving], timeout=DRAIN_SECONDS)
+        draining = [serving]
+        if grpc_server:
+            draining.append(asyncio.create_task(grpc_server.stop(DRAIN_SECONDS + 2)))
+        deadline = time.monotonic() + DRAIN_SECONDS
+        while time.monotonic() < deadline and not server.force_exit:
+            if not (await asyncio.wait(draining, timeout=0.2))[1]:
+                break
     # With the workers gone, requests that are left end by themselves, with a proper error.
     if server.server_state.tasks:
         await asyncio.wait(server.server_state.tasks, timeout=1)
     server.force_exit = True
-    await asyncio.wait([serving], timeout=1)
+    if grpc_server:
+        await grpc_server.stop(1)
+    await asyncio.wait(draining, timeout=1)

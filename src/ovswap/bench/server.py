@@ -87,9 +87,9 @@ class Server:
         with self.send(f"/api/models/{verb}/{model}", {}):
             return self.models()[model]
 
-    def wait_until_listening(self, began: float) -> None:
+    def wait_until_listening(self, began: float, probe: str = "/health") -> None:
         while self.process.poll() is None and time.perf_counter() - began < 60:
-            with contextlib.suppress(ConnectionError), self.send("/health"):
+            with contextlib.suppress(ConnectionError), self.send(probe):
                 self.start_seconds = time.perf_counter() - began
                 return
             time.sleep(0.01)

@@ -39,6 +39,9 @@ def unloading(setting: Setting) -> Iterator[Figure]:
             if native:
                 times = native_switch(native, setting.first, fresh_prompt(), setting.scratch)
                 natives.append(times["first_token"])
+                # It alternates as ovswap does; memory that has just been freed is quicker to fill.
+                native_switch(native, setting.second, fresh_prompt(), setting.scratch)
+                time.sleep(_PAUSE_SECONDS)
             reloads.append(app.switch("first"))
             app.switch("second")
     yield Figure("Switch without parking", "s", switches[1:], "cost", 1, "native", natives[1:])

@@ -5,12 +5,12 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
+import msgspec
 import typer
 
 from ovswap.cli.options import JsonOption, print_table
 from ovswap.config.spec import Config, ModelSpec
 from ovswap.errors import OvswapError
-from ovswap.store.inspection import inspect_model
 from ovswap.store.repository import Repository
 
 
@@ -54,7 +54,7 @@ def _describe(spec: ModelSpec, config: Config) -> dict[str, Any]:
     else:
         how = f"a worker, from {repository.locate(spec)}"
         try:
-            task = task if error else inspect_model(repository.locate(spec), task).task
+            task = task if error else repository.inspect(spec).task
         except OvswapError as failure:
             error = str(failure)
     usual = ModelSpec(name="")
@@ -70,6 +70,7 @@ def _describe(spec: ModelSpec, config: Config) -> dict[str, Any]:
         if not spec.coexistence.truces
         else "by matrix",
         **{k: v for k, v in vars(spec.options).items() if v != getattr(usual.options, k)},
+        **{k: v for k, v in msgspec.structs.asdict(spec.tensors).items() if v},
         **spec.properties,
     }
     shown = [

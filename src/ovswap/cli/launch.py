@@ -9,10 +9,8 @@ from pathlib import Path
 
 from ovswap.app.listening import check_certificate, listen
 from ovswap.app.logs import start_logging
+from ovswap.app.startup import obtain_models
 from ovswap.config.spec import Config, ModelSpec
-from ovswap.errors import OvswapError
-from ovswap.store.inspection import inspect_model
-from ovswap.store.repository import Repository
 
 log = logging.getLogger("ovswap")
 
@@ -21,9 +19,11 @@ log = logging.getLogger("ovswap")
 class Launch:
     read_config: Callable[[], Config]
     addresses: Sequence[tuple[str, int]]
+    grpc_addresses: Sequence[tuple[str, int]] = ()
     essential: Sequence[ModelSpec] = ()
     """Models without which there is no point in starting."""
     poll_seconds: float = 0
+    version_poll_seconds: float = 1
     certificate: tuple[Path, Path] | None = None
     log_file: Path | None = None
 
@@ -35,28 +35,15 @@ def launch(plan: Launch) -> None:
         check_certificate(*plan.certificate)
     with contextlib.ExitStack() as stack:
         listeners = [stack.enter_context(listen(*address)) for address in plan.addresses]
-        repository = Repository.at(config.policy.repository)
-        for spec in plan.essential:
-            inspect_model(_obtain(spec, repository), spec.task)
-        for spec in config.models:
-            try:
-                if repository.lacks(spec):
-                    _obtain(spec, repository)
-            except OvswapError as error:
-                log.error("%s: %s", spec.name, error)
-        bound = (ipaddress.ip_address(each.getsockname()[0]) for each in listeners)
+        # gRPC binds its own sockets, so these only fail early and show who could connect.
+        with contextlib.ExitStack() as trial:
+            claimed = [trial.enter_context(listen(*address)) for address in plan.grpc_addresses]
+            bound = [ipaddress.ip_address(each.getsockname()[0]) for each in listeners + claimed]
+        obtain_models(config, plan.essential)
         if not config.policy.api_keys and not all(address.is_loopback for address in bound):
             log.warning("Other machines can reach this server, and no API key is set")
         from ovswap.app.server import run_server
         from ovswap.runtime.core import Runtime
 
-        runtime = Runtime(config, plan.read_config, plan.poll_seconds)
-        run_server(runtime, listeners, plan.certificate)
-
-
-def _obtain(spec: ModelSpec, repository: Repository) -> Path:
-    if not repository.lacks(spec):
-        return repository.locate(spec)
-    from ovswap.store.pulling import pull
-
-    return pull(spec, repository)
+        runtime = Runtime(config, plan.read_config, plan.poll_seconds, plan.version_poll_seconds)
+        run_server(runtime, listeners, plan.grpc_addresses, plan.certificate)

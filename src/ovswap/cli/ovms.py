@@ -55,10 +55,11 @@ def _serve(flags: Flags) -> None:
     one_model = any(map(flags.has, ("model_name", "model_path", "source_model")))
     if bool(config_file) == one_model:
         raise UsageError("give either --config_path, or --model_name with --model_path")
-    port = flags.read("rest_port", Value.integer, 0)
-    if not port:
-        raise UsageError("--rest_port is needed")
-    hosts = flags.read("rest_bind_address", Value.text, "0.0.0.0").split(",")
+    rest, grpc = _addresses(flags, "rest_port", "rest"), _addresses(flags, "port", "grpc")
+    if not (rest or grpc):
+        raise UsageError("--rest_port or --port is needed")
+    if rest and grpc and rest[0][1] == grpc[0][1]:
+        raise UsageError("--rest_port and --port must differ")
     idle_timeout = flags.read("idle_unload_timeout_seconds", Value.seconds, 0.0)
     poll_seconds = flags.read("file_system_poll_wait_seconds", Value.seconds, 1.0)
     log_file = flags.path("log_path")
@@ -81,15 +82,22 @@ def _serve(flags: Flags) -> None:
         warnings = (*flags.warnings, *config.warnings)
         return overrides.apply(replace(config, models=models, warnings=warnings))
 
-    addresses = [parse_address(f"[{host.strip(' []')}]:{port}") for host in hosts]
     launch(
         Launch(
             read_config=read_config,
-            addresses=addresses,
+            addresses=rest,
+            grpc_addresses=grpc,
+            version_poll_seconds=poll_seconds,
             poll_seconds=poll_seconds,
             log_file=log_file,
         )
     )
+
+
+def _addresses(flags: Flags, port_flag: str, interface: str) -> list[tuple[str, int]]:
+    port = flags.read(port_flag, Value.integer, 0)
+    hosts = flags.read(f"{interface}_bind_address", Value.text, "0.0.0.0").split(",")
+    return [parse_address(f"[{host.strip(' []')}]:{port}") for host in hosts if port]
 
 
 def _overrides(flags: Flags) -> Overrides:

@@ -1,5 +1,6 @@
 """serve"""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -10,8 +11,9 @@ from ovswap.cli.options import CONFIG_POLL_SECONDS, TrustOption, WeightsOption, 
 from ovswap.config.api_keys import read_key_file
 from ovswap.config.names import parse_address, parse_model_argument
 from ovswap.config.overrides import Overrides
-from ovswap.config.spec import Config, Conversion
+from ovswap.config.spec import Config, Conversion, ModelSpec
 from ovswap.errors import ConfigError
+from ovswap.store.discovery import models_in
 
 
 def serve(
@@ -22,6 +24,10 @@ def serve(
     listen: Annotated[str, typer.Option(envvar="OVSWAP_LISTEN", metavar="HOST:PORT")] = (
         "127.0.0.1:8080"
     ),
+    grpc_listen: Annotated[
+        str | None,
+        typer.Option(envvar="OVSWAP_GRPC_LISTEN", metavar="HOST:PORT", help="Serve gRPC too."),
+    ] = None,
     memory_budget: Annotated[
         int | None, typer.Option(parser=size, metavar="SIZE", help="Such as 8GiB.")
     ] = None,
@@ -44,17 +50,29 @@ def serve(
     if not (models or config):
         raise ConfigError("name a model to serve, or give --config FILE")
     how = Conversion(weight_format=weight_format, trust_remote_code=trust_remote_code)
+    named = [replace(parse_model_argument(each), conversion=how) for each in models or ()]
+    is_renamed = bool(models and models[0].startswith(f"{named[0].name}="))
+
+    def found() -> tuple[ModelSpec, ...]:
+        specs = [model for spec in named for model in models_in(spec)]
+        name = os.environ.get("MODEL_NAME", "").strip()
+        if name and len(specs) == 1 and not is_renamed and name != specs[0].name:
+            return (replace(specs[0], name=name, aliases=(specs[0].name,)),)
+        return tuple(specs)
+
     overrides = Overrides(
-        models=tuple(replace(parse_model_argument(each), conversion=how) for each in models or ()),
         device=device,
         api_keys=read_key_file(api_key_file) if api_key_file else (),
         policy={"memory_budget": memory_budget, "max_resident": max_resident, "prewarm": prewarm},
     )
     launch(
         Launch(
-            read_config=lambda: overrides.apply(read_config(config) if config else Config()),
+            read_config=lambda: replace(overrides, models=found()).apply(
+                read_config(config) if config else Config()
+            ),
             addresses=[parse_address(listen)],
-            essential=overrides.models,
+            grpc_addresses=[parse_address(grpc_listen)] if grpc_listen else [],
+            essential=first if len(first := found()) == len(named) else (),
             poll_seconds=CONFIG_POLL_SECONDS if watch_config else 0,
         )
     )

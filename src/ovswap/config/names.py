@@ -24,7 +24,9 @@ def parse_model_argument(argument: str) -> ModelSpec:
         name, target = "", argument
     folder = resolve_path(target, Path.cwd())
     if target and folder.exists():
-        return ModelSpec(name=name or folder.name, path=folder)
+        return ModelSpec(
+            name=name or (folder.stem if folder.is_file() else folder.name), path=folder
+        )
     if not is_hub_id(target):
         raise ConfigError(f"{target!r} is neither a folder nor a hub id such as ORG/NAME")
     return ModelSpec(name=name or target, source=target)

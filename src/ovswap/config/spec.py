@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from ovswap.protocol import EngineName, Pooling, Property, Task, Tuning
+from ovswap.protocol import EngineName, Pooling, Property, Task, TensorOptions, Tuning
 
 WeightFormat = Literal["int4", "int8", "fp16"]
 
@@ -47,6 +47,15 @@ class TaskOptions:
     word_timestamps: bool = False
     voices: Mapping[str, Path] = field(default_factory=dict)
     speed_range: tuple[float, float] = (0.25, 4)
+
+
+@dataclass(frozen=True)
+class VersionPolicy:
+    """Which of a folder's numbered versions are served."""
+
+    latest: int | None = 1
+    """None for all."""
+    specific: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +137,10 @@ class ModelSpec:
 
     task: Task | None = None
     options: TaskOptions = field(default_factory=TaskOptions)
+    tensors: TensorOptions = field(default_factory=TensorOptions)
+    versions: VersionPolicy = field(default_factory=VersionPolicy)
+    is_classic: bool = False
+    """Listed for OVMS without a graph, so its clients send tensors to its version folders."""
     device: str | None = None
     engine: EngineName | Literal["auto"] = "auto"
     kv_cache: int | None = None
@@ -146,6 +159,9 @@ class ModelSpec:
     rewrite: Rewrite = field(default_factory=Rewrite)
     announce_loading: bool = False
 
+    def task_in(self, *, versioned: bool) -> Task | None:
+        return self.task or ("tensors" if self.is_classic and versioned else None)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
@@ -153,6 +169,7 @@ class Policy:
     max_resident: int | None = None
     max_wait: float = 10
     max_queue: int = 1024
+    max_body_size: int = 256 << 20
     disk_budget: int = 40 << 30
     parking: bool = True
     prewarm: bool = True

@@ -28,6 +28,11 @@ class Backend(ABC):
     def stop(self, cause: str) -> None:
         """End the process. Requests that it still has fail with this cause."""
 
+    @property
+    def awaits_first_answer(self) -> bool:
+        """Whether a request is waiting for the first output since the load."""
+        return False
+
     def retire(self, cause: str) -> None:
         """Like `stop`, but with time to store what is worth keeping."""
         self.stop(cause)

@@ -21,6 +21,7 @@ _LOAD_BYTES_PER_SECOND = 150 << 20
 _NPU_PROMPT_TOKENS, _NPU_REPLY_TOKENS = 1024, 128
 _NPU_PROPERTIES = ("MAX_PROMPT_LEN", "MIN_RESPONSE_LEN", "GENERATE_HINT", "PREFILL_HINT", "NPU")
 _MOST_PARKED_NEIGHBOURS = 4
+_NEWER_FIELDS = ("job_follows", "tensors")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,8 @@ class Blueprint(Plan):
     facts: ModelFacts
     load: Load
     engine_reason: str
+    is_tenant: bool = False
+    """Whether it runs in the worker that small tensor models share."""
 
     @property
     def context_length(self) -> int:
@@ -77,7 +80,7 @@ class Planner:
             choice = Choice(running.load.engine, running.engine_reason)
         kv_tokens = running.load.kv_tokens if running else None
         load = Load(
-            path=str(facts.folder),
+            path=str(facts.model_file or facts.folder),
             task=facts.task,
             engine=choice.engine,
             fallback="batched" if (spec.engine, choice.engine) == ("auto", "stateful") else None,
@@ -91,14 +94,24 @@ class Planner:
             pooling=spec.options.pooling or facts.pooling,
             max_length=min(spec.options.max_length or facts.context_length, facts.context_length),
             word_timestamps=spec.options.word_timestamps,
+            tensors=spec.tensors if facts.task == "tensors" else None,
         )
-        fingerprint = _fingerprint(load, spec.kv_cache, identity)
+        fingerprint = load_fingerprint(load, spec.kv_cache, identity)
+        if device == "CPU" and self.machine.thread_limit:
+            # Unpinned, or every container on the node would take the same cores.
+            limits = {
+                "INFERENCE_NUM_THREADS": self.machine.thread_limit,
+                "ENABLE_CPU_PINNING": False,
+            }
+            load = msgspec.structs.replace(load, properties=limits | load.properties)
         measured = self.measurements.get(fingerprint)
         # A process's own size says nothing of what a GPU or NPU driver holds for it.
         private_bytes = measured.private_bytes if measured and device == "CPU" else None
         footprint = sizing.estimate(facts, spec, load, private_bytes)
         pool = self.machine.pool_of(device)
-        if facts.task != "text":
+        if is_tenant := sizing.can_share(facts, device):
+            kv_tokens, can_park = 0, False
+        elif facts.task != "text":
             kv_tokens = 0
             sizing.check_fits(footprint, rooms[pool])
         elif kv_tokens is None:
@@ -106,11 +119,16 @@ class Planner:
             kv_tokens = sizing.choose_kv_tokens(footprint, facts, spec, rooms[pool], parked)
             if device == "NPU":
                 kv_tokens = _npu_context(load)
+        size = (
+            sizing.tenant_bytes(facts, private_bytes)
+            if is_tenant
+            else footprint.resident_bytes(kv_tokens)
+        )
         key = storage_key(spec.name, fingerprint, self.machine.describe(device))
         profile = replace(
             _profile(spec),
             pool=pool,
-            resident_bytes=min(footprint.resident_bytes(kv_tokens), rooms[pool]),
+            resident_bytes=min(size, rooms[pool]),
             parked_bytes=sizing.PARKED_BYTES if can_park else None,
             spill_bytes=facts.weight_bytes,
             needs_compiling=uses_compile_cache(load) and not is_compiled(key),
@@ -123,6 +141,7 @@ class Planner:
             load=msgspec.structs.replace(load, kv_tokens=kv_tokens),
             profile=profile,
             engine_reason=choice.reason,
+            is_tenant=is_tenant,
         )
 
     def plan_command(self, spec: ModelSpec, launch: Launch, room: int) -> Plan:
@@ -139,6 +158,13 @@ class Planner:
             address=spec.upstream.url if spec.upstream else None,
         )
         return Plan(fingerprint=fingerprint, profile=profile)
+
+
+def load_fingerprint(load: Load, kv_cache: int | None, identity: FileIdentity) -> str:
+    """Stored conversations are filed under this, so new fields count only where they are used."""
+    settings = msgspec.json.decode(msgspec.json.encode(load, order="sorted"))
+    used = {name: value for name, value in settings.items() if value or name not in _NEWER_FIELDS}
+    return _fingerprint(msgspec.Raw(msgspec.json.encode(used)), kv_cache, identity)
 
 
 def _fingerprint(*settings: object) -> str:
@@ -158,7 +184,9 @@ def _profile(spec: ModelSpec) -> Profile:
 
 def _batches(load: Load) -> bool:
     return (
-        load.engine == "batched" if load.task == "text" else load.task in ("embeddings", "rerank")
+        load.engine == "batched"
+        if load.task == "text"
+        else load.task in ("embeddings", "rerank", "tensors")
     )
 
 

@@ -5,18 +5,19 @@ import itertools
 import logging
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ovswap.config.spec import ModelSpec
 from ovswap.errors import ModelUnavailable, OvswapError, UnknownModel
-from ovswap.protocol import Loaded
+from ovswap.protocol import Loaded, Signature
 from ovswap.runtime.blueprint import Blueprint, Plan, Planner
 from ovswap.scheduler.core import Scheduler
-from ovswap.scheduler.slot import HOST
+from ovswap.scheduler.slot import HOST, Slot
 from ovswap.store.files import FileIdentity, file_identity
 from ovswap.store.inspection import inspect_model
 from ovswap.store.repository import Repository
+from ovswap.store.versions import served_versions
 
 log = logging.getLogger("ovswap")
 
@@ -29,6 +30,11 @@ class Model:
 
     spec: ModelSpec
     folder: Path | None = None
+    base: Path | None = None
+    """The folder of numbered versions that `folder` is one of, if there is one."""
+    version: int = 1
+    versions: list[int] = field(default_factory=lambda: [1])
+    """All that are served."""
     identity: FileIdentity = ()
     slot: int | None = None
     """None for a model that cannot be loaded, or that lives on another machine."""
@@ -38,6 +44,7 @@ class Model:
     created: int = field(default_factory=lambda: int(time.time()))
     last_load: Loaded | None = None
     tokenizer_digest: bytes | None = None
+    signature: Signature | None = None
 
     @property
     def name(self) -> str:
@@ -68,6 +75,7 @@ class Catalog:
         self._scheduler = scheduler
         self._planner = planner
         self._aliases: dict[str, str] = {}
+        self._other_versions: dict[str, dict[int, Model]] = {}
         self._pinned: dict[str, Model] = {}
         self._retired: dict[str, list[Model]] = {}
         self._slot_ids = itertools.count()
@@ -78,6 +86,8 @@ class Catalog:
         previous, self._pinned = self.models, {}
         for model in previous.values():
             self._retire(model, now)
+            for other in self._other_versions.pop(model.name, {}).values():
+                self._retire(other, now)
         names = {spec.name for spec in specs}
         # Pinned models go first, because the others are sized to fit beside them.
         admitted = {
@@ -98,12 +108,46 @@ class Catalog:
 
     def refresh(self, model: Model, now: float) -> Model:
         """The model itself, or its successor if its files have changed."""
-        if model.folder is None or model.identity == file_identity(model.folder):
+        if not self._has_changed(model):
             return model
         log.info("%s: its files have changed", model.name)
         self._retire(model, now)
         self.models[model.name] = self._admit(model.spec, self.models.keys(), model)
         return self.models[model.name]
+
+    def other_version(self, model: Model, version: int, now: float) -> Model:
+        """A version that only the requests which name it get."""
+        others = self._other_versions.setdefault(model.name, {})
+        if version in others and self._has_changed(others[version]):
+            self._retire(others.pop(version), now)
+        if version not in others:
+            spec = replace(model.spec, pin=False)
+            others[version] = self._admit(spec, self.models.keys(), None, version)
+            others[version].versions = model.versions
+        return others[version]
+
+    def promote(self, model: Model, version: int) -> None:
+        """Make one of its other versions the default."""
+        others = self._other_versions[model.name]
+        self.models[model.name] = successor = others.pop(version)
+        others[model.version] = model
+        model.spec, successor.spec = successor.spec, model.spec
+        if successor.spec.pin:
+            self._pinned[model.name] = successor
+        for each in model, successor:
+            if each.slot is not None:
+                self.remeasure(each)
+
+    def keep_versions(self, model: Model, versions: list[int], now: float) -> None:
+        model.versions = versions if model.version in versions else [model.version]
+        others = self._other_versions.get(model.name, {})
+        for version in list(others):
+            others[version].versions = model.versions
+            if version not in versions:
+                self._retire(others.pop(version), now)
+
+    def slot_of(self, model: Model) -> Slot | None:
+        return None if model.slot is None else self._scheduler.slots.get(model.slot)
 
     def remeasure(self, model: Model) -> None:
         """Plan again with what has been learnt, after a load or an exit."""
@@ -120,7 +164,8 @@ class Catalog:
         self._unretire(model)
 
     def _retire(self, model: Model, now: float) -> None:
-        self._pinned.pop(model.name, None)
+        if self._pinned.get(model.name) is model:
+            del self._pinned[model.name]
         if model.slot is not None and model.plan:
             self._scheduler.retire(model.slot, now)
             self._retired.setdefault(model.plan.fingerprint, []).append(model)
@@ -131,7 +176,36 @@ class Catalog:
         if not self._retired[model.plan.fingerprint]:
             del self._retired[model.plan.fingerprint]
 
-    def _admit(self, spec: ModelSpec, names: Collection[str], previous: Model | None) -> Model:
+    def _has_changed(self, model: Model) -> bool:
+        if model.folder is None:
+            return False
+        if model.plan is None and model.base is None:  # Its first version may have arrived.
+            return bool(served_versions(model.folder, model.spec.versions)) or (
+                model.identity != file_identity(model.folder)
+            )
+        return model.identity != file_identity(model.folder)
+
+    def _locate(self, model: Model, previous: Model | None, version: int | None) -> None:
+        base = model.folder = Repository.at(self._planner.policy.repository).locate(model.spec)
+        if (versions := served_versions(base, model.spec.versions)) is not None:
+            # A newer version takes over from a working one by a rollout, once it has loaded.
+            if previous and previous.base == base and previous.plan and previous.spec == model.spec:
+                is_intact = previous.folder and file_identity(previous.folder) == previous.identity
+                version = version or (previous.version if is_intact else None)
+            model.base, model.version = base, version or max(versions, default=0)
+            model.versions = versions if model.version in versions else [model.version]
+            model.folder = base / str(model.version)
+            if not model.version:
+                raise ModelUnavailable(f"{base} has none of the versions that its policy names")
+        model.identity = file_identity(model.folder)
+
+    def _admit(
+        self,
+        spec: ModelSpec,
+        names: Collection[str],
+        previous: Model | None,
+        version: int | None = None,
+    ) -> Model:
         model = Model(spec, problem=spec.problem)
         # A model that is running as configured keeps its engine, whatever would be chosen now.
         running = (
@@ -141,8 +215,7 @@ class Catalog:
         )
         try:
             if not (spec.problem or spec.upstream):
-                model.folder = Repository.at(self._planner.policy.repository).locate(spec)
-                model.identity = file_identity(model.folder)
+                self._locate(model, previous, version)
             if not (spec.problem or model.is_remote):
                 same_files = previous and previous.identity == model.identity
                 model.plan = self._plan(model, len(names) - 1, running if same_files else None)
@@ -157,7 +230,7 @@ class Catalog:
             if twin.blueprint and model.blueprint and self._has_work(twin):
                 # Its process was built with the KV cache that was chosen then.
                 model.plan = self._plan(model, 0, twin.blueprint)
-            twin.spec, twin.plan, model = spec, model.plan, twin
+            twin.spec, twin.plan, twin.versions, model = spec, model.plan, model.versions, twin
         if model.slot is None:
             model.slot = next(self._slot_ids)
             self.by_slot[model.slot] = model
@@ -177,7 +250,8 @@ class Catalog:
         assert model.folder is not None
         if spec.source and not model.folder.exists():
             raise ModelUnavailable(f"it has not been pulled; run: ovswap pull {spec.source}")
-        facts = model.blueprint.facts if model.blueprint else inspect_model(model.folder, spec.task)
+        task = spec.task_in(versioned=model.base is not None)
+        facts = model.blueprint.facts if model.blueprint else inspect_model(model.folder, task)
         return self._planner.plan(spec, facts, model.identity, rooms, neighbours, running)
 
     def _retired_twin(self, model: Model, names: Collection[str]) -> Model | None:
@@ -188,5 +262,5 @@ class Catalog:
         return max(twins, key=lambda each: each.name == model.name, default=None)
 
     def _has_work(self, model: Model) -> bool:
-        slot = self._scheduler.slots.get(-1 if model.slot is None else model.slot)
+        slot = self.slot_of(model)
         return slot is not None and (slot.has_process or bool(slot.waiting))

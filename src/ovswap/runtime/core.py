@@ -10,22 +10,25 @@ from typing import Any
 
 from ovswap.config.quantities import show_size
 from ovswap.config.spec import Config, Policy
-from ovswap.errors import OvswapError
-from ovswap.protocol import Job
+from ovswap.errors import OvswapError, UnknownModel
+from ovswap.protocol import Job, Signature
 from ovswap.runtime.catalog import Model
 from ovswap.runtime.configuration import Configuration
 from ovswap.runtime.dispatcher import Dispatcher
+from ovswap.runtime.jobs import Jobs, O
 from ovswap.runtime.logbook import Logbook
-from ovswap.runtime.machine import Machine, is_short_of_memory, list_devices
+from ovswap.runtime.machine import Machine, is_short_of_memory, list_devices, thread_limit
+from ovswap.runtime.rollout import Rollout
+from ovswap.runtime.signatures import Signatures
 from ovswap.runtime.status import ModelStatus, status_of
-from ovswap.runtime.worker import Jobs, O, Worker
+from ovswap.runtime.tenants import Tenant
+from ovswap.runtime.worker import Worker
 from ovswap.scheduler.slot import HOST, State
 from ovswap.text.tokenizer import Tokenizer, TokenizerCache
 
 log = logging.getLogger("ovswap")
 
 _TRIM_SECONDS = 30
-_SETTLED_SECONDS = 2
 
 
 class Runtime:
@@ -34,6 +37,7 @@ class Runtime:
         config: Config,
         read_config: Callable[[], Config] | None = None,
         poll_seconds: float = 0,
+        version_poll_seconds: float = 1,
     ) -> None:
         """`read_config` gives the config anew for a reload. With `poll_seconds`, a change to its
         files causes one."""
@@ -44,6 +48,9 @@ class Runtime:
             config, read_config, self._dispatcher, self.in_background
         )
         self._poll_seconds = poll_seconds
+        self._version_poll_seconds = version_poll_seconds
+        self._rollout = Rollout(self._dispatcher)
+        self._signatures = Signatures()
         self._tokenizers = TokenizerCache()
         self._ready = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -82,21 +89,35 @@ class Runtime:
         """Returns once what changed is loaded. Raises ConfigError if any of it cannot be."""
         await self._ready.wait()
         await self._configuration.reload()
+        await self._rollout.catch_up()
 
     async def models(self) -> list[Model]:
         await self._ready.wait()
         return list(self._dispatcher.catalog.models.values())
 
-    async def find(self, name: str) -> Model:
+    async def find(self, name: str, version: str = "") -> Model:
         """By name or alias."""
         await self._ready.wait()
         catalog = self._dispatcher.catalog
         await self._configuration.pulled(catalog.find(name).name)
-        return catalog.refresh(catalog.find(name), time.monotonic())
+        model = catalog.refresh(catalog.find(name), time.monotonic())
+        if version in ("", str(model.version)) or model.spec.upstream:
+            return model
+        if version not in (served := [str(each) for each in model.versions]):
+            raise UnknownModel(
+                f"{model.name} has no version {version[:20]}; it has {', '.join(served)}"
+            )
+        return catalog.other_version(model, int(version), time.monotonic())
+
+    def knows(self, name: str) -> bool:
+        return name in self._dispatcher.catalog.models
+
+    async def signature(self, model: Model) -> Signature:
+        return await self._signatures.of(model, self.policy.load_timeout)
 
     def can_serve(self, model: Model) -> bool:
         """Whether a request is expected to succeed. A crash does not count; a failed load does."""
-        slot = self._dispatcher.scheduler.slots.get(-1 if model.slot is None else model.slot)
+        slot = self._dispatcher.catalog.slot_of(model)
         return model.is_remote or (slot is not None and not slot.failures)
 
     def status(self, model: Model) -> ModelStatus:
@@ -115,7 +136,7 @@ class Runtime:
     @contextlib.asynccontextmanager
     async def jobs(self, model: Model) -> AsyncIterator[Jobs]:
         async with self._dispatcher.lease(model, for_job=True) as worker:
-            assert isinstance(worker, Worker)
+            assert isinstance(worker, Worker | Tenant)
             with worker.jobs() as jobs:
                 yield jobs
 
@@ -151,10 +172,12 @@ class Runtime:
         (devices, problem), started = await asyncio.gather(
             list_devices(), dispatcher.fleet.first_report()
         )
-        self.machine = Machine(devices, started.parking_problem, problem)
+        self.machine = Machine(devices, started.parking_problem, problem, thread_limit())
         self._configuration.start(self.machine)
         self._ready.set()
         self._describe_machine()
+        if self._version_poll_seconds:
+            self.in_background(self._rollout.watch(self._version_poll_seconds))
         if self._poll_seconds:
             self.in_background(self._configuration.watch(self._poll_seconds))
         await asyncio.sleep(0)  # Let the preloads queue before idle work is chosen.
@@ -167,15 +190,14 @@ class Runtime:
 
     async def _look_around(self) -> None:
         dispatcher = self._dispatcher
-        for backend in list(dispatcher.fleet.backends.values()):
-            backend.watch()
+        dispatcher.fleet.watch()
         dispatcher.scheduler.note_memory(short=is_short_of_memory())
         slots = dispatcher.scheduler.slots
-        live = [slots[slot] for slot in dispatcher.fleet.backends]
         # Starting a process would slow a load, or the first token after one.
-        recent = time.monotonic() - _SETTLED_SECONDS
         if not any(
-            s.state is State.LOADING or (s.running and s.process.loaded_at > recent) for s in live
+            slots[slot].state is State.LOADING or backend.awaits_first_answer
+            for slot, backend in dispatcher.fleet.backends.items()
+            if not isinstance(backend, Tenant)
         ):
             dispatcher.fleet.keep_spare()
         for slot in list(dispatcher.fleet.backends):

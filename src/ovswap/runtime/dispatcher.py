@@ -21,10 +21,11 @@ from ovswap.runtime.blueprint import Planner
 from ovswap.runtime.catalog import Catalog, Model
 from ovswap.runtime.fleet import Fleet
 from ovswap.runtime.machine import Machine
+from ovswap.runtime.sizing import SHARED_WORKER_BYTES
 from ovswap.runtime.storage import prefetch_files, storage_for, storage_key, trim_storage
 from ovswap.scheduler.commands import Dismissed, Forget, Grant, Refusal, Refuse, Start
 from ovswap.scheduler.core import Scheduler
-from ovswap.scheduler.slot import Limits, State
+from ovswap.scheduler.slot import HOST, Limits, State
 from ovswap.store.measurements import Measurement, Measurements
 
 log = logging.getLogger("ovswap")
@@ -60,6 +61,13 @@ class Dispatcher:
         )
         planner = Planner(machine, policy, self.measurements)
         self.catalog.replace_all(config.models, planner, time.monotonic())
+        if any(m.blueprint and m.blueprint.is_tenant for m in self.catalog.models.values()):
+            budgets = dict(self.scheduler.limits.budgets)
+            budgets[HOST] = max(budgets[HOST] - SHARED_WORKER_BYTES, budgets[HOST] // 2)
+            self.scheduler.limits = replace(self.scheduler.limits, budgets=budgets)
+            for model in self.catalog.models.values():
+                if model.plan and model.plan.profile.resident_bytes > SHARED_WORKER_BYTES:
+                    self.catalog.remeasure(model)
         devices = {m.blueprint.load.device for m in self.catalog.models.values() if m.blueprint}
         self.fleet.expect(devices, parking=policy.parking and not machine.parking_problem)
 
@@ -78,8 +86,8 @@ class Dispatcher:
         """Wait until the model is resident, and hold it there."""
         if self.closed:
             raise ShuttingDown("the server is shutting down")
-        if model.slot not in self.scheduler.slots:  # A reload has replaced it meanwhile.
-            model = self.catalog.find(model.name)
+        if model.slot is not None and model.slot not in self.scheduler.slots:
+            model = self.catalog.find(model.name)  # A reload has replaced it meanwhile.
         if model.slot is None:
             raise model.unavailable()
         ticket = next(self._tickets)
@@ -157,7 +165,7 @@ class Dispatcher:
                 blueprint.engine_reason if planned else "the stateful engine failed its warm-up"
             )
             log.info("%s: uses the %s engine, because %s", model.name, report.engine, reason)
-        model.problem = None
+        model.problem, model.signature = None, report.signature
         if report.private_bytes is not None:
             self._measured(model, Measurement(report.private_bytes, work_seconds))
         self.scheduler.loaded(slot, time.monotonic())
@@ -173,7 +181,7 @@ class Dispatcher:
         is_new = self.measurements.get(model.plan.fingerprint) is None
         self.measurements.remember(model.plan.fingerprint, measurement)
         self.catalog.remeasure(model)
-        if is_new:
+        if is_new and not (model.blueprint and model.blueprint.is_tenant):  # Those come in crowds.
             asyncio.get_running_loop().run_in_executor(None, self.measurements.save)
 
     def spilled(self, slot: int, report: Spilled) -> None:
@@ -189,10 +197,15 @@ class Dispatcher:
         self.decide()
 
     def exited(self, slot: int, cause: str) -> None:
-        del self.fleet.backends[slot]
         model, ended = self.catalog.by_slot[slot], self.scheduler.slots[slot]
+        self.fleet.remove(slot, model)
         was_evicted = not (ended.dismissal or ended.process.unwanted)
-        if ended.state is State.STOPPING and was_evicted and model.folder:
+        if (
+            ended.state is State.STOPPING
+            and was_evicted
+            and model.blueprint
+            and model.blueprint.facts.task == "text"
+        ):
             self.measurements.swapped.add(str(model.folder))
         if ended.state is not State.STOPPING and not self.closed:
             model.problem = cause
@@ -215,7 +228,7 @@ class Dispatcher:
         )
 
     def _prefetch(self, model: Model) -> None:
-        slot = self.scheduler.slots.get(-1 if model.slot is None else model.slot)
+        slot = self.catalog.slot_of(model)
         if slot and model.blueprint and not slot.has_process and len(slot.waiting) == 1:
             folder = model.blueprint.facts.folder
             asyncio.get_running_loop().run_in_executor(None, prefetch_files, model.name, folder)

@@ -17,6 +17,8 @@ def choose_engine(
 ) -> Choice:
     """`swapped` is the evidence that the model gets swapped, if there is any."""
     needs_pipeline = facts.vision or bool(spec.tuning.draft_path) or spec.tuning.prompt_lookup
+    if facts.task == "tensors":
+        return Choice("batched", "it takes tensors")
     if device == "NPU":
         return Choice("sequential", "an NPU runs nothing else")
     if spec.engine == "stateful" and needs_pipeline:

@@ -9,6 +9,7 @@ from ovswap.protocol import Load, Started
 from ovswap.runtime.backend import Backend, Observer
 from ovswap.runtime.catalog import Model
 from ovswap.runtime.command import Command
+from ovswap.runtime.tenants import SharedWorker, Tenant
 from ovswap.runtime.worker import Worker
 from ovswap.scheduler.commands import Park, Resume, Start, Stop, Suspend, WriteOut
 
@@ -21,6 +22,9 @@ class Fleet:
         self._observer = observer
         self._spare: Worker | None = None
         self._spare_devices: list[str] = []
+        self._shared: SharedWorker | None = None
+        self._loners: set[str] = set()
+        """Small models that were loading when the shared worker died, and so may be the cause."""
 
     def expect(self, devices: set[str], *, parking: bool) -> None:
         """What the next spare workers should get ready for."""
@@ -38,8 +42,12 @@ class Fleet:
     def start(self, command: Start, model: Model, policy: Policy, load: Load | None) -> None:
         log.info("%s: %s", model.name, "prewarming" if command.prewarming else "loading")
         slot = command.slot
-        if load:
-            backend, self._spare = self.keep_spare(), None
+        if load and model.usable().is_tenant and model.usable().fingerprint not in self._loners:
+            if not (self._shared and self._shared.worker.is_alive):
+                self._shared = SharedWorker(self._take_spare(), policy)
+            self.backends[slot] = Tenant(slot, model.name, load, self._shared, self._observer)
+        elif load:
+            backend = self._take_spare()
             backend.assign(slot, model.name, load, policy, self._observer)
             self.backends[slot] = backend
         else:
@@ -65,11 +73,25 @@ class Fleet:
             case WriteOut() if isinstance(backend, Worker):
                 backend.write_out(command.disk_limit, park=command.park)
 
+    def remove(self, slot: int, model: Model) -> None:
+        backend = self.backends.pop(slot)
+        if isinstance(backend, Tenant) and backend.crashed_while_loading:
+            self._loners.add(model.usable().fingerprint)
+
+    def watch(self) -> None:
+        for backend in *self.backends.values(), *([self._shared.worker] if self._shared else ()):
+            backend.watch()
+
+    def _take_spare(self) -> Worker:
+        worker, self._spare = self.keep_spare(), None
+        return worker
+
     def seconds_since_start(self, slot: int) -> float:
         return time.monotonic() - self.backends[slot].began
 
     async def close(self) -> None:
         everyone = [*self.backends.values(), *filter(None, [self._spare])]
+        everyone += [self._shared.worker] if self._shared else []
         for backend in everyone:
             backend.retire("the server is shutting down")
         await asyncio.gather(*(backend.ended() for backend in everyone))

@@ -1,14 +1,15 @@
 """The devices and memory that models can use."""
 
-import asyncio
+import math
 from dataclasses import dataclass
 
 import msgspec
 import psutil
 
 from ovswap.errors import ModelUnavailable
+from ovswap.runtime.probes import ProbeFailed, run_probe
 from ovswap.scheduler.slot import HOST
-from ovswap.system import children, host
+from ovswap.system import host
 
 _PROBE_SECONDS = 60
 _VIRTUAL_DEVICES = ("AUTO", "HETERO", "MULTI", "BATCH")
@@ -26,6 +27,7 @@ class Machine:
     devices: tuple[Device, ...]
     parking_problem: str | None = None
     device_problem: str | None = None
+    thread_limit: int | None = None
 
     def choose_device(self, wanted: str | None) -> str:
         names = [device.name for device in self.devices]
@@ -58,28 +60,21 @@ class Machine:
 
 
 async def list_devices() -> tuple[tuple[Device, ...], str | None]:
-    """The devices, or the CPU alone and what went wrong. A bad driver can crash or hang this."""
-    probe = await asyncio.create_subprocess_exec(
-        *children.command("ovswap.tools.devices"),
-        stdin=asyncio.subprocess.DEVNULL,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.PIPE,
-        env=children.environment(),
-        **host.DETACHED,
-    )
+    """The devices, or the CPU alone and what went wrong."""
     only_cpu = (Device("CPU", "CPU"),)
     try:
-        output, errors = await asyncio.wait_for(probe.communicate(), _PROBE_SECONDS)
-    except TimeoutError:
-        return only_cpu, f"no answer in {_PROBE_SECONDS} s"
-    finally:
-        if probe.returncode is None:
-            probe.kill()
-            await probe.wait()
-    if probe.returncode:
-        last_line = errors.decode(errors="replace").strip().rpartition("\n")[2]
-        return only_cpu, f"the probe {host.describe_exit(probe.returncode)}: {last_line}"
+        output = await run_probe("ovswap.tools.devices", _PROBE_SECONDS)
+    except ProbeFailed as failure:
+        return only_cpu, str(failure)
     return msgspec.json.decode(output.splitlines()[-1], type=tuple[Device, ...]) or only_cpu, None
+
+
+def thread_limit() -> int | None:
+    """OpenVINO sees which cores it may use, but not a container's quota of their time."""
+    quota, process = host.container_cpus(), psutil.Process()
+    if quota is None or quota >= len(process.cpu_affinity()):
+        return None
+    return math.ceil(quota)
 
 
 def is_short_of_memory() -> bool:

@@ -13,6 +13,11 @@ from ovswap.store.inspection import ModelFacts
 PARKED_BYTES = 120 << 20
 """What a parked worker keeps, until it has been measured."""
 
+SHARED_WORKER_BYTES = 128 << 20
+"""The worker that small tensor models share, without them."""
+
+_LARGEST_TENANT_BYTES = 16 << 20
+_TENANT_BYTES = 2 << 20
 _PROCESS_BYTES = 130 << 20
 _WORKING_BYTES = 32 << 20
 _SPILL_SLICE_BYTES = 64 << 20
@@ -46,6 +51,17 @@ def estimate(facts: ModelFacts, spec: ModelSpec, load: Load, measured: int | Non
     draft_bytes = files_named_in([os.path.join(draft, "openvino_model.bin")]) if draft else 0
     repacked_bytes = (facts.weight_bytes + draft_bytes) * 11 // 10
     return Footprint(measured or repacked_bytes + _PROCESS_BYTES, token_bytes)
+
+
+def can_share(facts: ModelFacts, device: str) -> bool:
+    """A GPU's memory is returned only by ending its process, so only CPU models share one."""
+    is_small = facts.weight_bytes <= _LARGEST_TENANT_BYTES
+    return facts.task == "tensors" and device == "CPU" and is_small
+
+
+def tenant_bytes(facts: ModelFacts, measured: int | None) -> int:
+    """A measurement can be too low, since a tenant reuses memory that others have freed."""
+    return max(_TENANT_BYTES + 2 * facts.weight_bytes, measured or 0)
 
 
 def choose_kv_tokens(

@@ -19,6 +19,7 @@ class ModelStatus:
     waiting: int = 0
     pinned: bool = False
     aliases: tuple[str, ...] = ()
+    version: int = 1
     task: str | None = None
     device: str | None = None
     engine: str | None = None
@@ -29,7 +30,7 @@ class ModelStatus:
 
 def status_of(model: Model, dispatcher: Dispatcher) -> ModelStatus:
     spec, blueprint = model.spec, model.blueprint
-    slot = dispatcher.scheduler.slots.get(-1 if model.slot is None else model.slot)
+    slot = dispatcher.catalog.slot_of(model)
     if slot is None:
         state = "remote" if model.is_remote else State.FAILED
         return ModelStatus(id=spec.name, state=state, aliases=spec.aliases, error=model.problem)
@@ -47,6 +48,7 @@ def status_of(model: Model, dispatcher: Dispatcher) -> ModelStatus:
         waiting=len(slot.waiting),
         pinned=spec.pin,
         aliases=spec.aliases,
+        version=model.version,
         task=blueprint.facts.task if blueprint else None,
         device=blueprint.load.device if blueprint else None,
         engine=model.last_load.engine if backend and model.last_load else planned_engine,

@@ -6,21 +6,19 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import msgspec
 
 from ovswap.config import home
 from ovswap.config.spec import Policy
-from ovswap.errors import BadRequest, WorkerFailed
+from ovswap.errors import WorkerFailed
 from ovswap.protocol import (
     FRAME_HEADER,
     Cancel,
     Fatal,
     Finish,
     Job,
-    JobFailed,
     Load,
     Loaded,
     Message,
@@ -33,9 +31,10 @@ from ovswap.protocol import (
     Started,
     Wake,
     decode_reports,
-    frame,
+    frame_order,
 )
 from ovswap.runtime.backend import Backend, Observer
+from ovswap.runtime.jobs import Inbox, Jobs
 from ovswap.runtime.logbook import relay_output
 from ovswap.runtime.watchdog import Watchdog
 from ovswap.system import children, host
@@ -50,42 +49,6 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
 }
 _LONGEST_FAREWELL_SECONDS = 60
-
-Inbox = asyncio.Queue[Outcome | WorkerFailed]
-O = TypeVar("O", bound=Outcome)  # noqa: E741
-
-
-class Jobs:
-    """One request's jobs on a worker."""
-
-    def __init__(self, worker: "Worker") -> None:
-        self.inbox: Inbox = asyncio.Queue()
-        self.open: set[int] = set()
-        self._worker = worker
-
-    def submit(self, job: Job) -> int:
-        number = self._worker.submit(job, self.inbox)
-        self.open.add(number)
-        return number
-
-    def cancel(self, job: int) -> None:
-        self.open.discard(job)
-        self._worker.cancel(job)
-
-    async def next(self, kind: type[O]) -> O:
-        """Call only while some job is open."""
-        while True:
-            report = await self.inbox.get()
-            if isinstance(report, WorkerFailed):
-                raise report
-            if report.job not in self.open:
-                continue
-            if isinstance(report, JobFailed):
-                raise (BadRequest if report.caller_at_fault else WorkerFailed)(report.cause)
-            assert isinstance(report, kind)
-            if report.is_last:
-                self.open.discard(report.job)
-            return report
 
 
 class Worker(Backend):
@@ -104,7 +67,7 @@ class Worker(Backend):
         self._inboxes: dict[int, Inbox] = {}
         self._numbers = itertools.count()
         self._awaited_spill: int | None = None
-        self._loading = self._frozen = False
+        self._loading = self._frozen = self._has_answered = False
         self._on_cpu = True
         self._watchdog = Watchdog()
         self._cause: str | None = None
@@ -115,21 +78,18 @@ class Worker(Backend):
     def is_alive(self) -> bool:
         return self._cause is None
 
+    @property
+    def awaits_first_answer(self) -> bool:
+        return bool(self._inboxes) and not self._has_answered
+
     def assign(self, slot: int, name: str, load: Load, policy: Policy, observer: Observer) -> None:
         self._slot, self._name, self._policy, self._observer = slot, name, policy, observer
         self._loading, self._on_cpu = True, load.device == "CPU"
         self.began = time.monotonic()
         self._send(load)
 
-    @contextlib.contextmanager
-    def jobs(self) -> Iterator[Jobs]:
-        """Whatever is still running at the end is cancelled."""
-        jobs = Jobs(self)
-        try:
-            yield jobs
-        finally:
-            for job in list(jobs.open):
-                jobs.cancel(job)
+    def jobs(self) -> Jobs:
+        return Jobs(self)
 
     def submit(self, job: Job, inbox: Inbox) -> int:
         if not self.is_alive:
@@ -188,7 +148,8 @@ class Worker(Backend):
         if self._process is None:
             self._unsent.append(order)
         elif self._process.stdin and self.is_alive and not self._process.stdin.is_closing():
-            self._process.stdin.write(frame(order))
+            for part in frame_order(order):
+                self._process.stdin.write(part)
 
     async def _live(self) -> None:
         try:
@@ -245,6 +206,7 @@ class Worker(Backend):
         match report:
             case Outcome() if inbox := self._inboxes.get(report.job):
                 inbox.put_nowait(report)
+                self._has_answered = True
                 if report.is_last:
                     del self._inboxes[report.job]
             case Started():

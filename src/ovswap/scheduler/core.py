@@ -78,7 +78,6 @@ class Scheduler:
         slot = self._slots[slot_id]
         if slot.state is State.LOADING:
             slot.state, slot.failures, slot.last_used = State.RESIDENT, 0, now
-            slot.process.loaded_at = now
             slot.process.owed_turn = bool(slot.waiting) and not slot.process.unwanted
 
     def spilled(self, slot_id: int, private_bytes: int, disk_bytes: int) -> None:

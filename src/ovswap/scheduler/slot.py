@@ -70,7 +70,6 @@ class Process:
     frozen: bool = False
     owed_turn: bool = False
     resident_since: float = 0
-    loaded_at: float = 0
     evicted_at: float = 0
     state_before_stop: State = State.COLD
 

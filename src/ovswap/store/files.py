@@ -5,6 +5,7 @@ import json
 import os
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from ovswap.errors import ModelUnavailable
 FileIdentity = tuple[tuple[str, int, int], ...]
 
 _MODEL_SUFFIXES = (".xml", ".bin", ".json", ".jinja", ".safetensors")
+_OTHER_FORMATS = (".onnx", ".onnx_data", ".data", ".pdmodel", ".pdiparams", ".pb", ".tflite")
 
 
 def read_optional_text(path: Path) -> str | None:
@@ -65,12 +67,31 @@ def _replace(draft: str, path: Path) -> None:
 def file_identity(folder: Path) -> FileIdentity:
     """Changes whenever a file that a model is loaded from does."""
     try:
-        with os.scandir(folder) as entries:
-            found = [(e.name, e.stat()) for e in entries if e.name.endswith(_MODEL_SUFFIXES)]
+        if folder.is_file():
+            return _identity((file.name, file.stat()) for file in files_of_model(folder))
+        with os.scandir(folder) as listing:
+            entries = list(listing)
+        has_ir = any(e.name.endswith((".xml", ".safetensors")) for e in entries)
+        suffixes = _MODEL_SUFFIXES if has_ir else _MODEL_SUFFIXES + _OTHER_FORMATS
+        found = [(e.name, e.stat()) for e in entries if e.name.endswith(suffixes)]
+        if not has_ir and any(e.name == "onnx" for e in entries):
+            found += [(str(file), file.stat()) for file in folder.glob("onnx/*")]
         if any(name == "model_index.json" for name, _ in found):
             found += [(str(file), file.stat()) for file in folder.glob("*/openvino_model.*")]
     except OSError:
         return ()
+    return _identity(found)
+
+
+def files_of_model(file: Path) -> list[Path]:
+    """A model file, and the weights and renames that lie beside it."""
+    beside = [file.with_suffix(end) for end in (".bin", ".pdiparams", ".onnx_data", ".onnx.data")]
+    beside += [file.with_name("mapping_config.json")]
+    beside += file.parent.glob("variables/*") if file.name == "saved_model.pb" else ()
+    return [file, *filter(Path.is_file, beside)]
+
+
+def _identity(found: Iterable[tuple[str, os.stat_result]]) -> FileIdentity:
     return tuple(sorted((name, status.st_size, status.st_mtime_ns) for name, status in found))
 
 

@@ -32,7 +32,22 @@ class HubModel:
     def is_ready_made(self) -> bool:
         models = [name for name in self.files if name.endswith("model.xml")]
         # A subfolder of IR beside other weights is an extra, with no config of its own.
-        return any(not name.startswith("openvino/") for name in models)
+        return any(not name.startswith("openvino/") for name in models) or bool(self._only_onnx)
+
+    @property
+    def wanted_files(self) -> list[str]:
+        """An ONNX repository holds many quantisations, of which the plain one is enough."""
+        if not (chosen := self._only_onnx):
+            return self.files
+        return [name for name in self.files if name.startswith(chosen) or ".onnx" not in name]
+
+    @property
+    def _only_onnx(self) -> str | None:
+        if any(name.endswith((".safetensors", ".bin", ".xml")) for name in self.files):
+            return None
+        return next(
+            (name for name in ("model.onnx", "onnx/model.onnx") if name in self.files), None
+        )
 
 
 def look_up(model_id: str) -> HubModel:
@@ -60,7 +75,7 @@ def download_ready_made(model: HubModel, folder: Path) -> None:
         if not revision_file.exists() or revision_file.read_text() != str(model.revision):
             shutil.rmtree(folder, ignore_errors=True)
             revision_file.write_text(str(model.revision))
-        for name in model.files:
+        for name in model.wanted_files:
             target = (folder / name).resolve()
             if not target.is_relative_to(folder.resolve()):
                 raise StoreError(f"{model.id} lists a file outside its folder: {name!r}")

@@ -1,14 +1,15 @@
 """What a model's files say about it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ovswap.errors import ModelUnavailable
 from ovswap.protocol import Pooling, Task
-from ovswap.store.files import read_json, read_optional_text
-from ovswap.store.tasks import detect_pooling, detect_task, has_vision
+from ovswap.store.files import files_of_model, read_json, read_optional_text
+from ovswap.store.tasks import detect_pooling, detect_task, has_vision, is_bare
+from ovswap.store.versions import MODEL_SUFFIXES, model_file
 
 _CONTEXT_KEYS = (
     "max_position_embeddings",
@@ -22,12 +23,11 @@ _ONE_MODEL = ("openvino_model.xml", "openvino_model.bin", "config.json", "tokeni
 _VISION_FILES = ("openvino_language_model.bin", "config.json", "tokenizer.json")
 _REQUIRED_FILES: dict[Task, tuple[str, ...]] = {
     "text": _ONE_MODEL,
-    "embeddings": (*_ONE_MODEL, "openvino_tokenizer.xml"),
-    "rerank": (*_ONE_MODEL, "openvino_tokenizer.xml"),
+    "embeddings": _ONE_MODEL,
+    "rerank": _ONE_MODEL,
     "transcription": ("openvino_encoder_model.xml", "openvino_decoder_model.xml"),
     "speech": ("config.json",),
     "images": ("model_index.json", "vae_decoder/openvino_model.xml"),
-    "tensors": (),
 }
 _POSITIONS_START_AT_TWO = ("roberta", "xlm-roberta", "mpnet", "camembert")
 _UNSTATED_CONTEXT = 4096
@@ -38,21 +38,23 @@ _LFS_POINTER = b"version https://git-lfs"
 class ModelFacts:
     folder: Path
     task: Task
-    vision: bool
     weight_bytes: int
-    context_length: int
-    trained_length: int | None
+    model_file: Path | None = None
+    """For a tensor model. The other tasks' pipelines are given the folder."""
+    vision: bool = False
+    context_length: int = 0
+    trained_length: int | None = None
     """Where an embedder's makers cut its input, which can be short of its context."""
-    pooling: Pooling
-    width: int
-    vocabulary_size: int | None
-    layers: int
-    kv_heads: int
-    head_size: int
-    stop_token_ids: tuple[int, ...]
-    generation_defaults: Mapping[str, Any]
-    special_tokens: Mapping[str, str]
-    chat_templates: Mapping[str, str]
+    pooling: Pooling = "cls"
+    width: int = 0
+    vocabulary_size: int | None = None
+    layers: int = 0
+    kv_heads: int = 0
+    head_size: int = 0
+    stop_token_ids: tuple[int, ...] = ()
+    generation_defaults: Mapping[str, Any] = field(default_factory=dict)
+    special_tokens: Mapping[str, str] = field(default_factory=dict)
+    chat_templates: Mapping[str, str] = field(default_factory=dict)
     """By name: `default`, and sometimes `tool_use`."""
 
     @property
@@ -61,6 +63,8 @@ class ModelFacts:
 
 
 def needs_conversion(folder: Path) -> bool:
+    if not folder.is_dir():
+        return False
     inner = "*/" if (folder / "model_index.json").exists() else ""
     has_weights = any(folder.glob(f"{inner}*.safetensors")) or any(
         folder.glob(f"{inner}*pytorch_model*.bin")
@@ -69,11 +73,15 @@ def needs_conversion(folder: Path) -> bool:
 
 
 def inspect_model(folder: Path, task: Task | None = None) -> ModelFacts:
+    if (file := model_file(folder)) and (task == "tensors" or (not task and is_bare(folder, file))):
+        return _inspect_tensor_model(folder, file)
     if not folder.is_dir():
         problem = "is a file, not a model folder" if folder.exists() else "does not exist"
         problem += "; GGUF files are not supported" if folder.suffix == ".gguf" else ""
         raise ModelUnavailable(f"{folder} {problem}")
     task = task or detect_task(folder)
+    if task == "tensors":
+        raise ModelUnavailable(f"{folder} has no {', '.join(MODEL_SUFFIXES)} file")
     vision = task == "text" and has_vision(folder)
     for name in _VISION_FILES if vision else _REQUIRED_FILES[task]:
         _check_present(folder / name)
@@ -115,6 +123,14 @@ def inspect_model(folder: Path, task: Task | None = None) -> ModelFacts:
         special_tokens=_special_tokens(read_json(folder / "special_tokens_map.json"), tokenizer),
         chat_templates=_chat_templates(folder, tokenizer),
     )
+
+
+def _inspect_tensor_model(folder: Path, file: Path) -> ModelFacts:
+    files = files_of_model(file)
+    for each in files:
+        _check_present(each)
+    size = sum(each.stat().st_size for each in files)
+    return ModelFacts(folder=folder, task="tensors", weight_bytes=size, model_file=file)
 
 
 def _check_present(file: Path) -> None:

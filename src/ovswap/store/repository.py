@@ -17,7 +17,8 @@ from ovswap.config.names import is_hub_id
 from ovswap.config.spec import ModelSpec
 from ovswap.errors import StoreError
 from ovswap.store.files import file_identity, read_json, write_atomically
-from ovswap.store.inspection import needs_conversion
+from ovswap.store.inspection import ModelFacts, inspect_model, needs_conversion
+from ovswap.store.versions import served_versions
 
 RECORD_FILE = "ovswap.json"
 RECORD_VERSION = 1
@@ -51,6 +52,13 @@ class Repository:
         folder = self.keeping(spec).folder(model_id) if model_id else spec.path
         assert folder is not None
         return folder
+
+    def inspect(self, spec: ModelSpec) -> ModelFacts:
+        """The version that requests get unless they name one."""
+        base = self.locate(spec)
+        versions = served_versions(base, spec.versions)
+        folder = base / str(versions[-1]) if versions else base
+        return inspect_model(folder, spec.task_in(versioned=bool(versions)))
 
     def lacks(self, spec: ModelSpec) -> bool:
         model_id = self.stored_id(spec)

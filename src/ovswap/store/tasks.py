@@ -25,7 +25,7 @@ def detect_task(folder: Path, name: str = "") -> Task:
     if (folder / "model_index.json").exists():
         return "images"
     if not (folder / "config.json").exists():
-        raise ModelUnavailable(f"{folder} has no config.json")
+        raise ModelUnavailable(f"{folder} has no config.json, model file or version folder")
     if has_vision(folder):
         return "text"
     if (folder / _POOLING_FILE).exists():
@@ -43,6 +43,18 @@ def detect_task(folder: Path, name: str = "") -> Task:
     ):
         raise ModelUnavailable(f"{folder} holds a {architecture or 'model'}, which no task serves")
     return task
+
+
+def is_bare(folder: Path, file: Path) -> bool:
+    """Whether no pipeline can run this model file, so that it takes tensors."""
+    if not file.name.startswith("openvino_") or not (folder / "config.json").exists():
+        return not (folder / "model_index.json").exists()
+    read_json(folder / "config.json")  # A broken file is a fault, not a sign.
+    try:
+        task = detect_task(folder)
+    except ModelUnavailable:
+        return file.name == "openvino_model.xml"
+    return task in ("embeddings", "rerank") and not (folder / "tokenizer.json").exists()
 
 
 def has_vision(folder: Path) -> bool:

@@ -1,9 +1,11 @@
-"""Linux memory control groups, versions 1 and 2."""
+"""Linux control groups, versions 1 and 2."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
 _ROOT = Path("/sys/fs/cgroup")
+_LISTING = Path("/proc/self/cgroup")
 _UNLIMITED = 1 << 60
 
 
@@ -33,18 +35,32 @@ class MemoryGroup:
         return sum(counters.get(name, 0) for name in names)
 
 
-def own_groups(root: Path = _ROOT, listing: Path = Path("/proc/self/cgroup")) -> list[MemoryGroup]:
-    """This process's group, then each one above it that is visible."""
+def own_groups(root: Path = _ROOT, listing: Path = _LISTING) -> list[MemoryGroup]:
+    return [MemoryGroup(*group) for group in _folders("memory", root, listing)]
+
+
+def cpu_quota(root: Path = _ROOT, listing: Path = _LISTING) -> float | None:
+    quotas = []
+    for folder, unified in _folders("cpu", root, listing):
+        names = ["cpu.max"] if unified else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        with contextlib.suppress(OSError, ValueError):  # Version 2 writes "max" for none.
+            quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
+            quotas += [quota / period] if quota > 0 else []
+    return min(quotas, default=None)
+
+
+def _folders(controller: str, root: Path, listing: Path) -> list[tuple[Path, bool]]:
+    """This process's group, then each one above it that is visible; and whether it is unified."""
     try:
         rows = [line.split(":", 2) for line in listing.read_text().splitlines()]
     except OSError:
         return []
     paths = {name: path for _, names, path in rows for name in names.split(",")}
-    unified = "memory" not in paths
-    mount = root if unified else root / "memory"
-    own = Path(paths.get("" if unified else "memory", "/").lstrip("/"))
+    unified = controller not in paths
+    mount = root if unified else root / controller
+    own = Path(paths.get("" if unified else controller, "/").lstrip("/"))
     folders = (mount / path for path in (own, *own.parents))
-    return [MemoryGroup(folder, unified) for folder in folders if folder.is_dir()]
+    return [(folder, unified) for folder in folders if folder.is_dir()]
 
 
 def limit_and_headroom(groups: list[MemoryGroup] | None = None) -> tuple[int, int] | None:

@@ -94,3 +94,13 @@ def drop_from_page_cache(file: Path) -> None:
 def container_memory() -> tuple[int, int] | None:
     """The limit on this process's group and what is left of it, if there is a limit."""
     return cgroup.limit_and_headroom()
+
+
+def container_cpus() -> float | None:
+    """The CPU quota on this process's group, in cores, if there is one."""
+    return cgroup.cpu_quota()
+
+
+def return_free_memory() -> None:
+    with contextlib.suppress(AttributeError):  # Only glibc has this.
+        ctypes.CDLL(None).malloc_trim(0)

@@ -132,3 +132,11 @@ def drop_from_page_cache(file: Path) -> None:
 
 def container_memory() -> tuple[int, int] | None:
     return None
+
+
+def container_cpus() -> float | None:
+    return None
+
+
+def return_free_memory() -> None:
+    """Windows's heap does so by itself."""

@@ -117,13 +117,39 @@ class Encoder:
         return time.perf_counter() - began
 
 
+class Tensors:
+    """A tensor model, called asynchronously with the device kept full."""
+
+    def load(self, file: str) -> None:
+        import numpy as np
+        import openvino as ov
+
+        model = ov.compile_model(file, "CPU", {"PERFORMANCE_HINT": "THROUGHPUT"})
+        self._queue = ov.AsyncInferQueue(model)
+        self._input = np.random.default_rng().random(list(model.input().shape), np.float32)
+        self.rate(1)
+
+    def rate(self, seconds: float) -> float:
+        began, count = time.perf_counter(), 0
+        while time.perf_counter() - began < seconds:
+            self._queue.start_async(self._input, share_inputs=True)
+            count += 1
+        self._queue.wait_all()
+        return count / (time.perf_counter() - began)
+
+
 def main() -> None:
     host.die_with_parent()
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    baseline = {"native": Native, "genai": GenAI, "llm": SingleStream, "encoder": Encoder}[
-        sys.argv[1]
-    ]()
+    kinds = {
+        "native": Native,
+        "genai": GenAI,
+        "llm": SingleStream,
+        "encoder": Encoder,
+        "tensors": Tensors,
+    }
+    baseline = kinds[sys.argv[1]]()
     for line in sys.stdin:
         method, arguments = json.loads(line)
         result = None if method == "ready" else getattr(baseline, method)(**arguments)

@@ -9,6 +9,7 @@ from pathlib import Path
 from ovswap.protocol import Fatal, Started
 from ovswap.system import host
 from ovswap.worker.channel import Channel
+from ovswap.worker.failures import plain_message
 from ovswap.worker.parking import ParkingError, open_parking
 
 
@@ -31,16 +32,9 @@ def main() -> None:
         os._exit(0)
     except Exception as error:
         traceback.print_exc()
-        channel.send([Fatal(cause=describe(error))])
+        channel.send([Fatal(cause=plain_message(error))])
     # Engines can hang or crash in their destructors.
     os._exit(1)
-
-
-def describe(error: Exception) -> str:
-    """OpenVINO's messages open with a trail of source locations; keep what follows it."""
-    lines = [line.strip() for line in str(error).splitlines()]
-    useful = [line for line in lines if line and not line.startswith("Exception from ")]
-    return " ".join(useful)[-1000:] or type(error).__name__
 
 
 main()

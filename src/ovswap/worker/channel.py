@@ -1,9 +1,10 @@
 """The worker's end of the pipe. It uses no thread, because none may run during a spill."""
 
 import os
+import threading
 from typing import Self
 
-from ovswap.protocol import FRAME_HEADER, Order, Report, decode_order, frame
+from ovswap.protocol import FRAME_HEADER, Infer, Order, Report, decode_order, frame
 from ovswap.system import host
 
 
@@ -11,6 +12,7 @@ class Channel:
     def __init__(self, incoming: int, outgoing: int) -> None:
         self._incoming = open(incoming, "rb", buffering=0)  # noqa: SIM115
         self._outgoing = open(outgoing, "wb")  # noqa: SIM115
+        self._sending = threading.Lock()
 
     @classmethod
     def from_standard_streams(cls) -> Self:
@@ -24,12 +26,16 @@ class Channel:
     def receive(self) -> Order:
         (length,) = FRAME_HEADER.unpack(self._read(FRAME_HEADER.size))
         order: Order = decode_order(self._read(length))
+        if isinstance(order, Infer):
+            order.buffers[:] = map(self._read, order.buffers)
         return order
 
     def send(self, reports: list[Report]) -> None:
         if reports:
-            self._outgoing.write(frame(reports))
-            self._outgoing.flush()
+            content = frame(reports)
+            with self._sending:
+                self._outgoing.write(content)
+                self._outgoing.flush()
 
     def _read(self, length: int) -> bytearray:
         content = bytearray(length)

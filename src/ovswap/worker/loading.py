@@ -5,22 +5,20 @@ import gc
 import os
 import time
 import traceback
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from ovswap.protocol import Load, Loaded, uses_compile_cache
-from ovswap.system import host, links
+from ovswap.system import host
 from ovswap.worker.engines import build_engine
 from ovswap.worker.engines.base import Engine
-from ovswap.worker.storage import pipeline_cache
+from ovswap.worker.storage import pipeline_cache, through_view
+from ovswap.worker.tokenizer_ir import folder_with_tokenizer
 
 
 def load_engine(order: Load) -> tuple[Engine[Any], Loaded]:
-    if host.OPEN_FILES_BLOCK_RENAMES and order.storage:
-        view = links.linked_view(Path(order.path), Path(order.storage.view))
-        order = msgspec.structs.replace(order, path=str(view))
+    order = through_view(order)
     try:
         return _load(order)
     except Exception:
@@ -39,11 +37,14 @@ def _load(order: Load) -> tuple[Engine[Any], Loaded]:
             folder = stack.enter_context(pipeline_cache(order.storage))
             cache = {"CACHE_DIR": folder} if folder else {}
             order = msgspec.structs.replace(order, properties={**order.properties, **cache})
-        engine = build_engine(order)
+        path = stack.enter_context(folder_with_tokenizer(order))
+        engine = build_engine(msgspec.structs.replace(order, path=path))
         built = time.perf_counter()
         warms_up = not (order.job_follows and engine.is_proven)
         if warms_up:
             engine.warm_up(thorough=order.unhurried)
     phases = {"compile": built - began, "warm_up": time.perf_counter() - built}
     private_bytes = host.private_bytes(os.getpid()) if warms_up else None
-    return engine, Loaded(private_bytes=private_bytes, phases=phases, engine=order.engine)
+    return engine, Loaded(
+        private_bytes=private_bytes, phases=phases, engine=order.engine, signature=engine.signature
+    )

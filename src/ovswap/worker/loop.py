@@ -37,6 +37,7 @@ class WorkerLoop:
                 open_device(device)
         assert isinstance(order, Load)
         self._engine, loaded = load_engine(order)
+        self._engine.send = channel.send
         channel.send([loaded])
 
     def run(self) -> None:
@@ -44,7 +45,7 @@ class WorkerLoop:
         while True:
             if self._channel.has_order():
                 self._obey(self._channel.receive())
-            elif engine.busy:
+            elif engine.busy and (engine.needs_steps or self._spill):
                 self._channel.send(engine.step())
             elif engine.has_chores:
                 if self._spill or self._stays_quiet():

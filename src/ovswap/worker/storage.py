@@ -6,8 +6,10 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ovswap.protocol import Storage
-from ovswap.system import quota
+import msgspec
+
+from ovswap.protocol import Load, Storage
+from ovswap.system import host, links, quota
 
 
 def make_room(storage: Storage, size: int) -> bool:
@@ -15,6 +17,16 @@ def make_room(storage: Storage, size: int) -> bool:
         return False
     lifetimes = {Path(folder): seconds for folder, seconds in storage.lifetimes.items()}
     return quota.trim(lifetimes, storage.limit - size) + size <= storage.limit
+
+
+def through_view(order: Load) -> Load:
+    """Where an open file would block its folder's removal, load through links to it."""
+    if not (host.OPEN_FILES_BLOCK_RENAMES and order.storage):
+        return order
+    path = Path(order.path)
+    folder = path.parent if order.task == "tensors" else path
+    view = links.linked_view(folder, Path(order.storage.view))
+    return msgspec.structs.replace(order, path=str(view / path.relative_to(folder)))
 
 
 def claim(folder: Path) -> None:

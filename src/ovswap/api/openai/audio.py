@@ -117,7 +117,7 @@ async def speech(call: Call, body: SpeechRequest) -> Response:
             f"the voices are {', '.join(['default', *known])}, not {body.voice!r}", "voice"
         )
     file = known.get(body.voice) or next(iter(known.values()), None)
-    usual = "wav" if call.request.scope["path"].startswith("/v3") else "mp3"  # OVMS's, OpenAI's.
+    usual = "wav" if call.path.startswith("/v3") else "mp3"  # OVMS's, OpenAI's.
     audio_format = body.response_format or usual
     job = Speak(
         text=body.input,

@@ -7,14 +7,12 @@ from pydantic import Field, StrictInt
 from starlette.responses import Response
 
 from ovswap.api.calls import Call
-from ovswap.api.generation import Generation, Piece, Prompt
+from ovswap.api.generation import MOST_SEQUENCES, Generation, Piece, Prompt
 from ovswap.api.openai.envelope import Choice, CompletionFields, stream_choices, usage
 from ovswap.api.prompts import tokenize
 from ovswap.api.replies import envelope, json_reply
 from ovswap.errors import BadRequest
 from ovswap.text.tokenizer import Tokenizer
-
-MOST_SEQUENCES = 1024
 
 
 class CompletionRequest(CompletionFields):

@@ -1,14 +1,25 @@
-"""GET /v1/models"""
+"""GET /v1/models, in one body for OpenAI's clients and KServe's."""
 
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ovswap.api.calls import runtime_of
+from ovswap.api.calls import Call, runtime_of
+from ovswap.api.kserve.inference import metadata
+from ovswap.api.kserve.targets import call_to_target
+from ovswap.api.ovms import version_status
 from ovswap.api.replies import json_reply
 from ovswap.runtime.catalog import Model
 from ovswap.runtime.core import Runtime
+
+_TENSORFLOW_TYPES = {
+    "FP16": "HALF",
+    "BF16": "BFLOAT16",
+    "FP32": "FLOAT",
+    "FP64": "DOUBLE",
+    "BYTES": "STRING",
+}
 
 
 async def list_models(request: Request) -> Response:
@@ -19,12 +30,37 @@ async def list_models(request: Request) -> Response:
         for name in (model.name, *(model.spec.aliases if runtime.policy.list_aliases else ()))
         if not model.spec.listing.hidden
     ]
-    return json_reply({"object": "list", "data": entries})
+    return json_reply(
+        {"object": "list", "data": entries, "models": [each["id"] for each in entries]}
+    )
 
 
 async def retrieve_model(request: Request, name: str) -> Response:
     runtime = runtime_of(request)
-    return json_reply(_entry(runtime, await runtime.find(name)))
+    if name.endswith("/metadata") and not runtime.knows(name):
+        return await _signature(await call_to_target(request, name.removesuffix("/metadata")))
+    model = (await call_to_target(request, name)).model
+    readiness = {"name": model.name, "ready": runtime.can_serve(model)}
+    return json_reply({**readiness, **_entry(runtime, model), **version_status(runtime, model)})
+
+
+async def _signature(call: Call) -> Response:
+    """As TensorFlow Serving describes a model."""
+    described = await metadata(call)
+    signature = {
+        side: {
+            tensor["name"]: {
+                "name": tensor["name"],
+                "dtype": f"DT_{_TENSORFLOW_TYPES.get(tensor['datatype'], tensor['datatype'])}",
+                "tensorShape": {"dim": [{"size": str(size)} for size in tensor["shape"]]},
+            }
+            for tensor in described[side]
+        }
+        for side in ("inputs", "outputs")
+    }
+    spec = {"name": call.model_name, "version": str(call.model.version)}
+    definition = {"signature_def": {"signatureDef": {"serving_default": signature}}}
+    return json_reply({"modelSpec": spec, "metadata": definition})
 
 
 def _entry(runtime: Runtime, model: Model) -> dict[str, Any]:

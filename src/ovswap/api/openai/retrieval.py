@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import math
 import struct
 from typing import Annotated, Any, Literal
 
@@ -12,12 +11,11 @@ from starlette.responses import Response
 
 from ovswap.api.bodies import Body
 from ovswap.api.calls import Call
+from ovswap.api.embedding import MOST_TEXTS, embed
 from ovswap.api.prompts import tokenize
 from ovswap.api.replies import envelope, json_reply
-from ovswap.errors import BadRequest, ContextExceeded
-from ovswap.protocol import Embed, Numbers, Rerank
-
-MOST_TEXTS = 10_000
+from ovswap.errors import BadRequest
+from ovswap.protocol import Numbers, Rerank
 
 Texts = Annotated[list[str], Field(min_length=1, max_length=MOST_TEXTS)]
 
@@ -41,40 +39,15 @@ class EmbeddingRequest(Body):
 
 
 async def embeddings(call: Call, body: EmbeddingRequest) -> Response:
-    facts, options = call.model.usable().facts, call.model.spec.options
-    if body.dimensions and facts.width and body.dimensions > facts.width:
-        raise BadRequest(
-            f"dimensions is {body.dimensions}, but the model has {facts.width}", "dimensions"
-        )
-    tokenizer = await call.runtime.tokenizer(call.model)
     texts = [body.input] if isinstance(body.input, str) else body.input
-    truncate = options.truncate if body.truncate is None else body.truncate
-    context = call.model.usable().context_length
-    limit = min(context, facts.trained_length or context) if truncate else context
-    added = tokenizer.added_tokens(pair=False)
-    split = await asyncio.to_thread(tokenizer.split, texts, limit - added)
-    for index, chunks in enumerate(split):
-        if not truncate and len(chunks) > 1:
-            count = sum(length for _, length in chunks) + added
-            raise ContextExceeded(
-                f"input {index} has {count} tokens, but {call.model.name} reads {limit}; "
-                "shorten it or set truncate",
-                "input",
-            )
-    lengths = [chunks[0][1] + added for chunks in split]
-    if not all(lengths):
-        raise BadRequest(f"input {lengths.index(0)} is empty", "input")
-    job = Embed(texts=[chunks[0][0] for chunks in split], lengths=lengths)
+    vectors, tokens = await embed(call, texts, truncate=body.truncate, dimensions=body.dimensions)
     data = []
-    for index, row in enumerate((await call.runtime.perform(call.model, job, Numbers)).rows):
-        vector = row[: body.dimensions]
-        if options.normalize and (norm := math.hypot(*vector)):
-            vector = [value / norm for value in vector]
+    for index, vector in enumerate(vectors):
         embedding: object = vector
         if body.encoding_format == "base64":
             embedding = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
         data.append({"object": "embedding", "index": index, "embedding": embedding})
-    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(lengths))
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), tokens)
     return json_reply({"object": "list", "model": call.model_name, "data": data, "usage": usage})
 
 

@@ -4,21 +4,22 @@ from pathlib import Path
 
 from ovswap.config.ovms.graph_models import read_plugin_config
 from ovswap.config.spec import ModelSpec
+from ovswap.config.tensor_options import OVMS_KEYS, with_tensor_keys
 from ovswap.config.values import Section, Value
 
-_TENSOR_KEYS = ("shape", "batch_size", "layout", "nireq", "model_version_policy")
 _NO_EFFECT = (
-    *("mean", "scale", "color_format", "precision", "stateful", "idle_sequence_cleanup"),
-    *("low_latency_transformation", "max_sequence_number"),
+    *("stateful", "idle_sequence_cleanup", "low_latency_transformation", "max_sequence_number"),
 )
-CLASSIC_KEYS = ("target_device", "plugin_config", *_TENSOR_KEYS, *_NO_EFFECT)
+CLASSIC_KEYS = ("target_device", "plugin_config", *OVMS_KEYS.values(), *_NO_EFFECT)
 
 
 def classic_model(name: str, base: Path, entry: Section) -> ModelSpec:
-    entry.ignore(*_TENSOR_KEYS, *_NO_EFFECT)
-    return ModelSpec(
+    entry.ignore(*_NO_EFFECT)
+    model = ModelSpec(
         name=name,
         path=base,
+        is_classic=True,
         device=entry.optional("target_device", Value.text),
         properties=read_plugin_config(entry),
     )
+    return with_tensor_keys(model, entry, OVMS_KEYS)

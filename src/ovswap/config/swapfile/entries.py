@@ -8,6 +8,7 @@ from ovswap.config.names import is_hub_id
 from ovswap.config.ovms.recognition import model_started_by
 from ovswap.config.spec import Listing, ModelSpec, WeightFormat
 from ovswap.config.swapfile.upstreams import read_rewrite, with_command
+from ovswap.config.tensor_options import OWN_KEYS, with_tensor_keys
 from ovswap.config.values import Section, Value
 from ovswap.protocol import EngineName, Pooling, Task
 
@@ -39,7 +40,7 @@ def read_entry(
         )
         model = replace(own, name=name) if own else model
     if not model.launch:
-        model = _with_engine_keys(model, entry)
+        model = with_tensor_keys(_with_engine_keys(model, entry), entry, OWN_KEYS)
     model = _with_common_keys(model, entry, defaults)
     entry.ignore("compat", "healthCheckTimeout")
     entry.warn_of_unknown_keys()

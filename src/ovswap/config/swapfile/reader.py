@@ -61,6 +61,7 @@ def _policy(top: Section) -> Policy:
         max_resident=top.optional("maxResident", Value.count),
         max_wait=top.read("maxWait", Value.seconds, usual.max_wait),
         max_queue=top.read("maxQueue", Value.count, usual.max_queue),
+        max_body_size=min(top.read("maxBodySize", Value.size, usual.max_body_size), 2 << 30),
         disk_budget=top.read("diskBudget", Value.size, usual.disk_budget),
         parking=top.read("parking", Value.flag, usual.parking),
         prewarm=top.read("prewarm", Value.flag, usual.prewarm),

@@ -17,6 +17,7 @@ _ENGINES = {
     "transcription": "transcription.TranscriptionEngine",
     "speech": "speech.SpeechEngine",
     "images": "images.ImageEngine",
+    "tensors": "tensors.TensorEngine",
 }
 
 

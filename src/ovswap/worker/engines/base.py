@@ -1,9 +1,10 @@
 """What the worker's loop needs from an engine."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from ovswap.protocol import Job, JobFailed, Report
+from ovswap.protocol import Job, JobFailed, Report, Signature
 
 J = TypeVar("J", bound=Job)
 
@@ -14,6 +15,10 @@ class BadJob(Exception):
 
 class Engine(ABC, Generic[J]):
     """An exception from any method ends the worker: a device that failed once is not trusted."""
+
+    needs_steps = True
+    """False for an engine whose threads report through `send`."""
+    send: Callable[[list[Report]], None]
 
     @property
     @abstractmethod
@@ -43,6 +48,10 @@ class Engine(ABC, Generic[J]):
 
     def do_a_chore(self) -> None:
         raise NotImplementedError
+
+    @property
+    def signature(self) -> Signature | None:
+        return None
 
     @property
     def is_proven(self) -> bool:

@@ -1,0 +1,18 @@
+FROM python:3.11-slim AS build
+WORKDIR /source
+COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY src src
+RUN python -m venv /opt/ovswap && /opt/ovswap/bin/pip install --no-cache-dir -c constraints.txt .
+
+FROM python:3.11-slim
+COPY --from=build /opt/ovswap /opt/ovswap
+RUN useradd --uid 1000 --no-create-home ovswap && install -d -o ovswap /var/lib/ovswap
+# A number, so that Kubernetes can verify runAsNonRoot.
+USER 1000
+ENV PATH=/opt/ovswap/bin:$PATH
+ENV OVSWAP_HOME=/var/lib/ovswap
+ENV OVSWAP_LISTEN=:8080
+ENV OVSWAP_GRPC_LISTEN=:8081
+EXPOSE 8080 8081
+ENTRYPOINT ["ovswap"]
+CMD ["serve", "/mnt/models"]

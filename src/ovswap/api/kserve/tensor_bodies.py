@@ -1,0 +1,104 @@
+"""The bodies of a REST inference, with the binary tensor extension.
+
+Tensor data is never parsed here. It goes to the worker as a view of the body.
+"""
+
+import math
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+
+from ovswap.api.bodies import decode_json
+from ovswap.api.kserve.inference import ELEMENT_BYTES, check_parameters, check_tensor
+from ovswap.errors import BadRequest
+from ovswap.protocol import Infer, Inferred, TensorData
+
+JSON_LENGTH = "Inference-Header-Content-Length"
+MOST_TENSORS = 1024
+
+
+class _Input(msgspec.Struct):
+    name: str
+    datatype: str
+    shape: list[int]
+    parameters: dict[str, Any] | None = None
+    data: msgspec.Raw = msgspec.Raw()
+
+
+class _Output(msgspec.Struct):
+    name: str
+    parameters: dict[str, Any] | None = None
+
+
+class InferenceRequest(msgspec.Struct):
+    inputs: list[_Input]
+    outputs: list[_Output] | None = None
+    parameters: dict[str, Any] | None = None
+    id: str | None = None
+
+
+def read_inference(content: bytes, json_length: str | None) -> tuple[InferenceRequest, Infer]:
+    length = len(content)
+    if json_length is not None:
+        is_number = json_length.isascii() and json_length.isdecimal() and len(json_length) < 19
+        if not is_number or int(json_length) > len(content):
+            raise BadRequest(f"{JSON_LENGTH} should be a number up to the body's {len(content)}")
+        length = int(json_length)
+    view = memoryview(content)
+    request, rest = decode_json(view[:length], InferenceRequest), view[length:]
+    if len(request.inputs) + len(request.outputs or ()) > MOST_TENSORS:
+        raise BadRequest(f"a request can name at most {MOST_TENSORS} tensors")
+    inputs, buffers = list[TensorData](), list[Any]()
+    for each in request.inputs:
+        check_tensor(each.name, each.datatype, each.shape)
+        check_parameters(each.name, each.parameters or {})
+        is_json = bool(len(each.data)) and each.data != msgspec.Raw(b"null")
+        size = 0 if is_json else _binary_size(each, len(rest))
+        inputs.append(TensorData(each.name, each.datatype, each.shape, len(buffers), is_json))
+        buffers.append(memoryview(each.data) if is_json else rest[:size])
+        rest = rest[size:]
+    if rest:
+        raise BadRequest(f"{len(rest)} bytes after the JSON belong to no input")
+    binary, outputs = bool((request.parameters or {}).get("binary_data_output")), {}
+    for output in request.outputs or ():
+        check_parameters(output.name, output.parameters or {})
+        outputs[output.name] = bool((output.parameters or {}).get("binary_data", binary))
+    return request, Infer(inputs=inputs, buffers=buffers, outputs=outputs, binary=binary)
+
+
+def _binary_size(tensor: _Input, left: int) -> int:
+    size = (tensor.parameters or {}).get("binary_data_size")
+    if size is None:
+        count = math.prod(tensor.shape)
+        if count and not left:
+            raise BadRequest(f"{tensor.name[:100]} has no data")
+        element_bytes = ELEMENT_BYTES.get(tensor.datatype)
+        size = count * element_bytes if element_bytes else left
+    if not isinstance(size, int) or not 0 <= size <= left:
+        raise BadRequest(
+            f"{tensor.name[:100]} needs {str(size)[:30]} bytes after the JSON, but {left} are left"
+        )
+    return size
+
+
+def inference_reply(head: dict[str, Any], result: Inferred) -> Response:
+    outputs, tails = [], []
+    for tensor in result.outputs:
+        content = result.buffers[tensor.buffer]
+        output: dict[str, Any] = {
+            "name": tensor.name,
+            "shape": tensor.shape,
+            "datatype": tensor.datatype,
+        }
+        if tensor.is_json:
+            output["data"] = msgspec.Raw(content)
+        else:
+            output["parameters"] = {"binary_data_size": len(content)}
+            tails.append(content)
+        outputs.append(output)
+    document = msgspec.json.encode({**head, "outputs": outputs})
+    if not tails:
+        return Response(document, media_type="application/json")
+    headers = {JSON_LENGTH: str(len(document))}
+    return Response(b"".join([document, *tails]), 200, headers, "application/octet-stream")

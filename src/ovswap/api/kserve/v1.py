@@ -1,0 +1,95 @@
+"""KServe's v1 protocol, which is TensorFlow Serving's REST API."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ovswap.api.bodies import decode_json, read_content, validate
+from ovswap.api.calls import Call
+from ovswap.api.chat import build_prompt
+from ovswap.api.conversation import Conversation
+from ovswap.api.embedding import MOST_TEXTS, embed
+from ovswap.api.generation import Prompt
+from ovswap.api.kserve.targets import answer_or_forward
+from ovswap.api.kserve.texts import check_count, plain_prompt, start_generation
+from ovswap.api.prompts import room_for_reply
+from ovswap.api.replies import json_reply
+from ovswap.errors import BadRequest
+from ovswap.protocol import Infer, Inferred
+
+router = APIRouter(tags=["KServe"])
+
+
+class PredictRequest(msgspec.Struct):
+    instances: msgspec.Raw = msgspec.Raw()
+    inputs: msgspec.Raw = msgspec.Raw()
+    parameters: dict[str, Any] | None = None
+
+
+@router.post("/v1/models/{name:path}:predict")
+async def predict(request: Request, name: str) -> Response:
+    async def answer(call: Call) -> Response:
+        task = call.require("text", "embeddings", "tensors")
+        body = decode_json(await read_content(request), PredictRequest)
+        if bool(len(body.instances)) == bool(len(body.inputs)):
+            raise BadRequest("the body needs either 'instances' or 'inputs'", "instances")
+        is_rows = bool(len(body.instances))
+        given = body.instances if is_rows else body.inputs
+        predictions: Any
+        if task == "tensors":
+            job = Infer(form="rows" if is_rows else "columns", buffers=[memoryview(given)])
+            result = await call.runtime.perform(call.model, job, Inferred)
+            predictions = msgspec.Raw(result.buffers[0])
+        elif not isinstance(instances := decode_json(memoryview(given), object), list):
+            raise BadRequest('instances should be a list, such as [{"text": "..."}]', "instances")
+        elif task == "text":
+            predictions = await _continue(call, instances, body.parameters or {})
+        else:
+            predictions = await _embed(call, instances)
+        return json_reply({"predictions" if is_rows else "outputs": predictions})
+
+    return await answer_or_forward(request, name, answer)
+
+
+async def _continue(call: Call, instances: list[Any], parameters: dict[str, Any]) -> list[Any]:
+    check_count(len(instances))
+    prompts = []
+    for at, instance in enumerate(instances):
+        try:
+            prompts.append(await _prompt(call, instance))
+            room_for_reply(call, len(prompts[-1].ids), None, clamp=True)
+        except BadRequest as error:
+            raise type(error)(f"instance {at}: {error}", "instances") from None
+    generation = await start_generation(call, prompts, parameters)
+    return [{"text": piece.text} for piece in await generation.whole()]
+
+
+async def _prompt(call: Call, instance: Any) -> Prompt:
+    if isinstance(instance, dict) and instance.get("messages") is not None:
+        prompt, reply = await build_prompt(call, validate(Conversation, instance))
+        # A prediction is text alone, so a tool call stays in it.
+        return replace(prompt, reply=replace(reply, calls=None) if reply.tools else reply)
+    return await plain_prompt(call, _text(instance))
+
+
+async def _embed(call: Call, instances: list[Any]) -> list[list[float]]:
+    if not 0 < len(instances) <= MOST_TEXTS:
+        raise BadRequest(f"there are {len(instances)} instances; send from 1 to {MOST_TEXTS}")
+    texts = []
+    for at, instance in enumerate(instances):
+        try:
+            texts.append(_text(instance))
+        except BadRequest as error:
+            raise BadRequest(f"instance {at}: {error}", "instances") from None
+    return (await embed(call, texts))[0]
+
+
+def _text(instance: Any) -> str:
+    text = instance.get("text") if isinstance(instance, dict) else instance
+    if not isinstance(text, str):
+        raise BadRequest("'text' is missing, or is not a string")
+    return text

@@ -1,0 +1,136 @@
+"""The Open Inference Protocol over REST."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ovswap.api.bodies import Body, read_content, read_json, validate
+from ovswap.api.calls import Call, runtime_of
+from ovswap.api.generation import Generation
+from ovswap.api.kserve import inference
+from ovswap.api.kserve.targets import answer_or_forward, call_to_target
+from ovswap.api.kserve.tensor_bodies import JSON_LENGTH, inference_reply, read_inference
+from ovswap.api.kserve.texts import plain_prompt, start_generation
+from ovswap.api.replies import EventStream, event, json_reply, while_connected
+from ovswap.errors import UnknownModel
+
+router = APIRouter(tags=["KServe"])
+
+
+class GenerateRequest(Body):
+    text_input: str
+    parameters: dict[str, Any] = {}
+    id: str | None = None
+
+
+@router.post("/v2/models/{name:path}/infer")
+async def infer(request: Request, name: str) -> Response:
+    """`name` may end in /versions/N, here and in the other routes."""
+
+    async def answer(call: Call) -> Response:
+        body, job = read_inference(await read_content(request), request.headers.get(JSON_LENGTH))
+        result = await inference.infer(call, job, body.parameters or {})
+        return inference_reply(_head(call, body.id), result)
+
+    return await answer_or_forward(request, name, answer)
+
+
+@router.post("/v2/models/{name:path}/generate")
+async def generate(request: Request, name: str) -> Response:
+    async def answer(call: Call) -> Response:
+        head, generation = await _start(request, call)
+        (whole,) = await generation.whole()
+        return json_reply({**head, "text_output": whole.text})
+
+    return await answer_or_forward(request, name, answer)
+
+
+@router.post("/v2/models/{name:path}/generate_stream")
+async def generate_stream(request: Request, name: str) -> Response:
+    async def answer(call: Call) -> Response:
+        head, generation = await _start(request, call)
+
+        async def events() -> AsyncGenerator[bytes, None]:
+            async with contextlib.aclosing(generation.pieces()) as pieces:
+                async for piece in pieces:
+                    yield event({**head, "text_output": piece.text})
+
+        return EventStream(events(), lambda: b": waiting\n\n", lambda e: event({"error": str(e)}))
+
+    return await answer_or_forward(request, name, answer)
+
+
+@router.get("/v2")
+@router.get("/v2/", include_in_schema=False)
+async def server_metadata() -> Response:
+    return json_reply(inference.SERVER_METADATA)
+
+
+@router.get("/v2/health/live")
+async def live() -> Response:
+    return json_reply({"live": True})
+
+
+@router.get("/v2/health/ready")
+async def ready(request: Request) -> Response:
+    await runtime_of(request).models()
+    return json_reply({"ready": True})
+
+
+@router.get("/v2/models")
+async def model_names(request: Request) -> Response:
+    models = await runtime_of(request).models()
+    return json_reply({"models": [model.name for model in models if not model.spec.listing.hidden]})
+
+
+@router.get("/v2/models/{name:path}/ready")
+async def model_ready(request: Request, name: str) -> Response:
+    """A model that can be loaded on demand is ready."""
+    call = await call_to_target(request, name)
+    if not call.runtime.can_serve(call.model):
+        raise UnknownModel(str(call.model.unavailable()))
+    return json_reply({"name": call.model_name, "ready": True})
+
+
+@router.get("/v2/models/{name:path}")
+async def model_metadata(request: Request, name: str) -> Response:
+    return json_reply(await inference.metadata(await call_to_target(request, name)))
+
+
+@router.post("/v2/repository/index")
+async def repository_index(request: Request) -> Response:
+    only_ready = bool(await request.body() and (await read_json(request)).get("ready"))
+    return json_reply(await inference.repository_index(runtime_of(request), only_ready=only_ready))
+
+
+@router.post("/v2/repository/models/{name:path}/load")
+async def repository_load(request: Request, name: str) -> Response:
+    await request.body()
+    loading = inference.load_from_repository(runtime_of(request), name)
+    await while_connected(request.receive, loading)
+    return json_reply({"name": name, "load": True})
+
+
+@router.post("/v2/repository/models/{name:path}/unload")
+async def repository_unload(request: Request, name: str) -> Response:
+    """The model stays ready, since the next request loads it again."""
+    runtime = runtime_of(request)
+    await runtime.unload(await runtime.find(name))
+    return json_reply({"name": name, "unload": True})
+
+
+async def _start(request: Request, call: Call) -> tuple[dict[str, Any], Generation]:
+    call.require("text")
+    fields = await read_json(request)
+    body = validate(GenerateRequest, fields)
+    prompt = await plain_prompt(call, body.text_input)
+    return _head(call, body.id), await start_generation(call, [prompt], fields | body.parameters)
+
+
+def _head(call: Call, identifier: str | None) -> dict[str, Any]:
+    head = {"model_name": call.model_name, "model_version": str(call.model.version)}
+    return head if identifier is None else {**head, "id": identifier}

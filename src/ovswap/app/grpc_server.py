@@ -1,0 +1,35 @@
+"""The gRPC server, on the same event loop as the HTTP one."""
+
+import logging
+import os
+from collections.abc import Sequence
+
+# Workers are spawned, never forked, and gRPC's fork handlers would stall each start.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+import grpc
+
+from ovswap.api.kserve.grpc_service import InferenceService
+from ovswap.errors import ConfigError
+from ovswap.runtime.core import Runtime
+
+log = logging.getLogger("ovswap")
+
+
+async def start_grpc(runtime: Runtime, addresses: Sequence[tuple[str, int]]) -> grpc.aio.Server:
+    options = [
+        ("grpc.max_receive_message_length", min(runtime.policy.max_body_size, (1 << 31) - 1)),
+        ("grpc.so_reuseport", 0),  # Otherwise a second server would share the port unnoticed.
+    ]
+    server = grpc.aio.server(handlers=[InferenceService(runtime).handler()], options=options)
+    for name, port in addresses:
+        host = f"[{name}]" if ":" in name else name
+        try:
+            log.info(
+                "Listening for gRPC on %s:%d", host, server.add_insecure_port(f"{host}:{port}")
+            )
+        except RuntimeError:
+            raise ConfigError(f"cannot listen for gRPC on {host}:{port}") from None
+    await server.start()
+    return server

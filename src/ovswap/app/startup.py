@@ -1,0 +1,30 @@
+"""Fetch what a config names, before it is served."""
+
+import logging
+from collections.abc import Sequence
+
+from ovswap.config.spec import Config, ModelSpec
+from ovswap.errors import OvswapError
+from ovswap.store.repository import Repository
+
+log = logging.getLogger("ovswap")
+
+
+def obtain_models(config: Config, essential: Sequence[ModelSpec] = ()) -> None:
+    """Only an essential model's failure stops the start."""
+    repository = Repository.at(config.policy.repository)
+    for spec in essential:
+        _obtain(spec, repository)
+        repository.inspect(spec)
+    for spec in config.models:
+        try:
+            _obtain(spec, repository)
+        except OvswapError as error:
+            log.error("%s: %s", spec.name, error)
+
+
+def _obtain(spec: ModelSpec, repository: Repository) -> None:
+    if repository.lacks(spec):
+        from ovswap.store.pulling import pull
+
+        pull(spec, repository)

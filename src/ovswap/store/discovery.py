@@ -1,0 +1,38 @@
+"""What `ovswap serve FOLDER` serves: the folder's model, or each of those in it."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ovswap.config.spec import ModelSpec
+from ovswap.store.versions import MODEL_SUFFIXES, is_version
+
+_MARKS = ("model_index.json", "graph.pbtxt")
+_WEIGHTS = (*MODEL_SUFFIXES, ".safetensors", "pytorch_model.bin")
+_DEEPEST = 3
+
+
+def models_in(spec: ModelSpec) -> list[ModelSpec]:
+    """The spec itself, unless its folder only holds other models' folders."""
+    if spec.path is None or (folders := list(_model_folders(spec.path, 0))) in ([], [spec.path]):
+        return [spec]
+    return [replace(spec, name=f.relative_to(spec.path).as_posix(), path=f) for f in folders]
+
+
+def _model_folders(folder: Path, depth: int) -> Iterator[Path]:
+    try:
+        with os.scandir(folder) as found:
+            entries = sorted((e.name, e.is_dir()) for e in found if not e.name.startswith("."))
+    except OSError:
+        return
+    is_onnx_export = ("onnx", True) in entries and ("config.json", False) in entries
+    if is_onnx_export or any(
+        is_version(name) if is_folder else name in _MARKS or name.endswith(_WEIGHTS)
+        for name, is_folder in entries
+    ):
+        yield folder
+    elif depth < _DEEPEST:
+        for name, is_folder in entries:
+            if is_folder:
+                yield from _model_folders(folder / name, depth + 1)

@@ -1,0 +1,58 @@
+"""Numbered version folders, and the model file within one."""
+
+import os
+from pathlib import Path
+
+from ovswap.config.spec import VersionPolicy
+
+MODEL_SUFFIXES = (".xml", ".onnx", ".pdmodel", ".pb", ".tflite")
+_USUAL_NAMES = ("openvino_model", "model", "saved_model")
+
+
+def served_versions(base: Path, policy: VersionPolicy) -> list[int] | None:
+    """Ascending. None if the model lies in the folder itself."""
+    try:
+        with os.scandir(base) as found:
+            entries = list(found)
+    except OSError:
+        return None
+    if any(e.name.endswith(MODEL_SUFFIXES) or e.name == "model_index.json" for e in entries):
+        return None
+    numbers = sorted(int(e.name) for e in entries if is_version(e.name) and e.is_dir())
+    if not numbers:
+        return None
+    # An empty folder is a version that is about to be copied in.
+    numbers = [number for number in numbers if _has_files(base / str(number))] or numbers
+    if policy.specific:
+        return [number for number in numbers if number in policy.specific]
+    return numbers[-policy.latest :] if policy.latest else numbers
+
+
+def is_version(name: str) -> bool:
+    return name.isascii() and name.isdecimal() and not name.startswith("0") and len(name) < 19
+
+
+def model_file(path: Path) -> Path | None:
+    """The file that OpenVINO should read, if there is one."""
+    if path.suffix in MODEL_SUFFIXES and path.is_file():
+        return path
+    for folder in path, path / "onnx":
+        try:
+            names = [name for name in os.listdir(folder) if name.endswith(MODEL_SUFFIXES)]
+        except OSError:
+            continue
+        if files := [folder / name for name in names if not name.startswith(".")]:
+            return min(files, key=_preference)
+    return None
+
+
+def _preference(file: Path) -> tuple[bool, int, bool, str]:
+    is_helper = "tokenizer" in file.stem
+    return is_helper, MODEL_SUFFIXES.index(file.suffix), file.stem not in _USUAL_NAMES, file.name
+
+
+def _has_files(folder: Path) -> bool:
+    try:
+        return bool(os.listdir(folder))
+    except OSError:
+        return False

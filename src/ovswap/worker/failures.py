@@ -1,0 +1,11 @@
+"""Errors as users should read them."""
+
+import re
+
+_SOURCE_LOCATION = re.compile(r"(Caught exception: |Exception from \S+|Check '.*' failed at \S+)")
+
+
+def plain_message(error: Exception) -> str:
+    """OpenVINO's messages come with a trail of source locations; keep the rest."""
+    words = _SOURCE_LOCATION.sub("", str(error)).split() or str(error).split()
+    return " ".join(words)[-1000:] or type(error).__name__

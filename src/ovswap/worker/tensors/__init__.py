@@ -1,0 +1,1 @@
+"""Any model that OpenVINO reads: tensors in, tensors out."""

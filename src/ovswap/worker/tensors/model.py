@@ -1,0 +1,123 @@
+"""A compiled model and its infer requests."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+import openvino as ov
+
+from ovswap.protocol import Infer, Inferred, Load, TensorOptions
+from ovswap.worker.devices import core
+from ovswap.worker.engines.base import BadJob
+from ovswap.worker.failures import plain_message
+from ovswap.worker.tensors.datatypes import Array, as_array, as_tensor, dtype_of
+from ovswap.worker.tensors.inputs import read_inputs
+from ovswap.worker.tensors.outputs import wanted_outputs, write_outputs
+from ovswap.worker.tensors.reading import read_graph
+
+T = TypeVar("T")
+
+
+class TensorModel:
+    """Any number of threads may call `infer`."""
+
+    def __init__(self, order: Load) -> None:
+        options = order.tensors or TensorOptions()
+        self.graph = read_graph(order)
+        self._order = order
+        self._bgr = not options.colours or options.colours[0] == "BGR"
+        self._lock = threading.Lock()
+        self._compile(self.graph.model)
+        best = self._compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
+        self.parallel_requests: int = options.requests or best + 1
+        """One more than the device can run, so that the next is decoded meanwhile."""
+
+    def warm_up(self) -> None:
+        arrays: list[Array] = []
+        for port, own in zip(self.graph.inputs, self._shapes, strict=True):
+            shape = [max(1, size.get_min_length()) for size in own] if own.rank.is_static else [1]
+            value = b"a" if port.datatype == "BYTES" else 1
+            arrays.append(np.full(shape, value, dtype_of(port.datatype)))
+        # Made-up values and the smallest shape need not suit the model.
+        with contextlib.suppress(BadJob):
+            self._answer(arrays, lambda request, seconds: None)
+
+    def infer(self, job: Infer) -> Inferred:
+        ports = self.graph.outputs
+        wanted = wanted_outputs(job, ports)
+        arrays = read_inputs(job, self.graph.inputs, bgr=self._bgr)
+        rows = len(arrays[0]) if job.form == "rows" and arrays else 0
+
+        def read(request: Any, seconds: float) -> Inferred:
+            results = [
+                (ports[at], as_array(request.get_output_tensor(at), ports[at].datatype))
+                for at in wanted
+            ]
+            return msgspec.structs.replace(write_outputs(job, results, rows), seconds=seconds)
+
+        return self._answer(arrays, read)
+
+    def _answer(self, arrays: list[Array], read: Callable[[Any, float], T]) -> T:
+        with self._lock:
+            request, idle = self._request_for(arrays), self._idle
+        try:
+            seconds = self._run(request, arrays)
+        except BadJob:
+            # A failure leaves the CPU plugin's graph broken for every request that shares it, so
+            # this one may be another's victim. It is tried alone, on a graph of its own.
+            with self._lock:
+                self._compile(self._source)
+                request, idle = self._request_for(arrays), self._idle
+                try:
+                    seconds = self._run(request, arrays)
+                except BadJob:
+                    self._compile(self._source)
+                    raise
+        result = read(request, seconds)
+        if self._source.get_sinks():  # One caller must not see the state that another left.
+            request.reset_state()
+        idle.append(request)
+        return result
+
+    def _run(self, request: Any, arrays: list[Array]) -> float:
+        began = time.perf_counter()
+        try:
+            for at, (port, array) in enumerate(zip(self.graph.inputs, arrays, strict=True)):
+                request.set_input_tensor(at, as_tensor(array, port.datatype))
+            request.start_async()
+            request.wait()
+        except RuntimeError as error:
+            # Another device's failure may be the device's own, and then it is not trusted again.
+            if self._order.device != "CPU" and "shape" not in str(error).lower():
+                raise
+            shapes = ", ".join(str(list(array.shape)) for array in arrays)
+            raise BadJob(f"the model cannot take {shapes}: {plain_message(error)}") from None
+        return time.perf_counter() - began
+
+    def _request_for(self, arrays: list[Array]) -> Any:
+        shapes = [ov.PartialShape(list(array.shape)) for array in arrays]
+        if not all(own.compatible(s) for own, s in zip(self._shapes, shapes, strict=True)):
+            self._reshape(shapes)
+        return self._idle.pop() if self._idle else self._compiled.create_infer_request()
+
+    def _reshape(self, shapes: list[Any]) -> None:
+        model = self.graph.model.clone()
+        try:
+            model.reshape(dict(enumerate(shapes)))
+            self._compile(model)
+        except RuntimeError as error:
+            asked = ", ".join(map(str, shapes))
+            raise BadJob(f"the model cannot take {asked}: {plain_message(error)}") from None
+
+    def _compile(self, model: ov.Model) -> None:
+        properties = dict(self._order.properties)
+        if self._order.device == "CPU":
+            properties.setdefault("CPU_RUNTIME_CACHE_CAPACITY", 500)
+        self._compiled = core().compile_model(model, self._order.device, properties)
+        self._shapes = [each.get_partial_shape() for each in model.inputs]
+        self._source = model
+        self._idle: list[Any] = []

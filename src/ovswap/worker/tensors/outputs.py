@@ -1,0 +1,64 @@
+"""Write a model's outputs in the form that the request asked for."""
+
+import base64
+from typing import Any
+
+import msgspec
+
+from ovswap.byte_strings import join_strings
+from ovswap.protocol import Infer, Inferred, TensorData
+from ovswap.worker.engines.base import BadJob
+from ovswap.worker.tensors.datatypes import Array, to_numbers
+from ovswap.worker.tensors.reading import Port
+
+
+def wanted_outputs(job: Infer, ports: list[Port]) -> list[int]:
+    positions = {port.name: at for at, port in enumerate(ports)}
+    if unknown := [name for name in job.outputs if name not in positions]:
+        raise BadJob(f"there is no output {unknown[0][:100]!r}; expected {', '.join(positions)}")
+    return [positions[name] for name in job.outputs or positions]
+
+
+def write_outputs(job: Infer, results: list[tuple[Port, Array]], rows: int) -> Inferred:
+    if job.form != "tensors":
+        document = _as_rows(results, rows) if job.form == "rows" else _as_columns(results)
+        return Inferred(job=job.job, outputs=[], buffers=[msgspec.json.encode(document)])
+    outputs, buffers = [], []
+    for at, (port, array) in enumerate(results):
+        is_json = not job.outputs.get(port.name, job.binary)
+        outputs.append(TensorData(port.name, port.datatype, list(array.shape), at, is_json))
+        if is_json:
+            buffers.append(msgspec.json.encode(_values(port, array.ravel())))
+        else:
+            is_text = port.datatype == "BYTES"
+            buffers.append(join_strings(array.ravel()) if is_text else array.tobytes())
+    return Inferred(job=job.job, outputs=outputs, buffers=buffers)
+
+
+def _as_columns(results: list[tuple[Port, Array]]) -> Any:
+    columns = {port.name: _values(port, array) for port, array in results}
+    return columns if len(columns) != 1 else columns.popitem()[1]
+
+
+def _as_rows(results: list[tuple[Port, Array]], rows: int) -> Any:
+    columns = _as_columns(results)
+    if len(results) == 1:
+        return columns
+    for port, array in results:
+        if array.shape[:1] != (rows,):
+            raise BadJob(f"{port.name} has no row for each instance; send 'inputs' instead")
+    return [{name: column[at] for name, column in columns.items()} for at in range(rows)]
+
+
+def _values(port: Port, array: Array) -> Any:
+    values = to_numbers(array, port.datatype).tolist()
+    return _as_text(values) if port.datatype == "BYTES" else values
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_as_text, value))
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return {"b64": base64.b64encode(value).decode()}

@@ -1,0 +1,72 @@
+"""Give GenAI a tokenizer IR for a folder that has none, and may be read-only."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from ovswap.protocol import Load
+from ovswap.system import children, host
+from ovswap.worker.storage import claim, published
+
+_FILES = [
+    f"openvino_{name}.{end}" for name in ("detokenizer", "tokenizer") for end in ("bin", "xml")
+]
+
+
+@contextlib.contextmanager
+def folder_with_tokenizer(order: Load) -> Iterator[str]:
+    """The model's folder, or a stand-in made of links that lasts for the load."""
+    folder = Path(order.path)
+    needs_one = order.task in ("text", "embeddings", "rerank") and order.engine != "stateful"
+    if not needs_one or (folder / _FILES[-1]).exists():
+        yield order.path
+        return
+    with tempfile.TemporaryDirectory(prefix="ovswap-", ignore_cleanup_errors=True) as name:
+        view, cache = Path(name), Path(order.storage.compiled) if order.storage else None
+        if cache and all((cache / file).exists() for file in _FILES):
+            for file in _FILES:
+                os.utime(cache / file)
+                shutil.copyfile(cache / file, view / file)
+        else:
+            _convert(order, view)
+            with contextlib.suppress(OSError):  # Without a cache, loads are only slower.
+                if cache:
+                    _keep(view, cache)
+        for source in folder.iterdir():
+            if source.is_file() and source.name not in _FILES:
+                _link(source, view / source.name)
+        yield name
+
+
+def _convert(order: Load, target: Path) -> None:
+    inputs = "2" if order.task == "rerank" else "1"
+    result = subprocess.run(
+        children.command("ovswap.tools.tokenizer_ir", order.path, str(target), inputs),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        check=False,
+    )
+    if result.returncode:
+        cause = result.stderr.strip().rpartition("\n")[2] or host.describe_exit(result.returncode)
+        raise RuntimeError(f"it has no tokenizer IR, and none could be made: {cause}")
+
+
+def _keep(view: Path, cache: Path) -> None:
+    claim(cache)
+    for file in _FILES:
+        with published(cache / file) as draft:
+            shutil.copyfile(view / file, draft)
+
+
+def _link(source: Path, link: Path) -> None:
+    for make in os.symlink, os.link:  # Windows may allow neither.
+        with contextlib.suppress(OSError):
+            return make(source, link)
+    shutil.copyfile(source, link)
+    return None

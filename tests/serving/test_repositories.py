@@ -1,0 +1,129 @@
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from support.server import eventually
+from support.tensor_models import adder
+
+from ovswap.bench.fleets import make_fleet, with_lru, with_scheduler
+from ovswap.config.formats import read_config
+from ovswap.errors import ConfigError
+
+
+def added(server, target):
+    reply = server.http.post(f"/v1/models/{target}:predict", json={"instances": [[0, 0]]})
+    return reply.json()["predictions"][0][0] if reply.is_success else reply.json()["error"]
+
+
+def test_a_new_version_takes_over_with_no_failed_request(serve, home):
+    adder(home / "model/1", 1)
+    server = serve("serve", home / "model", environment={"MODEL_NAME": "sums"})
+    answers, done = [added(server, "sums")], threading.Event()
+
+    def keep_asking():
+        while not done.wait(0.005):
+            answers.append(added(server, "sums"))
+
+    with ThreadPoolExecutor() as threads:
+        asking = threads.submit(keep_asking)
+        try:
+            whole = adder(home / "elsewhere", 10)
+            (home / "model/10").mkdir()
+            shutil.copy(whole / "model.xml", home / "model/10")
+            (home / "model/10/model.bin").write_bytes(b"")
+            eventually(lambda: "version 1 stays, as 10 failed" in server.log)
+            assert set(answers) == {1}
+            shutil.copy(whole / "model.bin", home / "model/10")
+            eventually(lambda: answers[-1] == 10)
+        finally:
+            done.set()
+        asking.result()
+    assert set(answers) == {1, 10} and answers == sorted(answers)
+    assert added(server, "sums/versions/1") == "sums has no version 1; it has 10"
+    shutil.rmtree(home / "model/10")
+    assert added(server, "sums") == 1
+
+
+def test_version_policies(serve, home):
+    for version in 1, 2, 3:
+        adder(home / f"model/{version}", version)
+    policies = {
+        "all": {"all": {}},
+        "two": {"latest": {"num_versions": 2}},
+        "first": {"specific": {"versions": [1]}},
+        "absent": {"specific": {"versions": [9]}},
+    }
+    models = {name: {"path": home / "model", "versions": each} for name, each in policies.items()}
+    server = serve(config={"models": {**models, "file": {"path": home / "model/2/model.xml"}}})
+    assert [added(server, name) for name in ("all", "two", "first", "file")] == [3, 3, 1, 2]
+    assert [added(server, f"all/versions/{version}") for version in (1, 2, 3)] == [1, 2, 3]
+    assert added(server, "two/versions/1") == "two has no version 1; it has 2, 3"
+    assert "none of the versions" in added(server, "absent")
+    statuses = server.http.get("/v1/config").json()["two"]["model_version_status"]
+    assert [each["version"] for each in statuses] == ["2", "3"]
+    assert server.http.post("/v1/config/reload").status_code == 200
+    assert added(server, "all/versions/2") == 2
+
+
+def test_a_folder_of_small_models_shares_one_worker_within_the_budget(serve, home):
+    for number in range(60):
+        adder(home / f"models/team {number % 2}/m{number}/1", number)
+    names = [f"team {number % 2}/m{number}" for number in range(60)]
+    server = serve("serve", home / "models", "--memory-budget", "140MiB")
+    assert set(server.http.get("/v1/models").json()["models"]) == set(names)
+    assert all(server.http.get(f"/v1/models/{name}").json()["ready"] for name in names[:5])
+    assert set(server.states().values()) == {"cold"}
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(lambda name: added(server, name), names * 2)) == [*range(60)] * 2
+    resident = [model for model in server.models().values() if model["state"] == "resident"]
+    assert 5 < len(resident) < 40 and sum(m["memory_bytes"] for m in resident) <= 70 << 20
+    (pid,) = {model["pid"] for model in resident}
+
+    psutil.Process(pid).kill()
+    eventually(lambda: "resident" not in server.states().values())
+    assert added(server, names[59]) == 59
+    adder(home / "models/late/1", 99)
+    assert server.http.post("/v2/repository/models/late/load").json()["load"]
+    assert added(server, "late") == 99
+
+
+@pytest.mark.skipif(not os.access("/sys/fs/cgroup/cpu", os.W_OK), reason="makes a cgroup")
+def test_threads_follow_a_cpu_quota(home):
+    group = f"/sys/fs/cgroup/cpu/ovswap-test-{os.getpid()}"
+    os.mkdir(group)
+    try:
+        script = "from ovswap.runtime.machine import thread_limit; print(thread_limit())"
+        command = 'echo 50000 >"$0/cpu.cfs_quota_us"; echo $$ >"$0/tasks"; exec "$1" -c "$2"'
+        assert (
+            subprocess.check_output(["sh", "-c", command, group, sys.executable, script]) == b"1\n"
+        )
+    finally:
+        os.rmdir(group)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("shape: (1,x)", "'x' is not a size"),
+        ("batchSize: '5:2'", "'5:2' is not a size"),
+        ("layout: N-C", "is not a layout"),
+        ("versions: {newest: 1}", "expected one of 'latest'"),
+        ("colorFormat: NV12:RGB", "'NV12' is not one of rgb, bgr"),
+    ],
+)
+def test_a_mistake_in_a_tensor_key_is_located(tmp_path, line, message):
+    (tmp_path / "config.yaml").write_text(f"models:\n  a:\n    path: x\n    {line}\n")
+    with pytest.raises(ConfigError, match=f"line 4, models.a.*{message}"):
+        read_config(tmp_path / "config.yaml")
+
+
+def test_in_a_simulated_fleet_parking_shortens_the_waits():
+    fleet = make_fleet(20, 6, 500)
+    ours, theirs = with_scheduler(fleet, parking=True), with_lru(fleet)
+    assert len(ours) == len(theirs) == len(fleet.trace)
+    assert sum(each.wait for each in ours) < sum(each.wait for each in theirs)
