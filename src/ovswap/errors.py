@@ -8,6 +8,8 @@ class OvswapError(Exception):
     code = "internal_error"
     parameter: str | None = None
     retry_after: int | None = None
+    is_crash = False
+    """A process died or hung through no known fault of the request, so another try may work."""
 
 
 class ConfigError(OvswapError):
@@ -31,6 +33,21 @@ class ContextExceeded(BadRequest):
 class Unauthorized(OvswapError):
     status = 401
     code = "invalid_api_key"
+
+
+class Forbidden(OvswapError):
+    status = 403
+    code = "forbidden"
+
+
+class NotFound(OvswapError):
+    status = 404
+    code = "not_found"
+
+
+class Cancelled(OvswapError):
+    status = 499
+    code = "cancelled"
 
 
 class UnknownModel(OvswapError):

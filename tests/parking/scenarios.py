@@ -119,10 +119,20 @@ def a_spill_is_sliced_and_later_ones_write_only_changes():
     assert ctypes.string_at(block + MIB - 1, 2) == b"\7\11"
 
 
-def a_false_header_is_retried_then_refused():
+def one_false_header_is_left_alone():
     block = filled(4 * MIB)
     decoy = mmap.mmap(-1, MIB, flags=mmap.MAP_PRIVATE)
-    decoy[8:16] = (MIB // 2 + 2).to_bytes(8, "little")
+    decoy[:] = bytes(8) + (MIB // 2 + 2).to_bytes(8, "little") + b"\1" * (MIB - 16)
+    spill()
+    assert private_bytes(block, 4 * MIB) == libc.PAGE
+    assert private_bytes(ctypes.addressof(ctypes.c_char.from_buffer(decoy)), MIB) == MIB
+
+
+def more_false_headers_are_retried_then_refused():
+    block = filled(4 * MIB)
+    decoy = mmap.mmap(-1, MIB, flags=mmap.MAP_PRIVATE)
+    for start in 8, MIB // 2 + 8:
+        decoy[start : start + 8] = (MIB // 2 + 2).to_bytes(8, "little")
     assert not parking.spill_slice(sys.maxsize)
     with pytest.raises(ParkingError, match="glibc counts"):
         spill()

@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
@@ -43,6 +44,41 @@ def test_a_crash_or_a_device_error_fails_only_its_own_requests(serve, small, hom
     assert server.say("a") == server.say("b") == expected
 
 
+def test_a_request_whose_worker_died_before_any_output_is_retried_once(serve, small):
+    server = serve(config={"models": {"a": {"path": small}}})
+    expected, killed = server.say("a"), set()
+
+    def kill_next_worker(state):
+        def new_pid():
+            model = server.models()["a"]
+            is_in_use = model["state"] == state and model["running"] + model["waiting"]
+            return is_in_use and model["pid"] not in killed and model["pid"]
+
+        killed.add(pid := eventually(new_pid))
+        psutil.Process(pid).kill()
+
+    def streamed():
+        return "".join(c.choices[0].delta.content for c in server.chat("a", stream=True))
+
+    with ThreadPoolExecutor() as threads:
+        for asking in streamed, lambda: server.say("a"):
+            psutil.Process(server.models()["a"]["pid"]).suspend()
+            answer = threads.submit(asking)
+            kill_next_worker("resident")
+            assert answer.result() == expected
+        server.change("unload", "a")
+        answer = threads.submit(server.say, "a")
+        kill_next_worker("loading")
+        assert answer.result() == expected
+
+        psutil.Process(server.models()["a"]["pid"]).suspend()
+        answer = threads.submit(server.say, "a")
+        kill_next_worker("resident")
+        kill_next_worker("loading")
+        with pytest.raises(openai.InternalServerError, match="its worker"):
+            answer.result()
+
+
 def test_a_hung_worker_is_replaced(serve, small):
     server = serve(config={"stallTimeout": 3, "models": {"a": {"path": small}}})
     stream = server.long_stream("a")
@@ -57,7 +93,7 @@ def test_a_hung_worker_is_replaced(serve, small):
 def test_a_load_that_overruns_its_deadline_is_tried_again(serve, small):
     server = serve(config={"loadTimeout": 12, "models": {"a": {"path": small}}})
     server.models()
-    for spare in server.descendants():
+    for spare in server.workers():
         spare.suspend()
     with pytest.raises(openai.InternalServerError, match="12 s while loading"):
         server.say("a")

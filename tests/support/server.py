@@ -95,6 +95,9 @@ class Server:
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def workers(self):
+        return [each for each in self.descendants() if "ovswap.worker" in each.cmdline()]
+
     def models(self):
         return {model["id"]: model for model in self.http.get("/api/models").json()["models"]}
 

@@ -112,7 +112,7 @@ def test_translation(server):
 
 @needs_espeak
 @needs_parking
-def test_bad_audio_and_a_cancellation_leave_the_same_worker_and_a_new_one_parks(server):
+def test_bad_audio_and_a_cancellation_leave_the_same_worker_which_then_parks(server):
     audio = spoken(SENTENCE)
     expected, pid = transcribe(server, audio).text, server.models()["whisper"]["pid"]
     for content, options in (
@@ -126,10 +126,9 @@ def test_bad_audio_and_a_cancellation_leave_the_same_worker_and_a_new_one_parks(
         transcribe(server, spoken(SENTENCE * 100), timeout=1)
     eventually(lambda: not server.models()["whisper"]["running"], 10)
     assert (transcribe(server, audio).text, server.models()["whisper"]["pid"]) == (expected, pid)
-    server.change("unload", "whisper")
     parked = server.change("park", "whisper")
     assert (parked["state"], transcribe(server, audio).text) == ("parked", expected)
-    assert server.models()["whisper"]["pid"] == parked["pid"]
+    assert server.models()["whisper"]["pid"] == pid
 
 
 def test_speech_matches_the_bare_pipeline_in_each_voice_speed_and_format(server):

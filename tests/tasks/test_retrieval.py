@@ -135,3 +135,10 @@ def test_off_the_cpu_a_compile_cache_is_published_and_then_used(serve, home):
     server.change("unload", "mean")
     assert np.allclose(embed(server, "mean", TEXTS), expected, atol=1e-4)
     assert [(b.stat().st_ino, b.stat().st_size) for b in home.rglob("*.blob")] == [written]
+
+
+def test_texts_with_no_tokens_harm_no_worker(server):
+    assert np.allclose(embed(server, "mean", ["", "\x92"]), embed(server, "mean", [""]), atol=1e-5)
+    assert len(rerank(server, query="Tea?", documents=["", "\x92"])) == 2
+    body = {"model": "rerank", "query": "\x92", "documents": [""]}
+    assert server.http.post("/v1/rerank", json=body).status_code == 400

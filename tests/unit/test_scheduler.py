@@ -38,6 +38,27 @@ def test_a_long_reply_is_whole_before_the_swap():
     assert world.granted[other] >= world.granted[long] + 100
 
 
+def test_idle_models_leave_together_when_several_others_are_waiting():
+    world = World([profile(name, parks=False) for name in "abcd"], budget=200)
+    for name in "ab":
+        world.request(name)
+    world.run(10)
+    tickets = [world.request(name) for name in "cd"]
+    world.run(10)
+    assert [world.waited(ticket) for ticket in tickets] == [STOP_SECONDS + LOAD_SECONDS] * 2
+
+
+def test_of_two_models_equally_idle_and_costly_the_larger_leaves():
+    sizes = {"small": 100, "large": 200, "new": 100}
+    world = World([profile(name, size, parks=False) for name, size in sizes.items()], budget=300)
+    for name in "small", "large":
+        world.request(name)
+    world.run(10)
+    world.request("new")
+    world.run(10)
+    assert [world.state(name) for name in sizes] == ["resident", "cold", "resident"]
+
+
 def test_a_model_that_is_never_idle_yields_after_max_wait():
     world = pair(max_wait=10)
     use(world, "b", "a")

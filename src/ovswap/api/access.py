@@ -18,9 +18,9 @@ from ovswap.runtime.core import Runtime
 
 _OPEN_TO_READ = re.compile(
     r"/|/(wol-)?health|/upstream|/favicon\.ico|/v1/config|/v2(/health/\w+|/models/.+/ready)?"
-    r"|/v3/(v1/)?models(/.*)?"
+    r"|/v3/(v1/)?models(?!.*/metadata$)(/.*)?|/metrics|/(ui|docs)(/.*)?|/openapi\.json"
 )
-"""What probes and other programs read without a key from the servers that this one replaces."""
+"""What programs read without a key from the servers that this one replaces, and the pages."""
 
 
 class RequireKey:
@@ -34,7 +34,9 @@ class RequireKey:
                 scope[OWNER] = owner_of(Headers(scope=scope), self._runtime.policy.api_keys)
         except Unauthorized as error:
             response = await error_response(Request(scope), error)
-            response.headers["WWW-Authenticate"] = 'Basic realm="ovswap"'
+            # Basic makes a browser ask for the key, which the page does for itself.
+            is_page = "x-requested-with" in Headers(scope=scope)
+            response.headers["WWW-Authenticate"] = "Bearer" if is_page else 'Basic realm="ovswap"'
             await response(scope, receive, send)
         else:
             await self._app(scope, receive, send)

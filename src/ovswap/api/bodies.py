@@ -1,6 +1,7 @@
 """Read request bodies, with errors that name the field."""
 
 import asyncio
+import reprlib
 import zlib
 from typing import Any, TypeVar
 
@@ -9,7 +10,7 @@ import pydantic
 from starlette.requests import Request
 
 from ovswap.api.calls import runtime_of
-from ovswap.api.limits import body_too_large
+from ovswap.api.limits import body_too_large, check_json_depth, check_json_size
 from ovswap.config.text_files import decode_text
 from ovswap.errors import BadRequest
 
@@ -25,6 +26,22 @@ class Body(pydantic.BaseModel):
         if isinstance(fields, dict):
             return {key: value for key, value in fields.items() if value is not None}
         return fields
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        schema = handler(source)
+        _stop_at_first_error(schema)
+        return schema
+
+
+def _stop_at_first_error(schema: Any) -> None:
+    """Otherwise a long list of mistakes makes a longer list of errors, in time and memory."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        schema = list(schema.values())
+    for child in schema if isinstance(schema, list | tuple) else ():
+        _stop_at_first_error(child)
 
 
 _TYPE_NAMES = ("str", "int", "bool", "bytes", "constrained-str")
@@ -47,7 +64,11 @@ async def read_fields(request: Request) -> dict[str, Any]:
         return await read_json(request)
     await request.body()  # Kept, in case the request is passed on.
     fields: dict[str, Any] = {}
-    for key, value in (await request.form()).multi_items():
+    try:
+        form = await request.form()
+    except (ValueError, LookupError) as error:
+        raise BadRequest(f"the form cannot be read: {error}") from None
+    for key, value in form.multi_items():
         content = value if isinstance(value, str) else await value.read()
         if key.endswith("[]"):
             earlier = fields.get(key[:-2])
@@ -59,7 +80,7 @@ async def read_fields(request: Request) -> dict[str, Any]:
 
 async def read_json(request: Request) -> dict[str, Any]:
     """Whatever the content type, since `curl -d` calls everything a form."""
-    fields = decode_json(await read_content(request), object)
+    fields = parse_json(await read_content(request))
     if not isinstance(fields, dict):
         raise BadRequest("the body should be a JSON object")
     return fields
@@ -79,6 +100,13 @@ async def read_content(request: Request) -> bytes:
     if len(content) > limit:
         raise body_too_large(limit)
     return content
+
+
+def parse_json(content: bytes) -> Any:
+    check_json_size(content)
+    document = decode_json(content, object)
+    check_json_depth(document)
+    return document
 
 
 def decode_json(content: bytes | memoryview, shape: type[T]) -> T:
@@ -102,8 +130,8 @@ def validate(shape: type[B], fields: dict[str, Any]) -> B:
         # Of a union's complaints, the deepest is about the form that the client meant.
         errors = invalid.errors()
         same_field = [error for error in errors if error["loc"][:1] == errors[0]["loc"][:1]]
-        error = max(same_field, key=lambda error: len(error["loc"]))
+        error = max(same_field, key=lambda e: (len(e["loc"]), not e["type"].endswith("_type")))
         parts = [str(part) for part in error["loc"]]
         field = ".".join(p for p in parts if "[" not in p and p not in _TYPE_NAMES)
-        given = "" if error["type"] == "missing" else f" (got {repr(error['input'])[:80]})"
+        given = "" if error["type"] == "missing" else f" (got {reprlib.repr(error['input'])[:80]})"
         raise BadRequest(f"{field}: {error['msg']}{given}", field) from None

@@ -32,6 +32,12 @@ class Call:
     path: str
     owner: str = ""
 
+    def track(self) -> None:
+        """List it in the activity, the log and the metrics."""
+        blueprint = self.model.blueprint
+        task = blueprint.facts.task if blueprint else None
+        self.runtime.activity.note_model(self.model.name, self.model.version, task)
+
     def require(self, *tasks: Task) -> Task:
         task = self.model.usable().facts.task
         if task not in tasks:

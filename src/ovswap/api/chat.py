@@ -13,11 +13,11 @@ from ovswap.api.media import load_image
 from ovswap.api.prompts import tokenize
 from ovswap.errors import BadRequest
 from ovswap.protocol import Constraint, Form
-from ovswap.text.history import render_conversation
 from ovswap.text.replies.parser import ReplyFormat
 from ovswap.text.replies.syntaxes import (
     HARMONY,
     HERMES,
+    TOOL_SYNTAXES,
     choose_reasoning_syntax,
     choose_tool_syntax,
 )
@@ -70,7 +70,9 @@ async def build_prompt(call: Call, chat: Conversation) -> tuple[Prompt, ReplyFor
         raise BadRequest(
             f"there are {len(locations)} images; the most is {MOST_IMAGES}", "messages"
         )
-    text = render_conversation(template, messages, variables | chat.chat_template_kwargs, syntax)
+    syntax_name = next((name for name, each in TOOL_SYNTAXES.items() if each is syntax), None)
+    variables |= chat.chat_template_kwargs
+    text = await call.runtime.renderers.render(template, messages, variables, syntax_name)
     ids = await tokenize(call, text, add_special_tokens=False)
     prompt = Prompt(ids)
     if facts.vision:

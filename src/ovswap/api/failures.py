@@ -3,15 +3,16 @@
 import logging
 from typing import Any
 
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
-from ovswap.errors import OvswapError
+from ovswap.errors import BadRequest, Cancelled, OvswapError
+from ovswap.runtime.activity import current_record
 
 log = logging.getLogger("ovswap")
 
-CLIENT_GONE = 499
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -34,9 +35,19 @@ def anthropic_error(error: OvswapError) -> dict[str, Any]:
     return {"type": "error", "error": {"type": kind, "message": str(error)}}
 
 
-def as_ovswap_error(error: Exception) -> OvswapError:
+def as_ovswap_error(failure: Exception) -> OvswapError:
+    """Also notes it in the request's record."""
+    error = _translated(failure)
+    current_record().failed(error)
+    return error
+
+
+def _translated(error: Exception) -> OvswapError:
     if isinstance(error, OvswapError):
         return error
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        return BadRequest(f"{first['loc'][-1]}: {first['msg']}")
     if isinstance(error, HTTPException):
         known = OvswapError(error.detail)
         known.status, known.code = error.status_code, error.detail.lower().replace(" ", "_")
@@ -47,7 +58,7 @@ def as_ovswap_error(error: Exception) -> OvswapError:
 
 async def error_response(request: Request, failure: Exception) -> Response:
     if isinstance(failure, ClientDisconnect):
-        return Response(status_code=CLIENT_GONE)
+        return Response(status_code=Cancelled.status)
     error = as_ovswap_error(failure)
     headers = dict(getattr(failure, "headers", None) or {})
     if error.retry_after:

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from ovswap.api.calls import Call
+from ovswap.api.read_ahead import read_ahead
 from ovswap.api.replies import while_connected
 from ovswap.errors import UpstreamFailed
+from ovswap.runtime.activity import current_record
 from ovswap.runtime.upstream_client import client_for
 
 if TYPE_CHECKING:
@@ -98,18 +100,14 @@ class ForwardedReply(Response):
 
         async def relay() -> None:
             nonlocal begun
-            async with self._forwarding.reply() as reply:
-                headers = [(name.lower(), value) for name, value in reply.headers.raw]
-                headers = [pair for pair in headers if pair[0] not in _HOP_BY_HOP | {b"date"}]
-                if "event-stream" in reply.headers.get("content-type", ""):
-                    headers.append((b"x-accel-buffering", b"no"))
-                begun = True
-                await send(
-                    {"type": "http.response.start", "status": reply.status_code, "headers": headers}
-                )
-                async for content in reply.aiter_raw():
-                    await send({"type": "http.response.body", "body": content, "more_body": True})
-            await send({"type": "http.response.body"})
+            messages = read_ahead(self._messages(), lambda each: len(each.get("body", b"")) + 300)
+            task = asyncio.current_task()
+            assert task is not None
+            with current_record().stoppable(lambda _: task.cancel()):
+                async with contextlib.aclosing(messages):
+                    async for message in messages:
+                        begun = True
+                        await send(message)
 
         try:
             await while_connected(receive, relay())
@@ -117,3 +115,15 @@ class ForwardedReply(Response):
             # Once the reply has begun, leaving it unfinished is the only way to say that it failed.
             if not begun:
                 raise
+
+    async def _messages(self) -> AsyncGenerator[Message, None]:
+        async with self._forwarding.reply() as reply:
+            headers = [(name.lower(), value) for name, value in reply.headers.raw]
+            headers = [pair for pair in headers if pair[0] not in _HOP_BY_HOP | {b"date"}]
+            if "event-stream" in reply.headers.get("content-type", ""):
+                headers.append((b"x-accel-buffering", b"no"))
+            yield {"type": "http.response.start", "status": reply.status_code, "headers": headers}
+            async for content in reply.aiter_raw():
+                current_record().heard_output()
+                yield {"type": "http.response.body", "body": content, "more_body": True}
+        yield {"type": "http.response.body"}

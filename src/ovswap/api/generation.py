@@ -1,16 +1,21 @@
 """Run prompts on a model and turn its tokens into events that belong to no dialect."""
 
+import contextlib
+import functools
 import itertools
 import math
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from ovswap.api.calls import Call
 from ovswap.api.prompts import room_for_reply
+from ovswap.api.read_ahead import read_ahead
 from ovswap.api.sampling import SamplingFields
-from ovswap.errors import BadRequest
+from ovswap.errors import BadRequest, OvswapError
 from ovswap.protocol import Constraint, FinishReason, Generate, Tokens
+from ovswap.runtime.activity import current_record
+from ovswap.runtime.core import may_retry
 from ovswap.text.detokenizer import Detokenizer
 from ovswap.text.markers import StopStrings
 from ovswap.text.replies.events import Event, Reasoning, Text
@@ -19,6 +24,7 @@ from ovswap.text.tokenizer import Tokenizer
 
 MOST_SEQUENCES = 1024
 
+_PIECE_BYTES = 500
 _LEAST_LOGPROB = -9999.0
 """JSON has no infinity."""
 
@@ -135,7 +141,7 @@ class Generation:
         stop_ids = dict.fromkeys(
             (*(() if end_token is None else (end_token,)), *facts.stop_token_ids)
         )
-        self._choices: list[_Choice] = []
+        self._makers: list[Callable[[], _Choice]] = []
         for prompt, number in itertools.product(prompts, range(fields.n)):
             sampling = fields.sampling(
                 facts.generation_defaults,
@@ -157,7 +163,11 @@ class Generation:
                 images=prompt.images,
                 owner=call.owner,
             )
-            self._choices.append(_Choice(len(self._choices), job, fields, tokenizer, prompt.reply))
+            self._makers.append(
+                functools.partial(_Choice, len(self._makers), job, fields, tokenizer, prompt.reply)
+            )
+        self._choices = [make() for make in self._makers]
+        call.runtime.activity.note_prompt(lambda: tokenizer.decode(prompts[0].ids))
 
     @property
     def prompt_tokens(self) -> int:
@@ -182,22 +192,53 @@ class Generation:
         """The one that ended the first choice."""
         return self._choices[0].stops.matched
 
-    async def pieces(self) -> AsyncGenerator[Piece, None]:
+    def pieces(self) -> AsyncGenerator[Piece, None]:
+        return read_ahead(self._streamed(), lambda piece: _PIECE_BYTES)
+
+    async def whole(self) -> list[Piece]:
+        try:
+            return await self._whole()
+        except OvswapError as error:
+            if not may_retry(error):
+                raise
+        return await self._whole()
+
+    async def _streamed(self) -> AsyncGenerator[Piece, None]:
+        has_output = False
+        while True:
+            try:
+                async with contextlib.aclosing(self._attempt()) as pieces:
+                    async for piece in pieces:
+                        has_output = True
+                        yield piece
+                return
+            except OvswapError as error:
+                if has_output or not may_retry(error):
+                    raise
+
+    async def _whole(self) -> list[Piece]:
+        wholes = [Piece(choice.index) for choice in self._choices]
+        async with contextlib.aclosing(self._attempt()) as pieces:
+            async for piece in pieces:
+                whole = wholes[piece.choice]
+                whole.events += piece.events
+                whole.chances += piece.chances
+                whole.finish = piece.finish
+        return wholes
+
+    async def _attempt(self) -> AsyncGenerator[Piece, None]:
+        record = current_record()
+        if record.retried:
+            self._choices = [make() for make in self._makers]
+        record.prompt_tokens, record.completion_tokens = self.prompt_tokens, 0
         async with self._call.runtime.jobs(self._call.model) as jobs:
             choices = {jobs.submit(choice.job): choice for choice in self._choices}
             while jobs.open:
                 tokens = await jobs.next(Tokens)
                 piece = choices[tokens.job].read(tokens)
+                record.completion_tokens += len(tokens.ids)
                 if piece.finish:
                     jobs.cancel(tokens.job)
+                    record.prompt_tokens = self.prompt_tokens
                 if piece.events or piece.chances or piece.finish:
                     yield piece
-
-    async def whole(self) -> list[Piece]:
-        wholes = [Piece(choice.index) for choice in self._choices]
-        async for piece in self.pieces():
-            whole = wholes[piece.choice]
-            whole.events += piece.events
-            whole.chances += piece.chances
-            whole.finish = piece.finish
-        return wholes

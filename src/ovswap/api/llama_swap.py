@@ -1,15 +1,12 @@
 """llama-swap's own routes."""
 
 import asyncio
-import os
 from collections.abc import Callable
-from importlib import resources
 from urllib.parse import quote, unquote
 
 from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import (
-    HTMLResponse,
     PlainTextResponse,
     RedirectResponse,
     Response,
@@ -23,8 +20,9 @@ from ovswap.api.forwarding import ForwardedReply, Forwarding
 from ovswap.api.openai.listing import list_models
 from ovswap.api.replies import json_reply, while_connected
 from ovswap.api.routing import CHOSEN_MODEL, add_model_route
+from ovswap.config.secrets import hide
 from ovswap.errors import BadRequest, UnknownModel
-from ovswap.runtime.logbook import Line
+from ovswap.runtime.logbook import SECRETS, Line
 
 _METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"]
 _RUNNING_STATES = {"loading": "starting", "resident": "ready"}
@@ -61,7 +59,7 @@ async def running(request: Request) -> Response:
         {
             "model": spec.name,
             "state": _RUNNING_STATES[state],
-            "cmd": spec.launch.shown if spec.launch else "",
+            "cmd": hide(spec.launch.shown, SECRETS) if spec.launch else "",
             "proxy": spec.upstream.shown_url if spec.upstream else "",
             "ttl": int(spec.ttl or 0),
             "name": spec.listing.title,
@@ -113,30 +111,6 @@ async def _log_filter(request: Request, source: str) -> Callable[[Line], bool]:
     return lambda line: line.model == name
 
 
-@router.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
-@router.get("/upstream", include_in_schema=False)
-async def to_page(request: Request) -> Response:
-    if request.method == "HEAD":  # Some clients check for a server this way.
-        return Response()
-    is_program = "text/html" not in request.headers.get("accept", "")
-    if is_program and request.scope["path"] == "/" and await _serves_kserve(request):
-        return json_reply({"status": "alive"})  # KServe's v1 liveness.
-    return RedirectResponse("/ui" if request.scope["path"] == "/" else "/ui/models", 302)
-
-
-async def _serves_kserve(request: Request) -> bool:
-    return "MODEL_NAME" in os.environ or any(
-        model.base or (model.blueprint and model.blueprint.facts.task == "tensors")
-        for model in await runtime_of(request).models()
-    )
-
-
-@router.get("/ui", include_in_schema=False)
-@router.get("/ui/{view:path}", include_in_schema=False)
-async def page() -> Response:
-    return HTMLResponse(resources.files("ovswap.api").joinpath("page.html").read_bytes())
-
-
 @router.api_route("/upstream/{rest:path}", methods=_METHODS, include_in_schema=False)
 async def upstream(request: Request) -> Response:
     """Load the model that the path begins with, and pass it the remainder."""
@@ -158,7 +132,9 @@ async def upstream(request: Request) -> Response:
         return RedirectResponse(target, 301 if request.method in ("GET", "HEAD") else 308)
     path, content = "/" + "/".join(rest), await request.body()
     if model.spec.upstream:
-        return ForwardedReply(Forwarding(request, await call_to(request, name), path, content))
+        call = await call_to(request, name)
+        call.track()
+        return ForwardedReply(Forwarding(request, call, path, content))
     await while_connected(request.receive, runtime.load(model))
     if path in ("/", "/health"):
         return json_reply(runtime.status(model))

@@ -17,7 +17,7 @@ from ovswap.api.routing import Handler, add_model_route
 PREFIXES = ("/v1", "/v3/v1", "/v3", "/openai/v1", "/v")
 """OpenAI's, OVMS's two, KServe's, and llama-swap's short one."""
 
-_HANDLERS: dict[str, Handler[Any]] = {
+HANDLERS: dict[str, Handler[Any]] = {
     "/chat/completions": Handler(("text",), ChatRequest, chat_completions),
     "/completions": Handler(("text",), CompletionRequest, completions),
     "/responses": Handler(("text",), ResponsesRequest, responses),
@@ -42,13 +42,13 @@ _HANDLERS: dict[str, Handler[Any]] = {
 }
 
 router = APIRouter(tags=["Inference"])
-for path, handler in _HANDLERS.items():
+for path, handler in HANDLERS.items():
     add_model_route(router, path, handler)
-add_model_route(router, "/audio/voices", _HANDLERS["/audio/voices"], "GET")
+add_model_route(router, "/audio/voices", HANDLERS["/audio/voices"], "GET")
 router.add_api_route("/models", list_models)
 router.add_api_route("/models/{name:path}", retrieve_model)
 
 unprefixed = APIRouter(tags=["Inference"])
 for path in "/rerank", "/reranking":
-    add_model_route(unprefixed, path, _HANDLERS[path])
-add_model_route(unprefixed, "/v2/rerank", _HANDLERS["/rerank"])
+    add_model_route(unprefixed, path, HANDLERS[path])
+add_model_route(unprefixed, "/v2/rerank", HANDLERS["/rerank"])

@@ -13,7 +13,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ovswap.api.failures import as_ovswap_error
-from ovswap.errors import OvswapError
+from ovswap.errors import Cancelled, OvswapError
+from ovswap.runtime.activity import current_record
 
 T = TypeVar("T")
 
@@ -76,10 +77,12 @@ class EventStream(Response):
         try:
             await while_connected(receive, self._stream(send))
         except ClientDisconnect:
+            current_record().status = Cancelled.status
             if not self._begun:
                 raise
 
     async def _stream(self, send: Send) -> None:
+        current_record().streamed = True
         self._last_sent = asyncio.get_running_loop().time()
         keeping_alive = asyncio.create_task(self._fill_silences(send))
         try:
@@ -87,7 +90,7 @@ class EventStream(Response):
                 async for content in events:
                     await self._send(send, content)
         except Exception as error:
-            if not self._begun:
+            if not self._begun or isinstance(error, ClientDisconnect):
                 raise
             await self._send(send, self._failure(as_ovswap_error(error)))
         finally:
@@ -98,7 +101,8 @@ class EventStream(Response):
         while True:
             silent_for = asyncio.get_running_loop().time() - self._last_sent
             if silent_for >= KEEP_ALIVE_SECONDS:
-                await self._send(send, self._keep_alive())
+                with contextlib.suppress(ClientDisconnect):  # The stream itself will find out.
+                    await self._send(send, self._keep_alive())
             else:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS - silent_for + 0.01)
 

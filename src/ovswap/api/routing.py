@@ -15,6 +15,7 @@ from ovswap.api.calls import Call, call_to
 from ovswap.api.failures import openai_error
 from ovswap.api.forwarding import ForwardedReply, Forwarding
 from ovswap.api.loading_news import wants_news, with_news
+from ovswap.api.read_ahead import read_ahead
 from ovswap.api.replies import EventStream, envelope, event, while_connected
 from ovswap.api.rewriting import rename_in_form, rewrite_fields
 from ovswap.errors import BadRequest
@@ -59,6 +60,7 @@ async def _answer(
     if not isinstance(name, str) or not name:
         raise BadRequest("model: name one of the models that /v1/models lists", "model")
     call = await call_to(request, name)
+    call.track()
     if CHOSEN_MODEL not in request.scope and not is_form(request):
         rewrite_fields(fields, call.model.spec.rewrite, name)
     if call.model.spec.upstream:
@@ -81,5 +83,5 @@ async def _forward(request: Request, call: Call, fields: dict[str, Any]) -> Resp
     if not (path == "/v1/chat/completions" and fields.get("stream") and wants_news(call)):
         return ForwardedReply(forwarding)
     head = envelope("chatcmpl", "chat.completion.chunk", call.model_name)
-    events = with_news(call, head, forwarding.events())
+    events = with_news(call, head, read_ahead(forwarding.events(), len))
     return EventStream(events, lambda: b": waiting\n\n", lambda error: event(openai_error(error)))

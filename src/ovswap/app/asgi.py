@@ -1,32 +1,38 @@
 """The HTTP application."""
 
+import functools
+
 from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ovswap import __version__
-from ovswap.api import control, llama_swap, model_routes, ovms
+from ovswap.api import control, llama_swap, metrics, model_routes, openapi, ovms, pages
 from ovswap.api.access import RequireKey
 from ovswap.api.cross_origin import CrossOrigin
 from ovswap.api.failures import error_response
 from ovswap.api.kserve import v1, v2
-from ovswap.api.limits import LimitBody
+from ovswap.api.limits import LimitBodies
+from ovswap.api.tracking import TrackRequests
 from ovswap.errors import OvswapError
 from ovswap.runtime.core import Runtime
 
 
-def build_app(runtime: Runtime) -> FastAPI:
+def build_app(runtime: Runtime, *, is_loopback: bool = False) -> FastAPI:
     app = FastAPI(title="ovswap", version=__version__, docs_url=None, redoc_url=None)
-    app.state.runtime = runtime
-    for router in v2.router, v1.router:
-        app.include_router(router)
+    app.openapi = functools.cache(lambda: openapi.describe(app))  # type: ignore[method-assign]
+    app.state.runtime, app.state.metrics = runtime, metrics.Metrics(runtime)
     for prefix in model_routes.PREFIXES:
         app.include_router(model_routes.router, prefix=prefix, include_in_schema=prefix == "/v1")
-    for router in model_routes.unprefixed, control.router, ovms.router, llama_swap.router:
-        app.include_router(router)
-    for failure in OvswapError, HTTPException, ClientDisconnect, Exception:
+    app.include_router(model_routes.unprefixed, include_in_schema=False)
+    for module in v1, v2, control, metrics, ovms, llama_swap, pages:
+        app.include_router(module.router)
+    for failure in OvswapError, HTTPException, RequestValidationError, ClientDisconnect, Exception:
         app.add_exception_handler(failure, error_response)
-    app.add_middleware(LimitBody, runtime=runtime)
+    # The last is the outermost.
+    app.add_middleware(TrackRequests, runtime=runtime)
+    app.add_middleware(LimitBodies, runtime=runtime)
     app.add_middleware(RequireKey, runtime=runtime)
-    app.add_middleware(CrossOrigin, runtime=runtime)
+    app.add_middleware(CrossOrigin, runtime=runtime, is_loopback=is_loopback)
     return app

@@ -1,12 +1,15 @@
 import logging
 from pathlib import Path
 
-from ovswap.config.spec import Policy
+from ovswap.config.secrets import secrets_in
+from ovswap.config.spec import Config
 from ovswap.errors import ConfigError
-from ovswap.runtime.logbook import FORMAT, MODEL_OUTPUT
+from ovswap.runtime.logbook import FORMAT, MODEL_OUTPUT, SECRETS
 
 
-def start_logging(policy: Policy, file: Path | None = None) -> None:
+def start_logging(config: Config, file: Path | None = None) -> None:
+    policy = config.policy
+    SECRETS.update(secrets_in(config))
     handlers: list[logging.Handler] = [logging.StreamHandler()]
     try:
         handlers += [logging.FileHandler(file, encoding="utf-8")] if file else []
@@ -16,4 +19,5 @@ def start_logging(policy: Policy, file: Path | None = None) -> None:
         handler.setFormatter(FORMAT)
     logging.basicConfig(level=logging.WARNING, handlers=handlers)
     logging.getLogger("ovswap").setLevel(policy.log_level.upper())
+    logging.getLogger("python_multipart").setLevel(logging.ERROR)  # The client is told.
     MODEL_OUTPUT.propagate = policy.log_model_output or policy.log_level == "debug"

@@ -26,7 +26,7 @@ class Replica:
     async def __init__(self, file: str) -> None:  # type: ignore[misc]  # Ray awaits it.
         read = functools.partial(read_config, Path(file))
         config = read()
-        start_logging(config.policy)
+        start_logging(config)
         await asyncio.to_thread(obtain_models, config)
         self._runtime = Runtime(config, read, _CONFIG_POLL_SECONDS)
         self._app = build_app(self._runtime)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import ipaddress
 import logging
 import signal
 import socket
@@ -28,8 +29,9 @@ def run_server(
     grpc_addresses: Sequence[tuple[str, int]] = (),
     certificate: tuple[Path, Path] | None = None,
 ) -> None:
+    is_loopback = all(ipaddress.ip_address(each.getsockname()[0]).is_loopback for each in listeners)
     settings = uvicorn.Config(
-        build_app(runtime),
+        build_app(runtime, is_loopback=is_loopback),
         lifespan="off",
         ws="none",
         log_config=None,

@@ -42,7 +42,7 @@ class Fleet:
 
 def fleets(setting: Setting) -> Iterator[Figure]:
     announce("simulated fleets")
-    for models, turns in itertools.product((20, 200, 1000), (1, 6)):
+    for models, turns in itertools.product((20, 100, 500), (1, 6)):
         fleet = make_fleet(models, turns, setting.count(10_000))
         theirs = _summary(with_lru(fleet))
         for parking in True, False:

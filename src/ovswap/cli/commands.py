@@ -5,17 +5,21 @@ from typing import Annotated
 import typer
 
 from ovswap import __version__
-from ovswap.cli import bench, check, models, serve, upkeep
+from ovswap.cli import bench, check, client, models, serve, service, soak, upkeep
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(serve.serve)
 app.command()(models.pull)
 app.command("list")(models.list_models)
+app.command()(client.ps)
+app.command()(client.chat)
 app.command("rm")(models.remove)
 app.command()(check.check)
 app.command()(upkeep.doctor)
 app.command()(upkeep.forget)
+app.add_typer(service.app, name="service")
 app.command()(bench.bench)
+app.command()(soak.soak)
 
 
 @app.callback(invoke_without_command=True)

@@ -30,7 +30,7 @@ class Launch:
 
 def launch(plan: Launch) -> None:
     config = plan.read_config()
-    start_logging(config.policy, plan.log_file)
+    start_logging(config, plan.log_file)
     if plan.certificate:
         check_certificate(*plan.certificate)
     with contextlib.ExitStack() as stack:

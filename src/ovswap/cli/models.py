@@ -7,13 +7,12 @@ from typing import Annotated
 
 import typer
 
-from ovswap.cli.options import JsonOption, TrustOption, WeightsOption, print_table
+from ovswap.cli.options import JsonOption, TrustOption, WeightsOption, complete_model, print_table
 from ovswap.config.names import parse_model_argument
 from ovswap.config.quantities import show_size
 from ovswap.config.spec import Conversion
 from ovswap.protocol import Task
 from ovswap.store.files import folder_bytes
-from ovswap.store.inspection import inspect_model
 from ovswap.store.repository import Repository
 
 RepositoryOption = Annotated[
@@ -42,7 +41,7 @@ def pull(
     )
     spec = replace(spec, task=task)
     folder = pulling.pull(spec, Repository.at(repository), again=again)
-    inspect_model(folder, task)
+    Repository.at(repository).inspect(spec)
     print(folder)
 
 
@@ -65,7 +64,10 @@ def list_models(as_json: JsonOption = False, repository: RepositoryOption = None
         print_table(("MODEL", "SIZE", "WEIGHTS"), rows)
 
 
-def remove(model: str, repository: RepositoryOption = None) -> None:
+def remove(
+    model: Annotated[str, typer.Argument(autocompletion=complete_model)],
+    repository: RepositoryOption = None,
+) -> None:
     """Delete a pulled model."""
     Repository.at(repository).remove(model)
     print(f"Removed {model}")

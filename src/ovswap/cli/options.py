@@ -7,6 +7,8 @@ import typer
 
 from ovswap.config.quantities import parse_size
 from ovswap.config.spec import WeightFormat
+from ovswap.store.repository import Repository
+from ovswap.text.printable import printable
 
 CONFIG_POLL_SECONDS = 1
 
@@ -29,8 +31,15 @@ def size(text: str) -> int:
         raise typer.BadParameter(str(error)) from None
 
 
+def complete_model(incomplete: str) -> list[str]:
+    return [name for name in Repository.at(None).model_ids() if name.startswith(incomplete)]
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    cells = [list(headings), *(["-" if c is None else str(c) for c in row] for row in rows)]
+    cells = [
+        list(headings),
+        *(["-" if c is None else printable(str(c)) for c in row] for row in rows),
+    ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from ovswap.cli.options import CONFIG_POLL_SECONDS, TrustOption, WeightsOption, size
+from ovswap.cli.options import CONFIG_POLL_SECONDS, TrustOption, WeightsOption, complete_model, size
 from ovswap.config.api_keys import read_key_file
-from ovswap.config.names import parse_address, parse_model_argument
+from ovswap.config.names import DEFAULT_ADDRESS, parse_address, parse_model_argument
 from ovswap.config.overrides import Overrides
 from ovswap.config.spec import Config, Conversion, ModelSpec
 from ovswap.errors import ConfigError
@@ -18,12 +18,15 @@ from ovswap.store.discovery import models_in
 
 def serve(
     models: Annotated[
-        list[str] | None, typer.Argument(help="Hub ids or folders, each optionally after NAME=.")
+        list[str] | None,
+        typer.Argument(
+            help="Hub ids or folders, each optionally after NAME=.", autocompletion=complete_model
+        ),
     ] = None,
     config: Annotated[Path | None, typer.Option(help="A config file.")] = None,
-    listen: Annotated[str, typer.Option(envvar="OVSWAP_LISTEN", metavar="HOST:PORT")] = (
-        "127.0.0.1:8080"
-    ),
+    listen: Annotated[
+        str, typer.Option(envvar="OVSWAP_LISTEN", metavar="HOST:PORT")
+    ] = DEFAULT_ADDRESS,
     grpc_listen: Annotated[
         str | None,
         typer.Option(envvar="OVSWAP_GRPC_LISTEN", metavar="HOST:PORT", help="Serve gRPC too."),

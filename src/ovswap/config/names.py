@@ -8,6 +8,8 @@ from ovswap.config.spec import ModelSpec
 from ovswap.config.text_files import resolve_path
 from ovswap.errors import ConfigError
 
+DEFAULT_ADDRESS = "127.0.0.1:8080"
+
 _HUB_ID = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _ADDRESS = re.compile(r"(?:(?:\[(?P<v6>[^]]+)\]|(?P<host>[^:]*)):)?(?P<port>[0-9]{1,5})")
 

@@ -181,6 +181,8 @@ class Policy:
 
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+    record_prompts: bool = False
     media_domains: tuple[str, ...] = ()
     media_folders: tuple[Path, ...] = ()
     list_aliases: bool = False

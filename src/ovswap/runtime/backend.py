@@ -7,6 +7,7 @@ from typing import Protocol
 
 import psutil
 
+from ovswap.errors import WorkerFailed
 from ovswap.protocol import Loaded, Spilled
 
 
@@ -20,6 +21,8 @@ class Observer(Protocol):
 
 class Backend(ABC):
     pid: int | None = None
+    has_crashed = False
+    """It died or hung, rather than being stopped or reporting a failure."""
 
     def __init__(self) -> None:
         self.began = time.monotonic()
@@ -32,6 +35,11 @@ class Backend(ABC):
     def awaits_first_answer(self) -> bool:
         """Whether a request is waiting for the first output since the load."""
         return False
+
+    def failure_of(self, name: str, cause: str | None) -> WorkerFailed:
+        failure = WorkerFailed(f"{name} failed: {cause}")
+        failure.is_crash = self.has_crashed
+        return failure
 
     def retire(self, cause: str) -> None:
         """Like `stop`, but with time to store what is worth keeping."""

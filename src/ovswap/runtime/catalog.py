@@ -41,6 +41,7 @@ class Model:
     plan: Plan | None = None
     problem: str | None = None
     """Why it cannot be loaded, or why its process last ended badly."""
+    has_crashed: bool = False
     created: int = field(default_factory=lambda: int(time.time()))
     last_load: Loaded | None = None
     tokenizer_digest: bytes | None = None
@@ -64,7 +65,9 @@ class Model:
         return self.blueprint
 
     def unavailable(self) -> ModelUnavailable:
-        return ModelUnavailable(f"{self.name} cannot be loaded: {self.problem}")
+        failure = ModelUnavailable(f"{self.name} cannot be loaded: {self.problem}")
+        failure.is_crash = self.has_crashed
+        return failure
 
 
 class Catalog:

@@ -9,10 +9,11 @@ from collections import deque
 
 import psutil
 
+from ovswap.config.secrets import hide
 from ovswap.config.spec import PROCESS_ID, Launch
 from ovswap.protocol import Loaded
 from ovswap.runtime.backend import Backend, Observer
-from ovswap.runtime.logbook import relay_output
+from ovswap.runtime.logbook import SECRETS, relay_output
 from ovswap.runtime.upstream_client import is_ready
 from ovswap.system import host
 
@@ -106,7 +107,8 @@ class Command(Backend):
         await asyncio.sleep(0.02 if url else 0.25)
         while url and not await is_ready(url):
             if (waited := time.monotonic() - self.began) > timeout:
-                self.stop(f"{url} did not answer 200 within {timeout:g} s (healthCheckTimeout)")
+                shown = hide(url, SECRETS)
+                self.stop(f"{shown} did not answer 200 within {timeout:g} s (healthCheckTimeout)")
                 return
             await asyncio.sleep(min(_LONGEST_POLL_SECONDS, 0.02 + waited / 20))
         self._most_bytes = self._memory()

@@ -8,18 +8,22 @@ from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from typing import Any
 
-from ovswap.config.spec import Config
-from ovswap.errors import ConfigError, OvswapError
+from ovswap.config.secrets import secrets_in
+from ovswap.config.spec import Config, Conversion, ModelSpec
+from ovswap.errors import ConfigError, OvswapError, TooManyRequests
 from ovswap.runtime.catalog import Model
 from ovswap.runtime.config_watch import has_changed, stamps_of
 from ovswap.runtime.dispatcher import Dispatcher
+from ovswap.runtime.logbook import SECRETS
 from ovswap.runtime.machine import Machine
-from ovswap.runtime.pulls import pull_in_subprocess
+from ovswap.runtime.pulls import Pull
 from ovswap.store.repository import Repository
 
 log = logging.getLogger("ovswap")
 
 _REMEMBERED_REMOVALS = 256
+_REMEMBERED_PULLS = 20
+_MOST_PULLS = 4
 
 
 class Configuration:
@@ -37,6 +41,10 @@ class Configuration:
         self._in_background = in_background
         self._machine = Machine(())
         self._stamps = stamps_of(config.files)
+        self.pulls: dict[str, Pull] = {}
+        self._pins: dict[str, bool] = {}
+        self._added: dict[str, ModelSpec] = {}
+        """With `_pins`, what clients have changed since the start."""
         self._warned: set[str] = set()
         self._pulls: dict[str, asyncio.Task[Any]] = {}
         self._preloads: dict[Model, asyncio.Task[Any]] = {}
@@ -68,6 +76,27 @@ class Configuration:
     async def pulled(self, name: str) -> None:
         if name in self._pulls:
             await asyncio.wait([self._pulls[name]])
+
+    def pin(self, name: str, *, pinned: bool) -> None:
+        self._pins[name] = pinned
+        self._apply(self._config)
+        self._dispatcher.decide()
+
+    def add(self, spec: ModelSpec) -> Pull:
+        """Pull a model, and then serve it beside the configured ones."""
+        if spec.name not in self._pulls and len(self._pulls) >= _MOST_PULLS:
+            raise TooManyRequests(f"{_MOST_PULLS} models are being pulled already")
+
+        def serve(task: object) -> None:
+            if self.pulls[spec.name].state == "done":
+                self._added[spec.name] = replace(spec, conversion=Conversion())
+                self._apply(self._config)
+                self._dispatcher.decide()
+
+        self._start_pull(spec, Repository.at(self._config.policy.repository)).add_done_callback(
+            serve
+        )
+        return self.pulls[spec.name]
 
     def _reread(self) -> list[str]:
         """Gives the problems of the entries that are new or changed."""
@@ -106,20 +135,43 @@ class Configuration:
 
     def _apply(self, config: Config) -> None:
         self._config = config
+        SECRETS.update(secrets_in(config))
         for warning in config.warnings:
             if warning not in self._warned:
                 log.warning("%s", warning)
         self._warned.update(config.warnings)
-        self._dispatcher.configure(config, self._machine)
+        self._dispatcher.configure(replace(config, models=self._amended(config)), self._machine)
+
+    def _amended(self, config: Config) -> tuple[ModelSpec, ...]:
+        taken = {name for spec in config.models for name in (spec.name, *spec.aliases)}
+        added = [spec for spec in self._added.values() if spec.name not in taken]
+        pinned = {name for name, is_pinned in self._pins.items() if is_pinned}
+        return tuple(
+            replace(
+                spec,
+                pin=self._pins.get(spec.name, spec.pin),
+                coexistence=replace(spec.coexistence, rivals=spec.coexistence.rivals - pinned),
+            )
+            if self._pins
+            else spec
+            for spec in (*config.models, *added)
+        )
 
     def _start_pulls(self, config: Config) -> None:
         repository = Repository.at(config.policy.repository)
         for spec in config.models:
-            if spec.name not in self._pulls and repository.lacks(spec):
-                task = self._pulls[spec.name] = self._in_background(
-                    pull_in_subprocess(spec, repository)
-                )
-                task.add_done_callback(lambda _, name=spec.name: self._pulls.pop(name))  # type: ignore[misc]
+            if repository.lacks(spec):
+                self._start_pull(spec, repository)
+
+    def _start_pull(self, spec: ModelSpec, repository: Repository) -> asyncio.Task[Any]:
+        if spec.name not in self._pulls:
+            ended = [name for name in self.pulls if name not in self._pulls]
+            for name in ended[:-_REMEMBERED_PULLS]:
+                del self.pulls[name]
+            self.pulls[spec.name] = Pull(spec)
+            self._pulls[spec.name] = self._in_background(self.pulls[spec.name].run(repository))
+            self._pulls[spec.name].add_done_callback(lambda _: self._pulls.pop(spec.name))
+        return self._pulls[spec.name]
 
     async def _preload(self, models: list[Model], *, at_start: bool) -> None:
         try:

@@ -9,18 +9,21 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
 from ovswap.config.quantities import show_size
-from ovswap.config.spec import Config, Policy
+from ovswap.config.spec import Config, ModelSpec, Policy
 from ovswap.errors import OvswapError, UnknownModel
-from ovswap.protocol import Job, Signature
+from ovswap.protocol import Inferred, Job, Signature
+from ovswap.runtime.activity import Activity, current_record
 from ovswap.runtime.catalog import Model
 from ovswap.runtime.configuration import Configuration
 from ovswap.runtime.dispatcher import Dispatcher
 from ovswap.runtime.jobs import Jobs, O
 from ovswap.runtime.logbook import Logbook
 from ovswap.runtime.machine import Machine, is_short_of_memory, list_devices, thread_limit
+from ovswap.runtime.pulls import Pull
+from ovswap.runtime.rendering import Renderers
 from ovswap.runtime.rollout import Rollout
 from ovswap.runtime.signatures import Signatures
-from ovswap.runtime.status import ModelStatus, status_of
+from ovswap.runtime.status import ModelStatus, PoolStatus, pools_of, status_of
 from ovswap.runtime.tenants import Tenant
 from ovswap.runtime.worker import Worker
 from ovswap.scheduler.slot import HOST, State
@@ -29,6 +32,15 @@ from ovswap.text.tokenizer import Tokenizer, TokenizerCache
 log = logging.getLogger("ovswap")
 
 _TRIM_SECONDS = 30
+
+
+def may_retry(error: OvswapError) -> bool:
+    """Call only while the client has seen no output. A request gets one more try after a crash."""
+    record = current_record()
+    if record.retried or not error.is_crash:
+        return False
+    record.retried, record.first_output_at = True, None
+    return True
 
 
 class Runtime:
@@ -43,7 +55,11 @@ class Runtime:
         files causes one."""
         self.machine = Machine(())
         self.logbook = Logbook()
+        self.activity = Activity()
+        self.activity.keep_prompts(config.policy.record_prompts)
+        self.renderers = Renderers()
         self._dispatcher = Dispatcher(config)
+        self.timeline = self._dispatcher.fleet.timeline
         self._configuration = Configuration(
             config, read_config, self._dispatcher, self.in_background
         )
@@ -75,7 +91,7 @@ class Runtime:
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
-            await self._dispatcher.close()
+            await asyncio.gather(self._dispatcher.close(), self.renderers.close())
             self._dispatcher.measurements.save()
             self.logbook.end()
 
@@ -123,6 +139,27 @@ class Runtime:
     def status(self, model: Model) -> ModelStatus:
         return status_of(model, self._dispatcher)
 
+    def pools(self) -> list[PoolStatus]:
+        return pools_of(self._dispatcher)
+
+    @property
+    def pulls(self) -> list[Pull]:
+        return list(self._configuration.pulls.values())
+
+    async def pull(self, spec: ModelSpec) -> Pull:
+        await self._ready.wait()
+        return self._configuration.add(spec)
+
+    async def pin(self, model: Model, *, pinned: bool) -> None:
+        was_pinned = model.spec.pin
+        self._configuration.pin(model.name, pinned=pinned)
+        try:
+            if pinned:
+                await self.load(await self.find(model.name))
+        except OvswapError:
+            self._configuration.pin(model.name, pinned=was_pinned)
+            raise
+
     def disk_bytes(self) -> int:
         """What counts against the disk budget, including models that have left the config."""
         return self._dispatcher.spilled_bytes + self._dispatcher.stored_bytes
@@ -137,14 +174,31 @@ class Runtime:
     async def jobs(self, model: Model) -> AsyncIterator[Jobs]:
         async with self._dispatcher.lease(model, for_job=True) as worker:
             assert isinstance(worker, Worker | Tenant)
-            with worker.jobs() as jobs:
-                yield jobs
+            try:
+                with worker.jobs() as jobs, current_record().stoppable(jobs.inbox.put_nowait):
+                    yield jobs
+            except OvswapError as error:
+                if error.is_crash:  # Or a retry could be given the same dying worker.
+                    await worker.ended()
+                raise
 
     async def perform(self, model: Model, job: Job, outcome: type[O]) -> O:
         """For a job with a single outcome."""
-        async with self.jobs(model) as jobs:
-            jobs.submit(job)
-            return await jobs.next(outcome)
+
+        async def attempt() -> O:
+            async with self.jobs(model) as jobs:
+                jobs.submit(job)
+                return await jobs.next(outcome)
+
+        try:
+            result = await attempt()
+        except OvswapError as error:
+            if not may_retry(error):
+                raise
+            result = await attempt()
+        if isinstance(result, Inferred):
+            current_record().inference_seconds = result.seconds
+        return result
 
     def holding(self, model: Model) -> contextlib.AbstractAsyncContextManager[object]:
         return contextlib.nullcontext() if model.is_remote else self._dispatcher.lease(model)
@@ -180,6 +234,8 @@ class Runtime:
             self.in_background(self._rollout.watch(self._version_poll_seconds))
         if self._poll_seconds:
             self.in_background(self._configuration.watch(self._poll_seconds))
+        if any(m.blueprint and m.blueprint.facts.chat_templates for m in await self.models()):
+            await self.renderers.prepare()
         await asyncio.sleep(0)  # Let the preloads queue before idle work is chosen.
         for second in itertools.count():
             dispatcher.decide()

@@ -16,6 +16,7 @@ from ovswap.config.quantities import show_size
 from ovswap.config.spec import Config
 from ovswap.errors import ModelUnavailable, OvswapError, ShuttingDown, TooManyRequests
 from ovswap.protocol import Load, Loaded, Spilled
+from ovswap.runtime.activity import current_record
 from ovswap.runtime.backend import Backend
 from ovswap.runtime.blueprint import Planner
 from ovswap.runtime.catalog import Catalog, Model
@@ -90,15 +91,27 @@ class Dispatcher:
             model = self.catalog.find(model.name)  # A reload has replaced it meanwhile.
         if model.slot is None:
             raise model.unavailable()
-        ticket = next(self._tickets)
+        ticket, record, arrival = next(self._tickets), current_record(), time.monotonic()
         answer = self._answers[ticket] = asyncio.get_running_loop().create_future()
+        slot = self.scheduler.slots[model.slot]
+        was_resident, was_alone = slot.state is State.RESIDENT, len(self._answers) == 1
         if for_job:
             self._job_tickets.add(ticket)
-        self.scheduler.request(ticket, model.slot, time.monotonic())
+        self.scheduler.request(ticket, slot.id, arrival)
         try:
-            self.decide()
-            self._prefetch(model)
-            yield await answer
+            with record.stoppable(
+                lambda error: None if answer.done() else answer.set_exception(error)
+            ):
+                self.decide()
+                self._prefetch(model)
+                backend = await answer
+            record.granted_at = now = time.monotonic()
+            # The switch begins once no other request is in the way.
+            turn = arrival if was_alone else max(arrival, slot.process.resident_since)
+            switch_seconds = 0 if was_resident and turn == arrival else now - turn
+            record.switch_seconds += switch_seconds
+            record.queue_seconds += now - arrival - switch_seconds
+            yield backend
         finally:
             del self._answers[ticket]
             self._job_tickets.discard(ticket)
@@ -157,15 +170,9 @@ class Dispatcher:
         work_seconds = sum(report.phases.values())
         phases = {"wait_for_process": max(0, seconds - work_seconds), **report.phases}
         model.last_load = msgspec.structs.replace(report, phases=phases)
-        timings = ", ".join(f"{name.replace('_', ' ')} {each:.2f}" for name, each in phases.items())
-        log.info("%s: loaded in %.1f s (%s)", model.name, seconds, timings)
-        if (blueprint := model.blueprint) and blueprint.facts.task == "text":
-            planned = report.engine == blueprint.load.engine
-            reason = (
-                blueprint.engine_reason if planned else "the stateful engine failed its warm-up"
-            )
-            log.info("%s: uses the %s engine, because %s", model.name, report.engine, reason)
-        model.problem, model.signature = None, report.signature
+        log.info("%s: loaded in %.1f s%s", model.name, seconds, _account_of_load(model))
+        self.fleet.timeline.note(model.name, "loaded", self.fleet.backends[slot].pid)
+        model.problem, model.has_crashed, model.signature = None, False, report.signature
         if report.private_bytes is not None:
             self._measured(model, Measurement(report.private_bytes, work_seconds))
         self.scheduler.loaded(slot, time.monotonic())
@@ -198,7 +205,7 @@ class Dispatcher:
 
     def exited(self, slot: int, cause: str) -> None:
         model, ended = self.catalog.by_slot[slot], self.scheduler.slots[slot]
-        self.fleet.remove(slot, model)
+        backend = self.fleet.remove(slot, model)
         was_evicted = not (ended.dismissal or ended.process.unwanted)
         if (
             ended.state is State.STOPPING
@@ -208,7 +215,8 @@ class Dispatcher:
         ):
             self.measurements.swapped.add(str(model.folder))
         if ended.state is not State.STOPPING and not self.closed:
-            model.problem = cause
+            model.problem, model.has_crashed = cause, backend.has_crashed
+            self.fleet.timeline.note(model.name, "failed", backend.pid, cause)
             log.error("%s: %s", model.name, cause)
         self.scheduler.exited(slot, time.monotonic())
         self.catalog.remeasure(model)
@@ -249,3 +257,14 @@ class Dispatcher:
                     f"of {show_size(self.scheduler.limits.budgets[profile.pool])} does not leave "
                     "beside the pinned models; raise memoryBudget or unpin one"
                 )
+
+
+def _account_of_load(model: Model) -> str:
+    assert model.last_load is not None
+    phases, engine, blueprint = model.last_load.phases, model.last_load.engine, model.blueprint
+    timings = ", ".join(f"{name.replace('_', ' ')} {each:.2f}" for name, each in phases.items())
+    if not (blueprint and blueprint.facts.task == "text"):
+        return f" ({timings})"
+    as_planned = engine == blueprint.load.engine
+    reason = blueprint.engine_reason if as_planned else "the stateful engine failed its warm-up"
+    return f" ({timings}); it uses the {engine} engine, because {reason}"

@@ -1,7 +1,6 @@
 """The processes behind the scheduler's slots, and the spare worker."""
 
 import asyncio
-import logging
 import time
 
 from ovswap.config.spec import Policy
@@ -10,15 +9,15 @@ from ovswap.runtime.backend import Backend, Observer
 from ovswap.runtime.catalog import Model
 from ovswap.runtime.command import Command
 from ovswap.runtime.tenants import SharedWorker, Tenant
+from ovswap.runtime.timeline import Timeline
 from ovswap.runtime.worker import Worker
 from ovswap.scheduler.commands import Park, Resume, Start, Stop, Suspend, WriteOut
-
-log = logging.getLogger("ovswap")
 
 
 class Fleet:
     def __init__(self, observer: Observer) -> None:
         self.backends: dict[int, Backend] = {}
+        self.timeline = Timeline()
         self._observer = observer
         self._spare: Worker | None = None
         self._spare_devices: list[str] = []
@@ -40,7 +39,6 @@ class Fleet:
         return self._spare
 
     def start(self, command: Start, model: Model, policy: Policy, load: Load | None) -> None:
-        log.info("%s: %s", model.name, "prewarming" if command.prewarming else "loading")
         slot = command.slot
         if load and model.usable().is_tenant and model.usable().fingerprint not in self._loners:
             if not (self._shared and self._shared.worker.is_alive):
@@ -56,27 +54,34 @@ class Fleet:
             self.backends[slot] = Command(
                 slot, model.name, model.spec.launch, grace, self._observer
             )
+        reason = "prewarming" if command.prewarming else ""
+        self.timeline.arriving(model.name, "loading", self.backends[slot].pid, reason)
 
     def carry_out(self, command: Stop | Resume | Park | WriteOut | Suspend, model: Model) -> None:
         backend = self.backends[command.slot]
         match command:
             case Stop():
-                log.info("%s: unloading (%s)", model.name, command.reason)
+                self.timeline.leaving(
+                    model.name, "unloaded", backend.pid, command.reason, command.successor
+                )
                 backend.retire(f"it was unloaded ({command.reason})")
             case Suspend():
                 backend.freeze(frozen=command.frozen)
             case Resume() if isinstance(backend, Worker):
-                log.info("%s: waking", model.name)
+                self.timeline.arriving(model.name, "woken", backend.pid)
                 backend.wake()
             case Park():
-                log.info("%s: parking (%s)", model.name, command.reason)
+                self.timeline.leaving(
+                    model.name, "parked", backend.pid, command.reason, command.successor
+                )
             case WriteOut() if isinstance(backend, Worker):
                 backend.write_out(command.disk_limit, park=command.park)
 
-    def remove(self, slot: int, model: Model) -> None:
+    def remove(self, slot: int, model: Model) -> Backend:
         backend = self.backends.pop(slot)
         if isinstance(backend, Tenant) and backend.crashed_while_loading:
             self._loners.add(model.usable().fingerprint)
+        return backend
 
     def watch(self) -> None:
         for backend in *self.backends.values(), *([self._shared.worker] if self._shared else ()):

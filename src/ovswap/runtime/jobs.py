@@ -3,10 +3,11 @@
 import asyncio
 from typing import Protocol, Self, TypeVar
 
-from ovswap.errors import BadRequest, WorkerFailed
+from ovswap.errors import BadRequest, OvswapError, WorkerFailed
 from ovswap.protocol import Job, JobFailed, Outcome
+from ovswap.runtime.activity import current_record
 
-Inbox = asyncio.Queue[Outcome | WorkerFailed]
+Inbox = asyncio.Queue[Outcome | OvswapError]
 O = TypeVar("O", bound=Outcome)  # noqa: E741
 
 
@@ -43,13 +44,14 @@ class Jobs:
         """Call only while some job is open."""
         while True:
             report = await self.inbox.get()
-            if isinstance(report, WorkerFailed):
+            if isinstance(report, OvswapError):
                 raise report
             if report.job not in self.open:
                 continue
             if isinstance(report, JobFailed):
                 raise (BadRequest if report.caller_at_fault else WorkerFailed)(report.cause)
             assert isinstance(report, kind)
+            current_record().heard_output()
             if report.is_last:
                 self.open.discard(report.job)
             return report

@@ -3,17 +3,33 @@
 import asyncio
 import codecs
 import logging
+import re
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
-FORMAT = logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S")
+from ovswap.config.secrets import hide
+from ovswap.text.printable import printable
+
+SECRETS: set[str] = set()
+"""Those of every config that has been in force. Like logging itself, this is process-wide."""
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        # Indenting a message's further lines keeps them from passing for lines of their own.
+        text = printable(hide(super().format(record), SECRETS), keep="\n\t")
+        return text.replace("\n", "\n    ")
+
+
+FORMAT = _Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S")
 MODEL_OUTPUT = logging.getLogger("ovswap.output")
 """What workers and commands print. Each record has a `model`."""
 MODEL_OUTPUT.setLevel(logging.INFO)
 
 _KEPT_CHARACTERS = 100 << 10
 _LONGEST_LINE = 4000
+_TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class Line(NamedTuple):
@@ -21,6 +37,9 @@ class Line(NamedTuple):
     model: str | None
     """None for the server's own lines."""
     text: str
+
+    def is_about(self, model: str) -> bool:
+        return self.text.split(maxsplit=2)[-1].startswith(f"{model}: ")
 
 
 class Logbook(logging.Handler):
@@ -30,7 +49,7 @@ class Logbook(logging.Handler):
         # Apart, so that a talkative command cannot push out the server's own lines.
         self._lines: dict[bool, deque[Line]] = {False: deque(), True: deque()}
         self._sizes = {False: 0, True: 0}
-        self._count = 0
+        self.count = 0
         self._news = asyncio.Event()
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -57,18 +76,18 @@ class Logbook(logging.Handler):
         return "".join(line.text for line in sorted(filter(wanted, lines)))
 
     async def follow(self, wanted: Callable[[Line], bool], *, history: bool) -> AsyncIterator[str]:
-        seen = 0 if history else self._count
+        seen = 0 if history else self.count
         while self._loop:
-            text, seen, news = self.history(wanted, seen), self._count, self._news
+            text, seen, news = self.history(wanted, seen), self.count, self._news
             if text:
                 yield text
             await news.wait()
             await asyncio.sleep(0.05)  # Lines come in bursts.
 
     def _append(self, model: str | None, text: str) -> None:
-        self._count += 1
+        self.count += 1
         kind = model is not None
-        self._lines[kind].append(Line(self._count, model, text))
+        self._lines[kind].append(Line(self.count, model, text))
         self._sizes[kind] += len(text)
         while self._sizes[kind] > _KEPT_CHARACTERS:
             self._sizes[kind] -= len(self._lines[kind].popleft().text)
@@ -87,7 +106,9 @@ async def relay_output(
         *lines, unfinished = (unfinished + decode(output)).replace("\r", "\n").split("\n")
         if not output or len(unfinished) > _LONGEST_LINE:
             lines, unfinished = [*lines, unfinished], ""
-        for line in filter(str.strip, lines):
+        for line in filter(
+            str.strip, (hide(_TERMINAL_CODE.sub("", each), SECRETS) for each in lines)
+        ):
             last.append(line[:500])
             MODEL_OUTPUT.info("%s: %s", model(), line, extra={"model": model()})
         if not output:

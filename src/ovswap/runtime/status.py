@@ -14,6 +14,7 @@ class ModelStatus:
     pid: int | None = None
     memory_bytes: int = 0
     """What the model counts for in the budget now."""
+    pool: str | None = None
     disk_bytes: int = 0
     running: int = 0
     waiting: int = 0
@@ -23,9 +24,26 @@ class ModelStatus:
     task: str | None = None
     device: str | None = None
     engine: str | None = None
+    vision: bool = False
     context_length: int | None = None
     load_phases: dict[str, float] | None = None
     error: str | None = None
+
+
+@dataclass(frozen=True)
+class PoolStatus:
+    name: str
+    budget_bytes: int
+    used_bytes: int
+    """Includes other versions, and models that have left the config."""
+
+
+def pools_of(dispatcher: Dispatcher) -> list[PoolStatus]:
+    slots = dispatcher.scheduler.slots.values()
+    return [
+        PoolStatus(name, budget, sum(s.settled_bytes for s in slots if s.profile.pool == name))
+        for name, budget in dispatcher.scheduler.limits.budgets.items()
+    ]
 
 
 def status_of(model: Model, dispatcher: Dispatcher) -> ModelStatus:
@@ -43,6 +61,7 @@ def status_of(model: Model, dispatcher: Dispatcher) -> ModelStatus:
         memory_bytes=slot.settled_bytes
         if slot.visible_state is State.PARKED
         else slot.process.memory,
+        pool=slot.profile.pool,
         disk_bytes=slot.process.disk,
         running=len(slot.running),
         waiting=len(slot.waiting),
@@ -52,6 +71,7 @@ def status_of(model: Model, dispatcher: Dispatcher) -> ModelStatus:
         task=blueprint.facts.task if blueprint else None,
         device=blueprint.load.device if blueprint else None,
         engine=model.last_load.engine if backend and model.last_load else planned_engine,
+        vision=bool(blueprint and blueprint.facts.vision),
         load_phases=model.last_load.phases if model.last_load else None,
         context_length=blueprint.context_length
         if blueprint and blueprint.facts.reads_tokens

@@ -29,6 +29,7 @@ class SharedWorker:
 
     def exited(self, slot: int, cause: str) -> None:
         for tenant in list(self.tenants):
+            tenant.has_crashed = True  # Whatever ended the worker, most tenants had no part in it.
             tenant.end(cause)
 
     def loaded(self, slot: int, report: Loaded) -> None: ...
@@ -112,4 +113,4 @@ class Tenant(Backend):
                 self.end(str(failure))
 
     def _failure(self) -> WorkerFailed:
-        return WorkerFailed(f"{self._name} failed: {self._cause}")
+        return self.failure_of(self._name, self._cause)

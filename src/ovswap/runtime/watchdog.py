@@ -18,6 +18,10 @@ class Watchdog:
     def heard(self) -> None:
         self._silent_ticks = self._motionless_ticks = 0
 
+    @property
+    def is_motionless(self) -> bool:
+        return self._motionless_ticks >= MOTIONLESS_SECONDS
+
     def tick(self, pid: int, deadline: float, *, on_cpu: bool) -> str | None:
         """What is wrong, if anything. Work on another device need not use the CPU."""
         self._silent_ticks += 1
@@ -25,15 +29,20 @@ class Watchdog:
             return f"made no progress for {deadline:g} s"
         if on_cpu and self._silent_ticks > 1:
             self._motionless_ticks = 0 if self._is_moving(pid) else self._motionless_ticks + 1
-        if self._motionless_ticks >= MOTIONLESS_SECONDS:
+        if self.is_motionless:
             return f"hung: it used no CPU time for {MOTIONLESS_SECONDS} s"
         return None
 
     def _is_moving(self, pid: int) -> bool:
+        before, self._cpu_seconds = self._cpu_seconds, cpu_seconds(pid)
         with contextlib.suppress(psutil.Error):
-            process = psutil.Process(pid)
-            family = [process, *process.children()]
-            before = self._cpu_seconds
-            self._cpu_seconds = sum(sum(each.cpu_times()[:2]) for each in family)
-            return self._cpu_seconds != before or process.status() == psutil.STATUS_DISK_SLEEP
+            is_reading = psutil.Process(pid).status() == psutil.STATUS_DISK_SLEEP
+            return is_reading or self._cpu_seconds != before
         return True
+
+
+def cpu_seconds(pid: int) -> float:
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return sum(sum(each.cpu_times()[:2]) for each in (process, *process.children()))
+    return 0

@@ -137,11 +137,16 @@ class Worker(Backend):
         await asyncio.shield(self._life)
 
     def watch(self) -> None:
-        if not (self._loading or self._inboxes or self._awaited_spill is not None):
+        is_spilling, is_finishing = self._awaited_spill is not None, not self.is_alive
+        if not (self._loading or self._inboxes or is_spilling or is_finishing):
             self._watchdog.heard()
         elif self.pid and not self._frozen:
             deadline = self._policy.load_timeout if self._loading else self._policy.stall_timeout
             if problem := self._watchdog.tick(self.pid, deadline, on_cpu=self._on_cpu):
+                # A load that is merely too slow would be as slow again.
+                self.has_crashed |= self.is_alive and (
+                    self._watchdog.is_motionless or not self._loading
+                )
                 self.stop(f"its worker {problem}" + (" while loading" if self._loading else ""))
 
     def _send(self, order: Message) -> None:
@@ -188,7 +193,7 @@ class Worker(Backend):
         status = await process.wait()
         process.stdin.close()
         if self._cause is None:
-            self._cause = f"its worker {host.describe_exit(status)}"
+            self._cause, self.has_crashed = f"its worker {host.describe_exit(status)}", True
             if self._last_lines:
                 log.error(
                     "%s: the worker's last output:\n%s", self._name, "\n".join(self._last_lines)
@@ -224,4 +229,4 @@ class Worker(Backend):
                 self._observer.cannot_park(self._slot, report.cause)
 
     def _failure(self) -> WorkerFailed:
-        return WorkerFailed(f"{self._name} failed: {self._cause}")
+        return self.failure_of(self._name, self._cause)

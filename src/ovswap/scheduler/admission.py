@@ -6,6 +6,9 @@ from ovswap.scheduler.commands import Grant, Refusal, Refuse
 from ovswap.scheduler.slot import Slot, State
 from ovswap.scheduler.turn import Turn
 
+_MOST_PROMISED = 16
+"""Bounds the work of one decision."""
+
 
 def admit(turn: Turn) -> None:
     wanted = sorted((slot for slot in turn.slots if slot.waiting), key=lambda s: s.waiting_since)
@@ -39,14 +42,16 @@ def _bring_in(
         if slot.state is not State.RESIDENT:
             turn.bring_in(slot)
         return slot.state is State.RESIDENT
+    is_behind = any(older.profile.pool == slot.profile.pool for older in promised)
+    if is_behind and room.could_be_free():
+        _make_room_meanwhile(turn, slot, promised)
+        return False
     evictions = room.evictions()
     if evictions is None:
         refuse_all(turn, slot, Refusal.NEVER_FITS)
         return False
     since = slot.waiting_since
     overdue = turn.is_due(since + turn.limits.max_wait)
-    if any(older.profile.pool == slot.profile.pool for older in promised):
-        return False
     free = {
         victim: how for victim, how in evictions.items() if not _is_held(victim, since, overdue)
     }
@@ -58,12 +63,27 @@ def _bring_in(
         if victim.state is State.LOADING:
             victim.prewarm_tried = False  # It gets another chance when the server is quiet.
         if victim.state is not State.STOPPING:  # Clearing disk for one victim can stop another.
-            turn.evict(victim, how, f"{slot.profile.name} needs the room")
+            turn.evict(victim, how, f"{slot.profile.name} needs the room", slot.profile.name)
     if slot.state is not State.STOPPING and room.is_free(promised):
         turn.bring_in(slot)
         return slot.state is State.RESIDENT
     promised.append(slot)
     return False
+
+
+def _make_room_meanwhile(turn: Turn, slot: Slot, promised: list[Slot]) -> None:
+    """Where idle models alone hold enough for everyone, they need not leave one after another."""
+    if len(promised) >= _MOST_PROMISED or slot.state is State.STOPPING:
+        return
+    evictions = turn.room_for(slot).beside(promised).evictions()
+    if evictions is None or any(
+        v.running or v.waiting or v.state is State.LOADING for v in evictions
+    ):
+        return
+    for victim, how in evictions.items():
+        if victim.state is not State.STOPPING:
+            turn.evict(victim, how, f"{slot.profile.name} needs the room", slot.profile.name)
+    promised.append(slot)
 
 
 def _is_held(victim: Slot, since: float, overdue: bool) -> bool:

@@ -45,6 +45,8 @@ class Park:
 
     slot: int
     reason: str
+    successor: str | None = None
+    """The model that it makes way for."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Stop:
 
     slot: int
     reason: str
+    successor: str | None = None
 
 
 @dataclass(frozen=True)

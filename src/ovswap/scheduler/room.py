@@ -1,7 +1,8 @@
 """Work out whether a model fits, and who has to leave so that it does."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from ovswap.scheduler.slot import Limits, Slot, State
@@ -32,12 +33,27 @@ class Room:
             return True
         if any(self.target.profile.name in s.profile.coexistence.rivals for s in promised):
             return False
-        rest = [slot for slot in self.others if slot not in promised]
+        coming = set(promised)
+        rest = [slot for slot in self.others if slot not in coming]
         memory = sum(slot.process.memory for slot in self._in_pool(rest))
         memory += sum(slot.profile.resident_bytes for slot in self._in_pool(promised))
         places = sum(slot.takes_a_place for slot in rest)
         places += sum(not slot.profile.pinned for slot in promised)
         return self._has_memory(memory) and self._has_place(places)
+
+    def beside(self, promised: Sequence[Slot]) -> "Room":
+        """The same question, with the room of those who come first set aside."""
+        budgets, most = dict(self.limits.budgets), self.limits.max_resident
+        for slot in promised:
+            budgets[slot.profile.pool] -= slot.profile.resident_bytes
+        places = most and most - sum(not slot.profile.pinned for slot in promised)
+        limits = replace(self.limits, budgets=budgets, max_resident=places)
+        return replace(self, others=[s for s in self.others if s not in promised], limits=limits)
+
+    def could_be_free(self) -> bool:
+        """Whether `evictions` would find a way, at less cost."""
+        leaving = [slot for slot in self.others if not slot.profile.pinned] + self._displaced()
+        return self._would_fit(dict.fromkeys(leaving, Exit.UNLOAD))
 
     def evictions(self) -> Evictions | None:
         """The cheapest way to make room, busy models included. None if there is none."""
@@ -76,7 +92,7 @@ class Room:
 
     def _options(self) -> list[tuple[Slot, Exit]]:
         movable = [slot for slot in self.others if not slot.profile.pinned]
-        by_staleness = sorted(movable, key=lambda slot: staleness(slot, self.now), reverse=True)
+        by_staleness = sorted(movable, key=self._worth_of_evicting, reverse=True)
         idle = [slot for slot in by_staleness if slot.is_idle]
         prewarming = [s for s in movable if s.state is State.LOADING and s.process.unwanted]
         busy = [s for s in movable if s.is_active and not s.is_idle and s not in prewarming]
@@ -89,17 +105,26 @@ class Room:
             *((slot, Exit.UNLOAD) for slot in parked + idle + busy),
         ]
 
+    def _worth_of_evicting(self, slot: Slot) -> float:
+        """Where memory is what is short, a model twice the size frees twice the room."""
+        freed = max(1, slot.process.memory) if self.limits.max_resident is None else 1
+        return staleness(slot, self.now) * freed
+
     def _would_fit(self, evictions: Evictions) -> bool:
         if self.target.state is State.RESIDENT:
             return True
-        memory = 0
-        for slot in self._in_pool(self.others):
-            if slot not in evictions:
-                memory += slot.settled_bytes
-            elif evictions[slot] is Exit.PARK:
-                memory += slot.parked_bytes
-        staying = [slot for slot in self.others if slot.is_active and slot not in evictions]
-        return self._has_memory(memory) and self._has_place(sum(s.takes_a_place for s in staying))
+        memory, places = self._settled_use
+        for slot, how in evictions.items():
+            places -= slot.is_active and slot.takes_a_place
+            if slot.profile.pool == self.target.profile.pool:
+                memory += (slot.parked_bytes if how is Exit.PARK else 0) - slot.settled_bytes
+        return self._has_memory(memory) and self._has_place(places)
+
+    @functools.cached_property
+    def _settled_use(self) -> tuple[int, int]:
+        """Memory and places once the changes under way are complete. Read before making more."""
+        memory = sum(slot.settled_bytes for slot in self._in_pool(self.others))
+        return memory, sum(slot.is_active and slot.takes_a_place for slot in self.others)
 
     def _in_pool(self, slots: Sequence[Slot]) -> list[Slot]:
         return [slot for slot in slots if slot.profile.pool == self.target.profile.pool]

@@ -56,21 +56,21 @@ class Turn:
             slot.process.frozen = frozen
             self.commands.append(Suspend(slot.id, frozen))
 
-    def evict(self, slot: Slot, how: Exit, reason: str) -> None:
+    def evict(self, slot: Slot, how: Exit, reason: str, successor: str | None = None) -> None:
         if how is Exit.UNLOAD or slot.state is State.LOADING:
-            self.stop(slot, reason)
+            self.stop(slot, reason, successor)
         elif self._clear_disk_for(slot):
             slot.state, slot.process.spilling = State.PARKING, False
             slot.process.evicted_at = self.now
-            self.commands.append(Park(slot.id, reason))
+            self.commands.append(Park(slot.id, reason, successor))
         else:
             self.stop(slot, f"{reason}; diskBudget has no room to park it")
 
-    def stop(self, slot: Slot, reason: str) -> None:
+    def stop(self, slot: Slot, reason: str, successor: str | None = None) -> None:
         slot.process.state_before_stop = slot.state
         slot.process.disk = 0
         slot.state = State.STOPPING
-        self.commands.append(Stop(slot.id, reason))
+        self.commands.append(Stop(slot.id, reason, successor))
 
     def write_out(self, slot: Slot) -> None:
         # A spill cannot be larger than the model, so that much is held until it reports.

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import resource
 import select
 import signal
 import socket
@@ -104,3 +105,8 @@ def container_cpus() -> float | None:
 def return_free_memory() -> None:
     with contextlib.suppress(AttributeError):  # Only glibc has this.
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def limit_own_memory(size: int) -> None:
+    with contextlib.suppress(OSError, ValueError):  # A lower limit is in force, or macOS refuses.
+        resource.setrlimit(resource.RLIMIT_AS, (size, size))

@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import functools
 import msvcrt
+import os
 import socket
 import subprocess
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from typing import Any
 import psutil
 
 _KILL_ON_JOB_CLOSE = 0x2000
+_LIMIT_PROCESS_MEMORY = 0x100
 _EXTENDED_LIMIT_INFORMATION = 9
 _SET_QUOTA_AND_TERMINATE = 0x0101
 
@@ -44,10 +46,11 @@ class _JobLimits(ctypes.Structure):
     )
 
 
-def _new_job() -> wintypes.HANDLE:
+def _new_job(memory_limit: int = 0) -> wintypes.HANDLE:
     """A job whose only handle is ours, so that its members end when this process does."""
     job = wintypes.HANDLE(_kernel32.CreateJobObjectW(None, None))
-    limits = _JobLimits(flags=_KILL_ON_JOB_CLOSE)
+    limits = _JobLimits(flags=_KILL_ON_JOB_CLOSE | _LIMIT_PROCESS_MEMORY * bool(memory_limit))
+    limits.memory_limits[0] = memory_limit
     if not _kernel32.SetInformationJobObject(
         job, _EXTENDED_LIMIT_INFORMATION, ctypes.byref(limits), ctypes.sizeof(limits)
     ):
@@ -140,3 +143,7 @@ def container_cpus() -> float | None:
 
 def return_free_memory() -> None:
     """Windows's heap does so by itself."""
+
+
+def limit_own_memory(size: int) -> None:
+    _assign(_new_job(size), os.getpid())

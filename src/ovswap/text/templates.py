@@ -48,6 +48,8 @@ def _compiled(source: str) -> jinja2.Template:
     except jinja2.TemplateSyntaxError as error:
         message = f"the model's chat template is broken at line {error.lineno}: {error.message}"
         raise ModelUnavailable(message) from error
+    except (RecursionError, MemoryError, SyntaxError, ValueError) as error:
+        raise ModelUnavailable(f"the model's chat template is broken: {error!r}") from error
 
 
 def render_chat(source: str, variables: Mapping[str, Any]) -> str:
@@ -55,5 +57,6 @@ def render_chat(source: str, variables: Mapping[str, Any]) -> str:
     try:
         return template.render({"tools": None, "documents": None, **variables})
     except Exception as error:  # A template can fail in any way that Python can.
-        message = f"the model's chat template refused these messages: {error}"
+        cause = str(error) or type(error).__name__
+        message = f"the model's chat template refused these messages: {cause}"
         raise BadRequest(message, "messages") from error

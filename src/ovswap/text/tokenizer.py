@@ -10,8 +10,14 @@ from pathlib import Path
 
 import tokenizers
 
-from ovswap.errors import BadRequest, ModelUnavailable
+from ovswap.errors import BadRequest, ModelUnavailable, TooLarge
 
+LONGEST_TEXT = 1_000_000
+"""In characters, for a text that is embedded or reranked."""
+
+_LONGEST_PROMPT = 8_000_000
+_SLICE_CHARACTERS = 100_000
+_TOKENS_ADDED_BY_A_CUT = 8
 _CACHED_FILE_BYTES = 24 << 20
 """A parsed tokenizer takes about eight times the size of its file."""
 
@@ -38,6 +44,16 @@ class Tokenizer:
         ids: list[int] = batch[0].ids
         return ids
 
+    def exceeds(self, text: str, most: int) -> bool:
+        """Counts a slice at a time, since tokenizing takes a hundred times a text's size."""
+        count = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            piece = text[start : start + _SLICE_CHARACTERS]
+            count += len(self.encode(piece, add_special_tokens=False)) - _TOKENS_ADDED_BY_A_CUT
+            if count > most or start > _LONGEST_PROMPT:
+                return True
+        return False
+
     def added_tokens(self, *, pair: bool) -> int:
         count: int = self._backend.num_special_tokens_to_add(pair)
         return count
@@ -45,7 +61,13 @@ class Tokenizer:
     def split(self, texts: list[str], most: int) -> list[list[tuple[str, int]]]:
         """Each text in chunks of at most this many tokens, with each chunk's count."""
         chunked, most = [], max(1, most)
-        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
+        if (longest := max(map(len, texts))) > LONGEST_TEXT:
+            raise TooLarge(f"a text has {longest:,} characters; the most is {LONGEST_TEXT:,}")
+        step = max(1, _SLICE_CHARACTERS // (longest + 1))
+        encodings = itertools.chain.from_iterable(
+            self._backend.encode_batch(texts[start : start + step], add_special_tokens=False)
+            for start in range(0, len(texts), step)
+        )
         for text, encoding in zip(texts, encodings, strict=True):
             count = len(encoding)
             cuts = [0, *(start for start, _ in encoding.offsets[most::most]), len(text)]

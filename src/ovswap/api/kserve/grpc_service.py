@@ -14,7 +14,7 @@ from ovswap.api.failures import as_ovswap_error
 from ovswap.api.kserve import inference
 from ovswap.api.kserve.grpc_schema import message_class
 from ovswap.api.kserve.grpc_tensors import job_of, parameters_of, response_of
-from ovswap.errors import BadRequest, UnknownModel
+from ovswap.errors import BadRequest, OvswapError, UnknownModel
 from ovswap.runtime.core import Runtime
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -82,11 +82,13 @@ class InferenceService:
             try:
                 request = _parse("InferRequest", content)
                 identifier = request.id
-                call = await self._call(request.model_name, request.model_version, owner)
-                pieces = inference.infer_in_pieces(call, job_of(request), parameters_of(request))
-                async with contextlib.aclosing(pieces):
-                    async for piece in pieces:
-                        await write(infer_response=response_of(call, identifier, piece))
+                async with self._tracked("ModelStreamInfer", request, owner) as call:
+                    pieces = inference.infer_in_pieces(
+                        call, job_of(request), parameters_of(request)
+                    )
+                    async with contextlib.aclosing(pieces):
+                        async for piece in pieces:
+                            await write(infer_response=response_of(call, identifier, piece))
             except grpc.aio.BaseError:
                 return  # The client has gone.
             except Exception as error:
@@ -103,6 +105,18 @@ class InferenceService:
         if model.spec.upstream:
             raise BadRequest(f"another server answers for {name}, and only over HTTP")
         return Call(self._runtime, model, name, "ModelInfer", owner)
+
+    @contextlib.asynccontextmanager
+    async def _tracked(self, method: str, request: Any, owner: str) -> AsyncIterator[Call]:
+        with self._runtime.activity.tracking("gRPC", method) as record:
+            call = await self._call(request.model_name, request.model_version, owner)
+            call.track()
+            try:
+                yield call
+            except OvswapError as error:
+                record.failed(error)
+                raise
+            record.status = 200
 
     async def _live(self, request: Any, owner: str) -> Any:
         return {"value": True}
@@ -125,9 +139,9 @@ class InferenceService:
         return await inference.metadata(await self._call(request.name, request.version, owner))
 
     async def _infer(self, request: Any, owner: str) -> Any:
-        call = await self._call(request.model_name, request.model_version, owner)
-        result = await inference.infer(call, job_of(request), parameters_of(request))
-        return response_of(call, request.id, result)
+        async with self._tracked("ModelInfer", request, owner) as call:
+            result = await inference.infer(call, job_of(request), parameters_of(request))
+            return response_of(call, request.id, result)
 
     async def _index(self, request: Any, owner: str) -> Any:
         return {"models": await inference.repository_index(self._runtime, only_ready=request.ready)}

@@ -34,7 +34,7 @@ _TEXT_INPUT = TensorSpec("text_input", "BYTES", [-1])
 _TEXT_OUTPUT = TensorSpec("text_output", "BYTES", [-1])
 _EMBEDDINGS = "embeddings"
 _MOST_DIMENSIONS = 32
-_MOST_ELEMENTS = 1 << 40
+_MOST_ELEMENTS, _MOST_STRINGS = 1 << 40, 1 << 20
 _REFUSED_PARAMETERS = ("classification", "shared_memory_region")
 
 
@@ -44,7 +44,7 @@ def check_tensor(name: str, datatype: str, shape: list[int]) -> None:
         raise BadRequest(f"{name[:100]}: the datatype {datatype[:20]!r} is not one of {known}")
     if len(shape) > _MOST_DIMENSIONS or min(shape, default=0) < 0:
         raise BadRequest(f"{name[:100]}: a shape has up to {_MOST_DIMENSIONS} sizes, none negative")
-    if math.prod(filter(None, shape)) > _MOST_ELEMENTS:
+    if math.prod(filter(None, shape)) > (_MOST_STRINGS if datatype == "BYTES" else _MOST_ELEMENTS):
         raise BadRequest(f"{name[:100]}: the shape {shape} is too large")
 
 

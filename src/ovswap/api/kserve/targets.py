@@ -25,6 +25,7 @@ async def answer_or_forward(
 ) -> Response:
     content = await request.body()
     call = await call_to_target(request, target)
+    call.track()
     if call.model.spec.upstream:
         path = request.scope["raw_path"].decode("latin-1")
         return ForwardedReply(Forwarding(request, call, path, content))

@@ -4,37 +4,41 @@ Tensor data is never parsed here. It goes to the worker as a view of the body.
 """
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from starlette.responses import Response
 
-from ovswap.api.bodies import decode_json
+from ovswap.api.bodies import decode_json, parse_json
 from ovswap.api.kserve.inference import ELEMENT_BYTES, check_parameters, check_tensor
-from ovswap.errors import BadRequest
+from ovswap.errors import BadRequest, TooLarge
 from ovswap.protocol import Infer, Inferred, TensorData
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 MOST_TENSORS = 1024
+MOST_VALUES = 10_000_000
+
+
+_NONE = msgspec.Raw(b"null")
 
 
 class _Input(msgspec.Struct):
     name: str
     datatype: str
-    shape: list[int]
-    parameters: dict[str, Any] | None = None
+    shape: Annotated[list[int], msgspec.Meta(max_length=64)]
+    parameters: msgspec.Raw = _NONE
     data: msgspec.Raw = msgspec.Raw()
 
 
 class _Output(msgspec.Struct):
     name: str
-    parameters: dict[str, Any] | None = None
+    parameters: msgspec.Raw = _NONE
 
 
 class InferenceRequest(msgspec.Struct):
     inputs: list[_Input]
     outputs: list[_Output] | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: msgspec.Raw = _NONE
     id: str | None = None
 
 
@@ -46,29 +50,42 @@ def read_inference(content: bytes, json_length: str | None) -> tuple[InferenceRe
             raise BadRequest(f"{JSON_LENGTH} should be a number up to the body's {len(content)}")
         length = int(json_length)
     view = memoryview(content)
+    check_tensor_json(content, length)
     request, rest = decode_json(view[:length], InferenceRequest), view[length:]
     if len(request.inputs) + len(request.outputs or ()) > MOST_TENSORS:
         raise BadRequest(f"a request can name at most {MOST_TENSORS} tensors")
     inputs, buffers = list[TensorData](), list[Any]()
     for each in request.inputs:
         check_tensor(each.name, each.datatype, each.shape)
-        check_parameters(each.name, each.parameters or {})
-        is_json = bool(len(each.data)) and each.data != msgspec.Raw(b"null")
+        check_parameters(each.name, read_parameters(each.parameters))
+        is_json = bool(len(each.data)) and each.data != _NONE
         size = 0 if is_json else _binary_size(each, len(rest))
         inputs.append(TensorData(each.name, each.datatype, each.shape, len(buffers), is_json))
         buffers.append(memoryview(each.data) if is_json else rest[:size])
         rest = rest[size:]
     if rest:
         raise BadRequest(f"{len(rest)} bytes after the JSON belong to no input")
-    binary, outputs = bool((request.parameters or {}).get("binary_data_output")), {}
+    binary, outputs = bool(read_parameters(request.parameters).get("binary_data_output")), {}
     for output in request.outputs or ():
-        check_parameters(output.name, output.parameters or {})
-        outputs[output.name] = bool((output.parameters or {}).get("binary_data", binary))
+        check_parameters(output.name, parameters := read_parameters(output.parameters))
+        outputs[output.name] = bool(parameters.get("binary_data", binary))
     return request, Infer(inputs=inputs, buffers=buffers, outputs=outputs, binary=binary)
 
 
+def check_tensor_json(content: bytes, length: int) -> None:
+    if sum(content.count(mark, 0, length) for mark in (b",", b"[", b"{")) > MOST_VALUES:
+        raise TooLarge(f"the JSON has more than {MOST_VALUES:,} values; send binary tensors")
+
+
+def read_parameters(raw: msgspec.Raw) -> dict[str, Any]:
+    parameters = None if raw == _NONE else parse_json(bytes(raw))
+    if not isinstance(parameters, dict | None):
+        raise BadRequest("parameters should be an object", "parameters")
+    return parameters or {}
+
+
 def _binary_size(tensor: _Input, left: int) -> int:
-    size = (tensor.parameters or {}).get("binary_data_size")
+    size = read_parameters(tensor.parameters).get("binary_data_size")
     if size is None:
         count = math.prod(tensor.shape)
         if count and not left:

@@ -8,13 +8,14 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ovswap.api.bodies import decode_json, read_content, validate
+from ovswap.api.bodies import decode_json, parse_json, read_content, validate
 from ovswap.api.calls import Call
 from ovswap.api.chat import build_prompt
 from ovswap.api.conversation import Conversation
 from ovswap.api.embedding import MOST_TEXTS, embed
 from ovswap.api.generation import Prompt
 from ovswap.api.kserve.targets import answer_or_forward
+from ovswap.api.kserve.tensor_bodies import check_tensor_json, read_parameters
 from ovswap.api.kserve.texts import check_count, plain_prompt, start_generation
 from ovswap.api.prompts import room_for_reply
 from ovswap.api.replies import json_reply
@@ -27,14 +28,16 @@ router = APIRouter(tags=["KServe"])
 class PredictRequest(msgspec.Struct):
     instances: msgspec.Raw = msgspec.Raw()
     inputs: msgspec.Raw = msgspec.Raw()
-    parameters: dict[str, Any] | None = None
+    parameters: msgspec.Raw = msgspec.Raw(b"null")
 
 
 @router.post("/v1/models/{name:path}:predict")
 async def predict(request: Request, name: str) -> Response:
     async def answer(call: Call) -> Response:
         task = call.require("text", "embeddings", "tensors")
-        body = decode_json(await read_content(request), PredictRequest)
+        content = await read_content(request)
+        check_tensor_json(content, len(content))
+        body = decode_json(content, PredictRequest)
         if bool(len(body.instances)) == bool(len(body.inputs)):
             raise BadRequest("the body needs either 'instances' or 'inputs'", "instances")
         is_rows = bool(len(body.instances))
@@ -44,10 +47,10 @@ async def predict(request: Request, name: str) -> Response:
             job = Infer(form="rows" if is_rows else "columns", buffers=[memoryview(given)])
             result = await call.runtime.perform(call.model, job, Inferred)
             predictions = msgspec.Raw(result.buffers[0])
-        elif not isinstance(instances := decode_json(memoryview(given), object), list):
+        elif not isinstance(instances := parse_json(bytes(given)), list):
             raise BadRequest('instances should be a list, such as [{"text": "..."}]', "instances")
         elif task == "text":
-            predictions = await _continue(call, instances, body.parameters or {})
+            predictions = await _continue(call, instances, read_parameters(body.parameters))
         else:
             predictions = await _embed(call, instances)
         return json_reply({"predictions" if is_rows else "outputs": predictions})

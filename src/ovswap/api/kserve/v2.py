@@ -13,7 +13,12 @@ from ovswap.api.calls import Call, runtime_of
 from ovswap.api.generation import Generation
 from ovswap.api.kserve import inference
 from ovswap.api.kserve.targets import answer_or_forward, call_to_target
-from ovswap.api.kserve.tensor_bodies import JSON_LENGTH, inference_reply, read_inference
+from ovswap.api.kserve.tensor_bodies import (
+    JSON_LENGTH,
+    inference_reply,
+    read_inference,
+    read_parameters,
+)
 from ovswap.api.kserve.texts import plain_prompt, start_generation
 from ovswap.api.replies import EventStream, event, json_reply, while_connected
 from ovswap.errors import UnknownModel
@@ -33,7 +38,7 @@ async def infer(request: Request, name: str) -> Response:
 
     async def answer(call: Call) -> Response:
         body, job = read_inference(await read_content(request), request.headers.get(JSON_LENGTH))
-        result = await inference.infer(call, job, body.parameters or {})
+        result = await inference.infer(call, job, read_parameters(body.parameters))
         return inference_reply(_head(call, body.id), result)
 
     return await answer_or_forward(request, name, answer)

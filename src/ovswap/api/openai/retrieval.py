@@ -14,8 +14,10 @@ from ovswap.api.calls import Call
 from ovswap.api.embedding import MOST_TEXTS, embed
 from ovswap.api.prompts import tokenize
 from ovswap.api.replies import envelope, json_reply
-from ovswap.errors import BadRequest
+from ovswap.errors import BadRequest, TooLarge
 from ovswap.protocol import Numbers, Rerank
+
+_MOST_TOKENIZED = 1 << 24
 
 Texts = Annotated[list[str], Field(min_length=1, max_length=MOST_TEXTS)]
 
@@ -71,6 +73,8 @@ async def rerank(call: Call, body: RerankRequest) -> Response:
     query, query_length = (await asyncio.to_thread(tokenizer.split, [body.query], room // 2))[0][0]
     split = await asyncio.to_thread(tokenizer.split, documents, room - query_length)
     chunks = [(index, text, length) for index, each in enumerate(split) for text, length in each]
+    if not query_length and not all(length for _, _, length in chunks):  # GenAI fails on the pair.
+        raise BadRequest("the query has no tokens, and nor has one of the documents", "query")
     if len(chunks) > (most := call.model.spec.options.max_chunks):
         raise BadRequest(
             f"the documents make {len(chunks)} chunks; the most is {most}", "documents"
@@ -104,8 +108,8 @@ class TokenizeRequest(Body):
 async def tokenize_text(call: Call, body: TokenizeRequest) -> Response:
     texts = [body.text] if isinstance(body.text, str) else body.text
     width = (body.max_length or 0) if body.pad_to_max_length else 0
-    if width * len(texts) > 1 << 24:
-        raise BadRequest(f"padding would make more than {1 << 24:,} tokens", "max_length")
+    if max(width * len(texts), sum(map(len, texts))) > _MOST_TOKENIZED:
+        raise TooLarge(f"the texts, or their padding, are longer than {_MOST_TOKENIZED:,}")
     tokenizer = await call.runtime.tokenizer(call.model)
     pad = tokenizer.token_id(call.model.usable().facts.special_tokens.get("pad_token", "")) or 0
     rows = []

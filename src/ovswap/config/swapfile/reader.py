@@ -72,6 +72,8 @@ def _policy(top: Section) -> Policy:
         repository=top.optional("modelRepository", Value.path),
         api_keys=top.texts("apiKeys"),
         allowed_origins=top.texts("allowedOrigins"),
+        allowed_hosts=top.texts("allowedHosts"),
+        record_prompts=top.read("recordPrompts", Value.flag, False),
         media_domains=top.texts("allowedMediaDomains"),
         media_folders=tuple(map(Value.path, top.elements("allowedMediaFolders"))),
         list_aliases=top.read("includeAliasesInList", Value.flag, False),

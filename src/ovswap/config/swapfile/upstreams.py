@@ -1,20 +1,14 @@
 """Entries that another server answers for: commands and peers."""
 
-import os
-import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 from urllib.parse import urlsplit
 
 from ovswap.config.command_lines import split_command
+from ovswap.config.secrets import command_without_secrets
 from ovswap.config.spec import Launch, ModelSpec, Rewrite, Upstream
 from ovswap.config.values import Section, Value
-
-_SECRET_WORD = r"key|token|secret|password"
-_SECRET_ARGUMENT = re.compile(
-    rf"(?i)((?:^|\s)(?:--?[\w-]*(?:{_SECRET_WORD})[=\s]+|\w*(?:{_SECRET_WORD})=))\S+"
-)
 
 
 def read_rewrite(entry: Section) -> Rewrite:
@@ -40,7 +34,7 @@ def with_command(model: ModelSpec, entry: Section, port: int | None, timeout: fl
     check = entry.read("checkEndpoint", Value.text, "/health").strip()
     launch = Launch(
         arguments=tuple(arguments),
-        shown=_without_secrets(" ".join(arguments)),
+        shown=command_without_secrets(" ".join(arguments)),
         stop_arguments=tuple(split_command(entry.read("cmdStop", Value.text, ""))),
         environment=dict(map(_variable, entry.elements("env"))),
         ready_url=None if check == "none" else f"{url}/{check.lstrip('/')}",
@@ -105,10 +99,3 @@ def _variable(value: Value) -> tuple[str, str]:
 
 def _parameters(value: Value) -> dict[str, object]:
     return {key: each.plain() for key, each in value.entries().items()}
-
-
-def _without_secrets(command: str) -> str:
-    for name, value in os.environ.items():
-        if len(value) >= 8 and re.search(_SECRET_WORD, name, re.IGNORECASE):
-            command = command.replace(value, "***")
-    return _SECRET_ARGUMENT.sub(r"\1***", command)

@@ -101,6 +101,8 @@ class EmbeddingEngine(_EncoderEngine[Embed]):
 
     def encode(self, job: Embed, texts: list[str]) -> list[list[float]]:
         rows: list[list[float]] = self._pipeline.embed_documents(texts)
+        if len(rows) < len(texts):  # A batch of texts that have no tokens gives a single row.
+            rows = [self._pipeline.embed_documents([text])[0] for text in texts]
         return rows
 
 

@@ -89,9 +89,14 @@ class AddressSpace:
                 found.append(block)
                 at = block.end
         seen = len(found), sum(block.end - block.start for block in found)
-        if seen != (counted := libc.mapped_allocations()):
+        if seen == (counted := libc.mapped_allocations()):
+            return found
+        # Data can look like a header. If one block of some size is one too many, none is trusted.
+        excess = seen[1] - counted[1] if seen[0] == counted[0] + 1 else None
+        trusted = [block for block in found if block.end - block.start != excess]
+        if len(trusted) == len(found):
             raise AllocatorMismatch(f"found (blocks, bytes) {seen} where glibc counts {counted}")
-        return found
+        return trusted
 
     def private_spans(self, span: Span) -> list[Span]:
         """The pages that exist only in this process: neither untouched nor backed by a file."""

@@ -1,0 +1,66 @@
+import { showActivity } from "./activity.js";
+import { byId } from "./dom.js";
+import { showLogs } from "./logs.js";
+import { showModels } from "./models.js";
+import { showPlayground } from "./playground.js";
+import { get } from "./server.js";
+
+const VIEWS = { models: showModels, activity: showActivity, logs: showLogs, playground: showPlayground };
+const THEMES = ["system", "light", "dark"];
+const POLL_MILLISECONDS = 1000;
+
+let view = "models";
+let isStale = false;
+let wake = () => {};
+
+function refreshSoon() {
+  isStale = true;
+  wake();
+}
+
+function openView() {
+  const named = location.pathname.split("/")[2];
+  view = Object.hasOwn(VIEWS, named) ? named : "models";
+  for (const name of Object.keys(VIEWS)) byId(name).hidden = name !== view;
+  for (const link of document.querySelectorAll("nav a")) {
+    link.ariaCurrent = link.pathname === `/ui/${view}` ? "page" : null;
+  }
+  refreshSoon();
+}
+
+function useTheme(theme) {
+  document.documentElement.dataset.theme = theme;
+  byId("theme").textContent = `Theme: ${theme}`;
+  localStorage.setItem("theme", theme);
+}
+
+for (const link of document.querySelectorAll("nav a")) {
+  link.onclick = (event) => {
+    if (event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    history.pushState(null, "", link.href);
+    openView();
+  };
+}
+byId("theme").onclick = () => {
+  useTheme(THEMES[(THEMES.indexOf(document.documentElement.dataset.theme) + 1) % THEMES.length]);
+};
+byId("failure").lastChild.onclick = () => (byId("failure").hidden = true);
+addEventListener("popstate", openView);
+for (const name of ["input", "changed", "visibilitychange"]) {
+  document.addEventListener(name, (event) => event.target.form || refreshSoon());
+}
+
+useTheme(localStorage.getItem("theme") ?? "system");
+openView();
+for (;;) {
+  isStale = false;
+  try {
+    if (!document.hidden) await VIEWS[view](await get("/api/models"));
+    byId("offline").hidden = true;
+  } catch (error) {
+    byId("offline").hidden = false;
+    console.warn(error);
+  }
+  if (!isStale) await new Promise((resolve) => setTimeout((wake = resolve), POLL_MILLISECONDS));
+}

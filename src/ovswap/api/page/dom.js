@@ -1,0 +1,55 @@
+// Everything reaches the page as text nodes. Nothing here, or anywhere else, parses HTML.
+
+export const byId = (id) => document.getElementById(id);
+
+export function element(tag, properties = {}, ...children) {
+  const { style, dataset, ...rest } = properties;
+  const made = Object.assign(document.createElement(tag), rest);
+  Object.assign(made.style, style);
+  Object.assign(made.dataset, dataset);
+  made.append(...children);
+  return made;
+}
+
+// Leaves unchanged text alone, so that a selection survives an update.
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+// Keeps each item's node across updates, and with it the keyboard's focus.
+export function syncChildren(parent, items, keyOf, make, update = () => {}) {
+  const wanted = new Set(items.map((item) => String(keyOf(item))));
+  const existing = new Map();
+  for (const child of [...parent.children]) {
+    if (wanted.has(child.dataset.key)) existing.set(child.dataset.key, child);
+    else child.remove();
+  }
+  items.forEach((item, index) => {
+    const node = existing.get(String(keyOf(item))) ?? make(item);
+    node.dataset.key = keyOf(item);
+    update(node, item);
+    if (parent.children[index] !== node) parent.insertBefore(node, parent.children[index] ?? null);
+  });
+}
+
+export function syncOptions(select, pairs) {
+  syncChildren(select, pairs, ([value]) => value, ([value, text]) => new Option(text, value));
+}
+
+export function followingTheEnd(box, change) {
+  const wasAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 40;
+  change();
+  if (wasAtEnd) box.scrollTop = box.scrollHeight;
+}
+
+export function showFailure(error) {
+  setText(byId("failure").firstChild, error.message);
+  byId("failure").hidden = false;
+}
+
+export function size(bytes) {
+  const mebibytes = bytes / 2 ** 20;
+  return mebibytes < 1024 ? `${Math.round(mebibytes)} MiB` : `${(mebibytes / 1024).toFixed(1)} GiB`;
+}
+
+export const clock = (seconds) => new Date(seconds * 1000).toLocaleTimeString();

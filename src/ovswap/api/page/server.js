@@ -1,0 +1,58 @@
+import { byId, setText } from "./dom.js";
+
+export class Refusal extends Error {}
+
+let askingForKey = null;
+
+function askForKey() {
+  askingForKey ??= new Promise((resolve) => {
+    const dialog = byId("key-dialog");
+    const field = dialog.querySelector("input");
+    const wasRefused = sessionStorage.getItem("key");
+    setText(byId("key-note"), wasRefused ? "That key was refused." : "It is kept until this tab closes.");
+    dialog.onclose = () => {
+      sessionStorage.setItem("key", field.value.trim());
+      field.value = "";
+      askingForKey = null;
+      resolve();
+    };
+    dialog.showModal();
+  });
+  return askingForKey;
+}
+
+export async function request(path, { body, signal } = {}) {
+  for (;;) {
+    const key = sessionStorage.getItem("key");
+    const headers = { "X-Requested-With": "fetch" };
+    // A header holds bytes, so a key goes as its UTF-8.
+    if (key) headers["X-API-Key"] = String.fromCharCode(...new TextEncoder().encode(key));
+    const isJson = body && !(body instanceof FormData);
+    if (isJson) headers["Content-Type"] = "application/json";
+    const method = body ? "POST" : "GET";
+    const reply = await fetch(path, { method, headers, signal, body: isJson ? JSON.stringify(body) : body });
+    if (reply.ok) return reply;
+    if (reply.status !== 401 || reply.headers.get("WWW-Authenticate") !== "Bearer") {
+      const { error } = await reply.json().catch(() => ({}));
+      throw new Refusal(error?.message ?? error ?? `The server answered ${reply.status}.`);
+    }
+    if (key === sessionStorage.getItem("key")) await askForKey();
+  }
+}
+
+export const get = async (path) => (await request(path)).json();
+export const post = async (path, body) => (await request(path, { body })).json();
+
+export async function* events(reply) {
+  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let piece; !(piece = await reader.read()).done; ) {
+    const lines = (unfinished + piece.value).split("\n");
+    unfinished = lines.pop();
+    for (const line of lines.filter((each) => /^data: ?\{/.test(each))) {
+      const event = JSON.parse(line.slice(5));
+      if (event.error) throw new Refusal(event.error.message ?? event.error);
+      yield event;
+    }
+  }
+}

@@ -1,0 +1,1 @@
+"""Many clients and switches at once, while things are broken on purpose."""

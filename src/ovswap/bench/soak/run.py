@@ -1,0 +1,206 @@
+"""Run the clients and the faults together, and judge what happened."""
+
+import asyncio
+import contextlib
+import random
+import re
+import shutil
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import httpx
+import psutil
+
+from ovswap.bench.figures import Figure
+from ovswap.bench.server import Server, serving
+from ovswap.bench.soak.faults import TOUCHED, Saboteur
+from ovswap.bench.soak.questions import Answer, Failure, Question, agree, model_folders, questions
+from ovswap.bench.switching import MB
+from ovswap.store.files import folder_bytes
+from ovswap.system import host
+
+CLIENTS = 16
+_PATIENCE_SECONDS = 300
+_DROPPED_SHARE = 0.03
+_BACK_OFF_SECONDS = 4
+_SWITCH_COUNT = re.compile(r'ovswap_model_changes_total\{change="(?:loading|woken)".*\} (\S+)')
+_BAD_LINES = ("Unexpected failure", "A background task failed", "Exception in")
+
+
+@dataclass(frozen=True)
+class Plan:
+    switches: int
+    seed: int
+    pause: float
+    """Seconds between faults."""
+    fills_disk: bool
+
+
+class Usage(NamedTuple):
+    front_memory: float
+    worker_memory: float
+    descriptors: int
+    processes: int
+    disk: float
+
+
+@dataclass
+class Results:
+    outcomes: Counter[str] = field(default_factory=Counter)
+    problems: list[str] = field(default_factory=list)
+    faults: Counter[str] = field(default_factory=Counter)
+    figures: list[Figure] = field(default_factory=list)
+
+
+_PROBLEMS = {
+    "wrong": "Wrong answers",
+    "unclear": "Requests with no clear end",
+    "bystander": "Failures of untouched models",
+    "unretried": "Failures that a retry should have hidden",
+}
+
+
+def soak(plan: Plan, scratch: Path) -> Results:
+    models = {
+        name: {"path": shutil.copytree(folder, scratch / "models" / name)}
+        for name, folder in model_folders(scratch).items()
+    }
+    config = {
+        "maxResident": 2,
+        "maxWait": 0,
+        "stallTimeout": 15,
+        "prewarm": False,
+        "models": models,
+    }
+    with serving(config, scratch) as server:
+        run = _Soak(plan, server, config, scratch)
+        asyncio.run(run.run())
+    log = server.log.read_text(encoding="utf-8", errors="replace")
+    surprises = [line for line in log.splitlines() if any(bad in line for bad in _BAD_LINES)]
+    run.results.problems += surprises
+    run.results.figures.append(
+        Figure("Unexpected errors in the log", "", [len(surprises)], "limit", 0)
+    )
+    return run.results
+
+
+class _Soak:
+    def __init__(self, plan: Plan, server: Server, config: dict[str, Any], scratch: Path) -> None:
+        self.results = Results()
+        self._plan, self._server, self._scratch = plan, server, scratch
+        self._front = psutil.Process(server.process.pid)
+        self._client = httpx.AsyncClient(
+            base_url=f"http://127.0.0.1:{server.port}", timeout=_PATIENCE_SECONDS, trust_env=False
+        )
+        self._dice = random.Random(plan.seed)
+        file = scratch / f"config-{server.port}.yaml"
+        self._saboteur = Saboteur(
+            self._client,
+            self._front,
+            config,
+            file,
+            random.Random(plan.seed),
+            fills_disk=plan.fills_disk,
+        )
+        self._faults = self._saboteur.rounds()
+        self._answers: list[tuple[Question, Answer]] = []
+        self._is_winding_down = False
+
+    async def run(self) -> None:
+        usages = []
+        async with self._client:
+            self._answers = [(each, await each.ask(self._client)) for each in questions()]
+            with contextlib.suppress(httpx.TransportError):  # The front has gone; see below.
+                # The first stretch lets caches and the heap reach their size.
+                for share in 0.2, 1:
+                    switches = await self._stretch(round(self._plan.switches * share))
+                    usages.append(await self._usage())
+                self.results.outcomes["switches"] = switches
+                self.results.outcomes["retried"] = self._server.log.read_bytes().count(b", retried")
+        self.results.faults = self._saboteur.counts
+        figures = self.results.figures
+        figures.append(Figure("Exits of the front", "", [len(usages) < 2], "limit", 0))
+        for kind, measure in _PROBLEMS.items():
+            figures.append(Figure(measure, "", [self.results.outcomes.pop(kind, 0)], "limit", 0))
+        if len(usages) == 2:
+            for name, unit, most, before, after in zip(
+                Usage._fields, ("MB", "MB", "", "", "MB"), (10, 40, 0, 0, 40), *usages, strict=True
+            ):
+                measure = f"Growth in {name.replace('_', ' ')}, from {before:.0f}"
+                figures.append(Figure(measure, unit, [after - before], "limit", most))
+
+    async def _stretch(self, goal: int) -> int:
+        self._is_winding_down = False
+        clients = [self._keep_asking(random.Random(self._dice.random())) for _ in range(CLIENTS)]
+        asking = asyncio.gather(*clients)
+        try:
+            while (switches := await self._switches()) < goal:
+                print(f"{switches} switches", end="\r", file=sys.stderr, flush=True)
+                await asyncio.sleep(self._plan.pause)
+                await next(self._faults)()
+        finally:
+            self._is_winding_down = True
+            await asking
+        return switches
+
+    async def _switches(self) -> int:
+        text = (await self._client.get("/metrics")).text
+        return round(sum(map(float, _SWITCH_COUNT.findall(text))))
+
+    async def _keep_asking(self, dice: random.Random) -> None:
+        weights = [question.weight for question, _ in self._answers]
+        while not self._is_winding_down:
+            ((question, expected),) = dice.choices(self._answers, weights)
+            is_dropped, began, detail = dice.random() < _DROPPED_SHARE, time.monotonic(), ""
+            try:
+                async with asyncio.timeout(dice.uniform(0, 1) if is_dropped else _PATIENCE_SECONDS):
+                    answer = await question.ask(self._client)
+                outcome, detail = "correct" if agree(expected, answer) else "wrong", str(answer)
+            except Failure as failure:
+                outcome, detail = self._judge(question.model, failure, began), str(failure)
+            except (httpx.HTTPError, ValueError, LookupError, TimeoutError) as error:
+                was_dropped = is_dropped and isinstance(error, TimeoutError)
+                outcome, detail = "dropped" if was_dropped else "unclear", repr(error)
+            self.results.outcomes[outcome] += 1
+            if outcome in _PROBLEMS:
+                moment = time.strftime("%H:%M:%S")
+                self.results.problems.append(
+                    f"{moment} {outcome}: {question.model}: {detail[:300]}"
+                )
+            if outcome not in ("correct", "dropped"):
+                await asyncio.sleep(0.5)
+
+    def _judge(self, model: str, failure: Failure, began: float) -> str:
+        if model not in TOUCHED:
+            return "bystander"
+        blows = sum(
+            b.model == model and b.end > began - _BACK_OFF_SECONDS for b in self._saboteur.blows
+        )
+        return "clear error" if blows >= (1 if failure.had_output else 2) else "unretried"
+
+    async def _usage(self) -> Usage:
+        """With the untouched models parked and the others unloaded, so that readings compare."""
+        for model in (await self._client.get("/api/models")).json()["models"]:
+            verb = "park" if model["id"] in ("embed", "rerank") else "unload"
+            await self._client.post(f"/api/models/{verb}/{model['id']}")
+        await asyncio.sleep(4)  # The spare worker starts, and retired workers' idle work ends.
+        states = (await self._client.get("/api/models")).json()["models"]
+        spilled = sum(model["disk_bytes"] for model in states)
+        children = self._front.children(recursive=True)
+        connections = sum(
+            each.status != "LISTEN" and bool(each.raddr) for each in self._front.connections()
+        )
+        # Whether the one compiled blob exists depends on the last fault, so it is left out.
+        blobs = [file.stat().st_size for file in self._scratch.rglob("model.blob")]
+        return Usage(
+            front_memory=host.private_bytes(self._front.pid) / MB,
+            worker_memory=sum(host.private_bytes(each.pid) for each in children) / MB,
+            descriptors=sum(host.open_handles(p.pid) for p in (self._front, *children))
+            - connections,
+            processes=len(children),
+            disk=(spilled + folder_bytes(self._scratch / "home") - max(blobs, default=0)) / MB,
+        )

@@ -1,0 +1,143 @@
+"""ps and chat, which talk to a running server."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import quote
+
+import typer
+
+from ovswap.cli.options import JsonOption, complete_model, print_table
+from ovswap.config.api_keys import read_key_file
+from ovswap.config.names import DEFAULT_ADDRESS, parse_address
+from ovswap.config.quantities import show_size
+from ovswap.errors import OvswapError
+from ovswap.text.printable import printable
+
+if TYPE_CHECKING:
+    import httpx
+
+ServerOption = Annotated[
+    str, typer.Option(envvar="OVSWAP_LISTEN", metavar="HOST:PORT", help="Or a URL.")
+]
+KeyOption = Annotated[Path | None, typer.Option(help="Or set OVSWAP_API_KEY.")]
+
+
+def ps(
+    server: ServerOption = DEFAULT_ADDRESS,
+    api_key_file: KeyOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show the state of a running server's models."""
+    with _connected(server, api_key_file) as client:
+        report = _checked(client.get("/api/models")).json()
+    if as_json:
+        print(json.dumps(report, indent=2))
+        return
+    rows = [
+        (
+            model["id"],
+            model["state"] + ", pinned" * model["pinned"],
+            model["task"],
+            model["device"],
+            show_size(model["memory_bytes"]) if model["memory_bytes"] else None,
+            model["running"],
+            model["waiting"],
+            model["pid"],
+        )
+        for model in report["models"]
+    ]
+    print_table(("MODEL", "STATE", "TASK", "DEVICE", "MEMORY", "RUNNING", "WAITING", "PID"), rows)
+    for model in report["models"]:
+        if model["error"]:
+            print(printable(f"{model['id']}: {model['error']}"))
+
+
+def chat(
+    model: Annotated[str, typer.Argument(autocompletion=complete_model)],
+    prompt: Annotated[str | None, typer.Argument(help="Ask once, instead of conversing.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="For each reply.")] = None,
+    temperature: Annotated[float | None, typer.Option(min=0, max=2)] = None,
+    server: ServerOption = DEFAULT_ADDRESS,
+    api_key_file: KeyOption = None,
+) -> None:
+    """Talk to a running server's model. /clear starts afresh, and /bye or Ctrl-D ends."""
+    opening = [{"role": "system", "content": system}] if system else []
+    fields = {"model": model, "max_tokens": max_tokens, "temperature": temperature, "stream": True}
+    messages, is_interactive = list(opening), prompt is None and sys.stdin.isatty()
+    with _connected(server, api_key_file) as client:
+        _checked(client.get(f"/v1/models/{quote(model)}"))
+        for question in _questions() if prompt is None else [prompt]:
+            if question == "/clear":
+                messages = list(opening)
+                continue
+            asked, reply = [*messages, {"role": "user", "content": question}], ""
+            try:
+                for text, is_reasoning in _stream(client, {**fields, "messages": asked}):
+                    reply += "" if is_reasoning else text
+                    stream = sys.stderr if is_reasoning else sys.stdout
+                    print(printable(text, keep="\n\t"), end="", file=stream, flush=True)
+            except (KeyboardInterrupt, OvswapError) as failure:  # Ctrl-C ends only this reply.
+                if not is_interactive:
+                    raise
+                print(f"ovswap: {failure}" * bool(str(failure)), end="", file=sys.stderr)
+            print()
+            messages = [*asked, {"role": "assistant", "content": reply}] if reply else messages
+
+
+def _questions() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  Gives input() its editing keys.
+    with contextlib.suppress(EOFError):
+        while (line := input("> " * sys.stdin.isatty()).strip()) != "/bye":
+            if line:
+                yield line
+
+
+def _stream(client: "httpx.Client", body: dict[str, Any]) -> Iterator[tuple[str, bool]]:
+    with client.stream("POST", "/v1/chat/completions", content=json.dumps(body)) as reply:
+        for line in _checked(reply).iter_lines():
+            chunk = json.loads(line[5:]) if line.startswith("data: {") else {}
+            if "error" in chunk:
+                raise OvswapError(printable(chunk["error"]["message"]))
+            for choice in chunk.get("choices", ()):
+                yield choice["delta"].get("reasoning_content") or "", True
+                yield choice["delta"].get("content") or "", False
+
+
+@contextlib.contextmanager
+def _connected(server: str, key_file: Path | None) -> Iterator["httpx.Client"]:
+    import httpx
+
+    url = server
+    if "://" not in server:
+        host, port = parse_address(server)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    key = read_key_file(key_file)[0] if key_file else os.environ.get("OVSWAP_API_KEY", "").strip()
+    headers = {b"Content-Type": b"application/json"}
+    headers |= {b"Authorization": f"Bearer {key}".encode()} if key else {}
+    timeout = httpx.Timeout(None, connect=5)
+    try:
+        with httpx.Client(
+            base_url=url, headers=headers, timeout=timeout, trust_env="://" in server
+        ) as client:
+            yield client
+    except (httpx.HTTPError, httpx.InvalidURL, json.JSONDecodeError) as error:
+        raise OvswapError(f"no ovswap answers at {url} ({error}); run: ovswap serve") from None
+
+
+def _checked(reply: "httpx.Response") -> "httpx.Response":
+    if reply.status_code == 401:
+        raise OvswapError("the server needs a key; set OVSWAP_API_KEY or give --api-key-file")
+    if reply.is_error:
+        error = json.loads(reply.read()).get("error")
+        raise OvswapError(
+            printable(str(error.get("message") if isinstance(error, dict) else error))
+        )
+    return reply

@@ -1,0 +1,80 @@
+"""service install and service uninstall."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ovswap.errors import ConfigError
+from ovswap.system import children
+
+if sys.platform == "win32":
+    from ovswap.system import windows_service as manager
+else:
+    from ovswap.system import systemd as manager
+
+app = typer.Typer(no_args_is_help=True, help="Run the server as a systemd or Windows service.")
+
+_KEPT_VARIABLES = ("OVSWAP_HOME", "OVSWAP_LISTEN", "OVSWAP_GRPC_LISTEN", "OVSWAP_ALLOWED_HOSTS")
+_PASS_THROUGH = {"ignore_unknown_options": True, "allow_interspersed_args": False}
+
+NameOption = Annotated[str, typer.Option(help="The service's name.")]
+
+
+@app.command(context_settings=_PASS_THROUGH)
+def install(
+    arguments: Annotated[list[str], typer.Argument(help="What would follow 'ovswap'.")],
+    name: NameOption = "ovswap",
+    show: Annotated[bool, typer.Option("--print", help="Only show what would be set up.")] = False,
+) -> None:
+    """Start it now and at every boot, in this folder: ovswap service install serve MODEL"""
+    if arguments[0] != "serve" and not arguments[0].startswith("-"):
+        raise ConfigError("give the server's command line, such as: serve --config config.yaml")
+    if os.environ.get("API_KEY"):
+        raise ConfigError("a service would not get API_KEY; put the key in an --api_key_file")
+    kept = (*_KEPT_VARIABLES, "OVMS_MODEL_REPOSITORY_PATH", "MODEL_NAME", "PATH")
+    variables = {key: os.environ[key] for key in kept if key in os.environ}
+    definition = manager.define(_checked(name), children.command("ovswap"), arguments, variables)
+    try:
+        print(definition if show else manager.install(name, definition))
+    except OSError as error:
+        raise ConfigError(f"the service could not be installed: {error}") from None
+
+
+@app.command()
+def uninstall(name: NameOption = "ovswap") -> None:
+    """Stop it and remove it. Models and config stay."""
+    try:
+        manager.uninstall(_checked(name))
+    except OSError as error:
+        raise ConfigError(f"the service could not be removed: {error}") from None
+    print(f"Removed the service {name}")
+
+
+if sys.platform == "win32":
+
+    @app.command(hidden=True, context_settings=_PASS_THROUGH)
+    def run(
+        arguments: list[str],
+        name: Annotated[str, typer.Option()],
+        folder: Annotated[Path, typer.Option()],
+        variable: Annotated[list[str] | None, typer.Option()] = None,
+    ) -> None:
+        """What Windows starts."""
+        from ovswap.cli import main
+        from ovswap.config import home
+
+        os.environ.update(each.split("=", 1) for each in variable or ())
+        os.chdir(folder)
+        sys.argv[1:] = arguments
+        with manager.running_as_service(name, home.cache_folder() / f"{name}.log"):
+            main()
+
+
+def _checked(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name, re.ASCII):
+        raise ConfigError("a service's name is letters, digits, _, . and -")
+    return name

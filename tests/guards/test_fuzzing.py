@@ -1,0 +1,243 @@
+"""No input gives a 500 or a hang."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import grpc
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import models
+from support.server import Server
+from support.tensor_models import adder, copier
+
+from ovswap.api.kserve.grpc_schema import message_class
+from ovswap.byte_strings import join_strings, split_strings
+from ovswap.config.command_lines import split_command
+from ovswap.config.formats import read_config
+from ovswap.errors import ConfigError
+from ovswap.text.replies.events import Arguments, CallStart
+from ovswap.text.replies.parser import ReplyFormat, ReplyParser
+from ovswap.text.replies.syntaxes import TOOL_SYNTAXES
+from ovswap.worker.tensors.datatypes import element_type_of
+
+SCALE = int(os.environ.get("OVSWAP_FUZZ_SCALE", "1"))
+KINDS = ("FP32", "INT8", "BOOL", "BF16", "BYTES")
+MODEL_FOR = {
+    "chat": r"/v1/(chat/completions|completions|responses|messages.*|tokenize)|.*/generate.*",
+    "embed": r"/v1/embeddings",
+    "rerank": r"/v1/rerank.*",
+    "sums": r".*\{name\}.*",
+}
+HOOKS = """
+import re, schemathesis
+@schemathesis.hook
+def before_call(context, case, kwargs):
+    # Or almost every case would end at the model's name.
+    name = next((n for n, paths in {models!r}.items() if re.fullmatch(paths, case.path)), None)
+    if name and isinstance(case.body, dict) and isinstance(case.body.get("model"), str):
+        case.body["model"] = name
+    if name and len(str((case.path_parameters or {{}}).get("name", "1234"))) != 4:
+        case.path_parameters["name"] = name
+"""
+
+
+@pytest.fixture(scope="module")
+def server(small):
+    with models.scratch_folder() as home:
+        entries = {
+            "chat": {"path": small, "maxTokens": 2},
+            "embed": {"path": models.pulled(models.EMBEDDER)},
+            "rerank": {"path": models.pulled(models.RERANKER)},
+            "sums": {"path": adder(home / "sums", 1)},
+            "FP32 image": {"path": adder(home / "image", 1, (-1, 3, 4, 4))},
+            **{k: {"path": copier(home / k, {k: element_type_of(k)})} for k in KINDS},
+        }
+        options = {"config": {"models": entries}, "environment": {"HF_HUB_OFFLINE": "1"}}
+        with Server(home, "--grpc-listen", "{grpc_port}", **options) as server:
+            yield server
+
+
+@pytest.mark.timeout(600 * SCALE)
+def test_schemathesis_finds_the_openapi_document_true(server, tmp_path):
+    (tmp_path / "hooks.py").write_text(HOOKS.format(models=MODEL_FOR))
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance"
+    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
+    command += ["--checks", f"{checks},response_schema_conformance", "--seed", "1"]
+    command += ["--max-examples", str(8 * SCALE), "--request-timeout", "120"]
+    command += ["--phases", "fuzzing" if SCALE == 1 else "coverage,fuzzing"]
+    command += ["--suppress-health-check", "all"]
+    # The first never ends, by design. The second would only make the run wait for loads.
+    command += ["--exclude-path-regex", "^/logs/stream|^(/api/models)?/unload$"]
+    environment = {**os.environ, "SCHEMATHESIS_HOOKS": "hooks", "PYTHONPATH": str(tmp_path)}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-12000:] + result.stderr[-2000:]
+    assert "chat: /v1/completions 200" in server.log
+
+
+VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text(max_size=4)
+    | st.builds(dict, b64=st.text("QUJD=é", max_size=8)),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["x", "in_FP32"]), inner)
+    ),
+    max_leaves=8,
+)
+SHAPES = st.lists(st.sampled_from([0, 1, 1, 2, 2, 3, -1, 2**31, 2**63 - 1]), max_size=4)
+CONTENTS = st.binary(max_size=20) | st.lists(st.binary(max_size=3), max_size=4).map(join_strings)
+
+
+@st.composite
+def tensors(draw):
+    model = draw(st.sampled_from([*KINDS, "FP32 image"]))
+    datatype = draw(st.sampled_from([model.split()[0]] * 3 + ["BYTES", "FP16", ""]))
+    name = "x" if " " in model else f"in_{model}"
+    return model, {"name": name, "datatype": datatype, "shape": draw(SHAPES)}
+
+
+@settings(max_examples=400 * SCALE)
+@given(tensors(), st.none() | VALUES, CONTENTS, st.none() | VALUES, st.integers(-2, 2))
+def test_tensors_over_rest(server, target, data, content, size, slip):
+    model, tensor = target
+    tensor |= {"data": data, "parameters": {"binary_data_size": size}}
+    head = json.dumps({"inputs": [tensor]}).encode()
+    headers = {"Inference-Header-Content-Length": str(len(head) + slip // 2)}
+    content = head + (content if data is None else b"")
+    replies = [server.http.post(f"/v2/models/{model}/infer", content=content, headers=headers)]
+    for form in "instances", "inputs":
+        replies.append(server.http.post(f"/v1/models/{model}:predict", json={form: data}))
+    assert {reply.status_code for reply in replies} <= {200, 400}
+
+
+@settings(max_examples=400 * SCALE)
+@given(tensors(), st.lists(CONTENTS, max_size=2), st.integers(0, 200))
+def test_tensors_over_grpc(server, target, contents, cut):
+    model, tensor = target
+    request = message_class("InferRequest")(model_name=model, inputs=[tensor], raw_inputs=contents)
+    with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel:
+        infer = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+        outcome = infer.future(request.SerializeToString()[:cut], timeout=60)
+        assert outcome.code().name in ("OK", "INVALID_ARGUMENT", "NOT_FOUND"), outcome.details()
+
+
+@settings(max_examples=100 * SCALE)
+@given(
+    st.lists(
+        st.sampled_from(
+            [
+                b"--b",
+                b"\r\n",
+                b"--",
+                b"\xff",
+                b"embed",
+                b"Content-Type: x; charset=y",
+                b"Content-Disposition: form-data",
+                b'; name="model"',
+                b'; filename=""',
+                b"; name=a[]",
+            ]
+        ),
+        max_size=14,
+    ),
+    st.sampled_from(["; boundary=b", "; boundary=b; charset=nope", "", "; boundary="]),
+)
+def test_forms(server, pieces, parameters):
+    headers = {"Content-Type": f"multipart/form-data{parameters}"}
+    content = b"--b\r\n" + b"".join(pieces)
+    assert server.http.post("/v1/embeddings", content=content, headers=headers).status_code < 500
+
+
+@given(st.lists(st.binary()), st.binary(min_size=1, max_size=3))
+def test_strings_come_back_as_they_went_and_a_remainder_is_refused(strings, rest):
+    assert split_strings(join_strings(strings), len(strings)) == strings
+    with pytest.raises(ValueError, match="4-byte"):
+        split_strings(join_strings(strings) + rest, len(strings) + 1)
+
+
+@settings(max_examples=300 * SCALE)
+@given(st.lists(st.text("a é\t\\\"'$`;", max_size=6), min_size=1), st.text("a \n\\\"'#"))
+def test_commands_split_as_each_system_joins_them(words, noise):
+    assert split_command(shlex.join(["x", *words]), windows=False) == ["x", *words]
+    assert split_command(subprocess.list2cmdline([*words, "x"]), windows=True) == [*words, "x"]
+    for windows in True, False:
+        assert sum(map(len, split_command(noise, windows=windows))) <= len(noise)
+
+
+SCRAPS = [
+    "${a}",
+    "${b}",
+    "${PORT}",
+    "${MODEL_ID}",
+    "${env.PATH}",
+    "${",
+    "}",
+    " ",
+    "x",
+    "\n#",
+    "ovms ",
+]
+SCRAPS += ["--model_path ", "--shape ", "sh -c ", '"', "\0", "http://[", "{", "1"]
+TEXTS = st.lists(st.sampled_from(SCRAPS), max_size=7).map("".join)
+KEYS = st.sampled_from(["cmd", "proxy", "path", "ttl", "env", "aliases", "macros", "shape", "${a}"])
+
+
+@settings(max_examples=400 * SCALE)
+@given(
+    st.dictionaries(st.sampled_from("ab"), TEXTS | VALUES),
+    TEXTS,
+    st.dictionaries(KEYS, TEXTS | VALUES),
+)
+def test_macros_give_a_config_or_a_located_mistake(tmp_path, macros, command, entry):
+    document = {"macros": macros, "models": {"m": {"cmd": command, **entry}}}
+    (tmp_path / "config.yaml").write_text(json.dumps(document))
+    try:
+        assert [model.name for model in read_config(tmp_path / "config.yaml").models] == ["m"]
+    except ConfigError as error:
+        assert "config.yaml" in str(error)
+
+
+@pytest.mark.parametrize("name", TOOL_SYNTAXES)
+@settings(max_examples=100 * SCALE)
+@given(st.data())
+def test_whatever_is_taken_for_a_tool_call_has_json_arguments(name, data):
+    syntax = TOOL_SYNTAXES[name]
+    opening = syntax.brackets[0] + syntax.form.opening.replace("NAME", "f")
+    scraps = [
+        opening,
+        syntax.form.closing,
+        syntax.brackets[1],
+        "{",
+        "}",
+        "[" * 2000,
+        '"a"',
+        "a",
+        ":",
+    ]
+    scraps += [
+        ",",
+        "1",
+        "9" * 5000,
+        "NaN",
+        "\\",
+        '"\\ud800"',
+        "<parameter=a>",
+        "</parameter>",
+        '<|"|>',
+    ]
+    text = opening + "".join(data.draw(st.lists(st.sampled_from(scraps), max_size=9)))
+    parser = ReplyParser(ReplyFormat(calls=syntax, tools={"f": {"properties": {"a": {}}}}))
+    calls = []
+    for event in parser.push(text + syntax.form.closing + syntax.brackets[1], last=True):
+        if isinstance(event, CallStart):
+            calls.append(b"")
+        elif isinstance(event, Arguments):
+            calls[-1] += event.text.encode()
+    assert all(isinstance(json.loads(arguments), dict) for arguments in calls)

@@ -1,0 +1,138 @@
+import gzip
+import json
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from support import models
+from support.server import Server, ask, eventually
+from support.tensor_models import adder
+
+LONG_NAME = "x" * 300_000
+TEMPLATES = {
+    "escapes": "{{ messages.__class__.__mro__[1].__subclasses__() }}",
+    "imports": "{% include '/etc/passwd' %}",
+    "loops": "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+    "powers": "{{ 9 ** (9 ** (8 + messages|length)) }}",
+    "swells": "{{ 'a'.ljust(messages|length * 10**10) }}",
+    "recurses": "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
+}
+
+
+@pytest.fixture(scope="module")
+def server(small):
+    with models.scratch_folder() as home:
+        entries = {
+            "chat": {"path": small, "aliases": [LONG_NAME]},
+            "embed": {"path": models.pulled(models.EMBEDDER)},
+            "sums": {"path": adder(home / "sums", 1)},
+        }
+        for name, template in TEMPLATES.items():
+            entries[name] = {"path": models.linked_copy(small, home / name)}
+            (home / name / "chat_template.jinja").write_text(template)
+        config = {"maxBodySize": "100MiB", "maxResident": 1, "stallTimeout": 8, "models": entries}
+        with Server(home, config=config) as server:
+            yield server
+
+
+def peak_megabytes(server):
+    with open(f"/proc/{server.process.pid}/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) >> 10
+
+
+def chat(**fields):
+    return json.dumps({"model": "chat", "messages": ask("Hi"), **fields})
+
+
+def tensor(data):
+    return '{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": %s}]}' % data  # noqa: UP031
+
+
+CHAT, INFER = "/v1/chat/completions", "/v2/models/sums/infer"
+PAST_A_LIMIT = {
+    "a body": (INFER, lambda: bytes(101 << 20), 413, "maxBodySize"),
+    "a chunked body": (INFER, lambda: (bytes(1 << 20) for _ in range(101)), 413, "maxBodySize"),
+    "JSON": (CHAT, lambda: chat(x="a" * (65 << 20)), 413, "larger than 64 MiB"),
+    "values": (CHAT, lambda: '{"x": [' + "[]," * 20_000_000 + "0]}", 413, "500,000 values"),
+    "nesting": (CHAT, lambda: '{"x": ' + "[" * 150 + "]" * 150 + "}", 400, "nested more than 100"),
+    "more nesting": (CHAT, lambda: '{"x": ' + "[" * 200_000, 400, "not valid JSON"),
+    "mistakes": (CHAT, lambda: chat(messages=[{}] * 200_000), 400, "messages.0.role"),
+    "a prompt": (CHAT, lambda: chat(messages=ask("a, b " * 4_000_000)), 400, "over 262144 tokens"),
+    "n": (CHAT, lambda: chat(n=129), 400, "128"),
+    "a batch": (
+        "/v1/models/chat:predict",
+        lambda: json.dumps({"instances": ["a"] * 1025}),
+        400,
+        "1024",
+    ),
+    "texts": (
+        "/v1/embeddings",
+        lambda: json.dumps({"model": "embed", "input": ["a"] * 10_001}),
+        400,
+        "10000",
+    ),
+    "a text": (
+        "/v1/embeddings",
+        lambda: json.dumps({"model": "embed", "input": "a " * 10**7}),
+        413,
+        "1,000,000",
+    ),
+    "tensor values": (INFER, lambda: tensor("[" + "0," * 20_000_000 + "0]"), 413, "send binary"),
+    "tensor nesting": (INFER, lambda: tensor("[" * 500 + "]" * 500), 400, "expected x"),
+}
+
+
+@pytest.mark.parametrize("case", PAST_A_LIMIT)
+def test_past_a_limit_the_refusal_is_clear_and_costs_little_memory(server, case):
+    path, content, status, message = PAST_A_LIMIT[case]
+    reply = server.http.post(path, content=content())
+    assert reply.status_code == status and message in reply.text
+    assert sys.platform != "linux" or peak_megabytes(server) < 500
+
+
+def test_a_compressed_body_is_measured_as_it_is_unpacked(server):
+    packed = gzip.compress(bytes(200 << 20), 1)
+    reply = server.http.post(INFER, content=packed, headers={"Content-Encoding": "gzip"})
+    assert reply.status_code == 413
+
+
+def test_commas_in_text_are_not_values(server):
+    reply = server.http.post(
+        "/v1/tokenize", json={"model": "chat", "text": "a", "x": '",[' * 10**6}
+    )
+    assert reply.status_code == 200
+
+
+def test_a_template_can_neither_run_code_nor_spin_nor_delay_another_model(server):
+    server.change("load", "chat")
+    with ThreadPoolExecutor(len(TEMPLATES)) as threads:
+        replies = {
+            name: threads.submit(server.http.post, CHAT, content=chat(model=name))
+            for name in TEMPLATES
+        }
+        assert server.say("chat", max_tokens=1) and not replies["loops"].done()
+    messages = {name: reply.result().json()["error"]["message"] for name, reply in replies.items()}
+    assert "is unsafe" in messages["escapes"] and "no loader" in messages["imports"]
+    assert "did not finish" in messages["loops"] and "did not finish" in messages["powers"]
+    assert "MemoryError" in messages["swells"] and "recursion" in messages["recurses"]
+    for each in server.descendants():
+        if "ovswap.text.renderer" in each.cmdline():
+            psutil.Process(each.pid).kill()
+    assert server.say("chat")
+
+
+def test_a_client_that_stops_reading_holds_no_model_and_is_dropped(server):
+    # Every event repeats the model's name, so a long one fills the socket's buffers.
+    fields = {"prompt": "1, 2,", "max_tokens": 60, "stream": True, "ignore_eos": True}
+    body = json.dumps({**fields, "model": LONG_NAME}).encode()
+    with socket.socket() as stalled:
+        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        stalled.connect(("127.0.0.1", server.port))
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+        stalled.sendall(head.encode() + b"\r\n\r\n" + body)
+        assert b"200" in stalled.recv(20)
+        assert server.http.post(INFER, content=tensor("[1, 2]")).status_code == 200
+        assert "stopped reading" not in server.log
+        eventually(lambda: "the client stopped reading" in server.log)

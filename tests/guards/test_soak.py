@@ -1,0 +1,15 @@
+import json
+
+from support.models import CACHE, run_ovswap
+from support.server import needs_parking
+
+
+@needs_parking
+def test_a_short_soak():
+    result = run_ovswap(CACHE, "soak", "--switches", "400", "--pause", "1", "--seed", "1", "--json")
+    report = json.loads(result.stdout or "null")
+    assert report, result.stderr
+    # Growth is the long run's business: over a short one, caches are still filling.
+    faults = [each for each in report["figures"] if each["unit"] != "MB"]
+    assert [each["measure"] for each in faults if not each["met"]] == [], report["problems"]
+    assert report["outcomes"]["correct"] > 400 and len(report["faults"]) > 3

@@ -1,0 +1,230 @@
+"""The page in headless Chromium. Screenshots go to OVSWAP_SCREENSHOTS, if that is set."""
+
+import io
+import os
+import re
+import shutil
+import wave
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+from support import models, tiny
+from support.hub import local_hub
+from support.server import Server, ask, needs_parking
+from support.tensor_models import adder
+
+BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
+MARKUP = "<img src=x onerror=alert(1)>"
+KEY = "sésame"
+
+pytestmark = [pytest.mark.skipif(not BROWSER, reason="needs Chromium"), needs_parking]
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def server(small):
+    with models.scratch_folder() as home, local_hub({"org/new": small}, home / "hf") as hub:
+        voices = models.linked_copy(tiny.speech(), home / "speech") / "voices"
+        voices.mkdir()
+        np.ones(512, np.float32).tofile(voices / "ada.bin")
+        paths = {
+            "chat": small,
+            "embed": models.pulled(models.EMBEDDER),
+            "rerank": models.pulled(models.RERANKER),
+            "whisper": models.pulled(models.WHISPER),
+            "vision": tiny.qwen_vision(),
+            "speech": voices.parent,
+            "draw": tiny.diffusion(),
+            MARKUP: adder(home / "sums", 1),
+        }
+        entries = {name: {"path": path} for name, path in paths.items()}
+        config = {"maxResident": 1, "memoryBudget": "2GiB", "apiKeys": [KEY], "models": entries}
+        with Server(home, config=config, environment=hub.environment) as server:
+            server.hub = hub
+            server.http.headers = {"x-api-key": KEY.encode()}
+            yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        # No name resolves, so neither the browser nor the page can reach anything outside.
+        rules = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        yield playwright.chromium.launch(executable_path=BROWSER, args=[rules])
+
+
+@pytest.fixture
+def page(browser, server):
+    page = browser.new_page(base_url=server.url, viewport={"width": 1200, "height": 900})
+    problems = []
+    page.on("pageerror", problems.append)
+    page.on("dialog", problems.append)
+    page.on("console", lambda m: "Content Security Policy" in m.text and problems.append(m.text))
+    page.on(
+        "request", lambda r: r.url.startswith((server.url, "data:", "blob:")) or problems.append(r)
+    )
+    yield page
+    page.close()
+    assert problems == []
+
+
+def enter(page, view, key=KEY):
+    page.goto(f"/ui/{view}")
+    page.get_by_label("Key", exact=True).fill(key)
+    page.keyboard.press("Enter")
+
+
+def capture(page, name):
+    if folder := os.environ.get("OVSWAP_SCREENSHOTS"):
+        page.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
+
+
+def state_of(page, model):
+    return page.locator("#model-rows tr", has=page.get_by_text(model, exact=True)).locator(".state")
+
+
+def test_models_are_managed_by_keyboard_behind_a_key(page, server):
+    enter(page, "models", "wrong")
+    expect(page.get_by_text("That key was refused")).to_be_visible()
+    page.get_by_label("Key", exact=True).fill(KEY)
+    page.keyboard.press("Enter")
+    page.get_by_label("Load chat", exact=True).focus()
+    page.keyboard.press("Enter")
+    expect(state_of(page, "chat")).to_have_text("resident")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    expect(state_of(page, "chat")).to_have_text("parked")
+    expect(page.get_by_label("Park chat")).to_be_focused()
+    for button, model, state in (
+        ("Pin", "embed", "resident, pinned"),
+        ("Unpin", "embed", "resident"),
+        ("Load", MARKUP, "resident"),
+    ):
+        page.get_by_label(f"{button} {model}", exact=True).click()
+        expect(state_of(page, model)).to_have_text(state)
+    expect(page.locator("#evictions")).to_contain_text(f"embed parked: {MARKUP} needs the room")
+    expect(page.locator(".bar span")).to_have_text(["chat", "embed", MARKUP])
+    expect(page.locator(".lane .track")).to_have_count(3)
+    page.get_by_label(f"Unload {MARKUP}").click()
+    expect(state_of(page, MARKUP)).to_have_text("cold")
+    capture(page, "models")
+
+
+def test_a_pull_shows_its_progress_and_is_then_served(page, server):
+    server.hub.flowing.clear()
+    enter(page, "models")
+    for name in "../x", "org/absent", "org/new":
+        page.get_by_label("Hub id").fill(name)
+        page.keyboard.press("Enter")
+        expect(
+            page.locator("#failure, #pulls").filter(has_text="hub id" if name == "../x" else name)
+        ).to_be_visible()
+    expect(page.locator("#pulls")).to_contain_text("org/absent: failed")
+    expect(page.locator("#pulls")).to_contain_text("openvino_model.bin")
+    expect(page.get_by_role("progressbar")).to_have_attribute("value", re.compile(r"\d+"))
+    capture(page, "pull")
+    server.hub.flowing.set()
+    expect(state_of(page, "org/new")).to_have_text("cold")
+
+
+def test_chat_streams_and_shows_in_the_activity_and_the_logs(page, server):
+    enter(page, "activity")
+    page.get_by_label("Record prompts").check()
+    page.get_by_role("link", name="Playground").click()
+    page.get_by_label("Temperature").fill("0")
+    page.get_by_label("Most tokens").fill("24")
+    question = f"Repeat this: {MARKUP}"
+    page.get_by_label("Message", exact=True).fill(question)
+    page.keyboard.press("Enter")
+    body = {"model": "chat", "messages": ask(question), "max_tokens": 24, "temperature": 0}
+    expect(page.locator(".message.assistant")).to_contain_text("first token in")
+    expect(page.get_by_role("button", name="Stop")).to_be_disabled()
+    expected = server.http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
+    expect(page.locator(".message.assistant span")).to_have_text(expected["content"])
+    assert "<" in expected["content"] and page.locator("#messages img").count() == 0
+    capture(page, "chat")
+
+    endless = {**body, "max_tokens": 4000, "ignore_eos": True, "stream": True}
+    with server.http.stream("POST", "/v1/chat/completions", json=endless) as reply:
+        page.get_by_role("link", name="Activity").click()
+        row = page.locator("#request-rows tr").first
+        expect(row.locator("[data-label='Tokens/s']")).to_have_text(re.compile(r"\d"))
+        row.get_by_text("Prompt", exact=True).click()
+        expect(row.locator("pre")).to_contain_text(question)
+        capture(page, "activity")
+        row.get_by_role("button").click()
+        assert b"cancelled at the server" in reply.read()
+    page.get_by_label("Record prompts").uncheck()
+    expect(row.locator("details")).to_be_hidden()
+
+    page.get_by_role("link", name="Logs").click()
+    page.get_by_label("Source").select_option("embed")
+    server.http.post("/v1/embeddings", json={"model": "embed", "input": "a"})
+    expect(page.locator("#log")).to_contain_text("embed: /v1/embeddings 200")
+    expect(page.locator("#log")).not_to_contain_text("/v1/chat/completions")
+
+
+def test_each_task_has_a_form(page):
+    enter(page, "playground")
+
+    def run(model, fields, result):
+        page.locator("#play-model").select_option(model)
+        for label, value in fields.items():
+            box = page.locator("#task-fields").get_by_label(label)
+            box.fill(value) if isinstance(value, str) else box.set_input_files(value)
+        page.get_by_role("button", name="Run").click()
+        expect(page.locator("#task-result").locator(result)).to_be_visible()
+        return page.locator("#task-result").inner_text()
+
+    assert "384 dimensions" in run("embed", {"Texts": "A cat\nA kitten"}, "pre")
+    ranked = run("rerank", {"Query": "A pet", "Documents": "Tax law\nDogs are pets"}, "pre")
+    assert ranked.index("Dogs") < ranked.index("Tax")
+    assert run(MARKUP, {"x (FP32": "[[1, 2]]"}, "pre") == "[[2,3]]"
+    assert "expected x" in run(MARKUP, {"x (FP32": "[1]"}, "small")
+    with wave.open(sound := io.BytesIO(), "wb") as file:
+        file.setparams((1, 2, 16_000, 0, "NONE", ""))
+        file.writeframes(bytes(8000))
+    recording = {"name": "a.wav", "mimeType": "audio/wav", "buffer": sound.getvalue()}
+    run("whisper", {"Recording": recording}, "pre")
+    run("speech", {"Text": "Hello."}, "audio")
+    run("draw", {"Prompt": "A cat", "Size": "64x64", "Steps": "1"}, "img")
+
+    Image.new("RGB", (56, 56), "teal").save(picture := io.BytesIO(), "PNG")
+    page.locator("#play-model").select_option("vision")
+    expect(page.get_by_label("Images", exact=True)).to_be_enabled()
+    page.get_by_label("Images", exact=True).set_input_files(
+        {**recording, "mimeType": "image/png", "buffer": picture.getvalue()}
+    )
+    page.get_by_label("Most tokens").fill("4")
+    page.get_by_label("Message", exact=True).fill("What is this?")
+    with page.expect_request("**/chat/completions") as sent:
+        page.keyboard.press("Enter")
+    assert sent.value.post_data_json["messages"][0]["content"][0]["type"] == "image_url"
+    expect(page.locator(".message.assistant span")).not_to_be_empty()
+
+
+def test_it_fits_a_phone_in_both_themes(page):
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.emulate_media(color_scheme="dark")
+    enter(page, "models")
+    expect(state_of(page, "chat")).to_be_visible()
+    for view in "Models", "Activity", "Logs", "Playground":
+        with page.expect_response("**/api/models"):
+            page.get_by_role("link", name=view).click()
+        page.wait_for_timeout(300)
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        capture(page, f"phone-{view}")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(16, 19, 24)")
+    page.get_by_role("button", name="Theme").click()
+    page.reload()
+    expect(page.locator("body")).to_have_css("background-color", "rgb(243, 245, 248)")
+
+
+def test_the_api_page_works_offline(page):
+    page.goto("/docs")
+    page.get_by_text("/v1/chat/completions", exact=True).click()
+    expect(page.locator(".body-param__example")).to_contain_text("messages")
+    capture(page, "docs")

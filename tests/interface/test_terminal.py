@@ -1,0 +1,172 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from support import models
+from support.server import Server, ask, eventually, needs_parking
+from support.tensor_models import adder
+
+ODD_NAME = 'a "b"\\é'
+
+
+@pytest.fixture(scope="module")
+def server(small):
+    with models.scratch_folder() as home:
+        entries = {"chat": {"path": small}, ODD_NAME: {"path": adder(home / "sums", 1)}}
+        with Server(
+            home, config={"maxResident": 1, "apiKeys": ["unused"], "models": entries}
+        ) as server:
+            server.http.headers["x-api-key"] = "unused"
+            yield server
+
+
+def run(server, *arguments, typed="", key="unused"):
+    environment = {"OVSWAP_LISTEN": f":{server.port}", "OVSWAP_API_KEY": key, "PYTHONUTF8": "1"}
+    return subprocess.run(
+        [*models.OVSWAP, *arguments],
+        input=typed,
+        env=os.environ | environment,
+        capture_output=True,
+        encoding="utf-8",
+    )
+
+
+def add(server):
+    return server.http.post(f"/v1/models/{ODD_NAME}:predict", json={"inputs": [[1, 2]]})
+
+
+def test_chat_remembers_until_it_is_cleared_and_ps_shows_the_model(server):
+    first = server.say("chat", "My name is Ada.")
+    history = [*ask("My name is Ada."), {"role": "assistant", "content": first}, *ask("Who am I?")]
+    reply = server.openai.chat.completions.create(
+        model="chat", messages=history, max_tokens=8, temperature=0
+    )
+    options = "chat", "chat", "--max-tokens", "8", "--temperature", "0"
+    typed = "My name is Ada.\nWho am I?\n/clear\n\nMy name is Ada.\n/bye\nUnread"
+    assert (
+        run(server, *options, typed=typed).stdout
+        == f"{first}\n{reply.choices[0].message.content}\n{first}\n"
+    )
+    assert run(server, *options, "My name is Ada.").stdout == f"{first}\n"
+    assert re.search(r"chat +resident +text +CPU +\d+ MiB", run(server, "ps").stdout)
+    assert json.loads(run(server, "ps", "--json").stdout)["models"][1]["id"] == ODD_NAME
+    assert "there is no model 'absent'" in run(server, "chat", "absent").stderr
+    assert "set OVSWAP_API_KEY" in run(server, "ps", key="wrong").stderr
+    assert "no ovswap answers at" in run(server, "ps", "--server", "1").stderr
+
+
+@needs_parking
+def test_a_switch_and_a_request_are_one_line_each_and_are_counted(server):
+    server.say("chat")
+    assert add(server).status_code == 200
+    eventually(lambda: ":predict 200" in server.log)
+    before = server.log
+    server.say("chat", "A private matter.")
+    eventually(lambda: server.log.endswith("/s\n"))
+    switch, request = (line.split(maxsplit=2)[2] for line in server.log[len(before) :].splitlines())
+    assert switch == f"chat: waking, in place of {ODD_NAME} (unloaded)"
+    assert re.fullmatch(
+        r"chat: /v1/chat/completions 200 in [\d.]+ s \(.*prompt.*\), 34 \+ \d tokens at [\d.]+/s",
+        request,
+    )
+    assert "private" not in server.http.get("/api/activity").text
+
+    samples = [
+        s
+        for family in text_string_to_metric_families(server.http.get("/metrics").text)
+        for s in family.samples
+    ]
+
+    def value(series, **labels):
+        return sum(
+            s.value for s in samples if s.name == series and labels.items() <= s.labels.items()
+        )
+
+    assert value("ovms_requests_success", name=ODD_NAME, method="Predict", version="1") == 1
+    assert value("ovms_inference_time_us_count", name=ODD_NAME) == 1
+    assert value("ovswap_model_changes_total", model="chat", change="woken") == 1
+    assert value("ovswap_model_state", model="chat", state="resident") == 1
+    assert value("ovswap_tokens_total", model="chat", kind="completion") > 8
+    assert (
+        value("ovms_requests_accepted", name="chat")
+        == value("ovswap_requests_total", model="chat")
+        >= 2
+    )
+
+
+def test_running_and_waiting_requests_can_be_cancelled(server):
+    def newest():
+        return server.http.get("/api/activity").json()["requests"][0]
+
+    stream = server.long_stream("chat")
+    running = newest()
+    with ThreadPoolExecutor() as threads:
+        blocked = threads.submit(add, server)
+        waiting = eventually(lambda: newest()["stage"] == "waiting" and newest())
+        server.http.post(f"/api/activity/cancel/{waiting['id']}").raise_for_status()
+        assert blocked.result().status_code == 499
+    server.http.post(f"/api/activity/cancel/{running['id']}").raise_for_status()
+    with pytest.raises(openai.APIError, match="cancelled at the server"):
+        list(stream)
+    eventually(lambda: server.http.post(f"/api/activity/cancel/{running['id']}").status_code == 404)
+
+
+def test_a_pinned_model_stays_through_a_reload_until_it_is_unpinned(server):
+    pid = server.change("load", "chat")["pid"]
+    assert server.change("pin", "chat")["pinned"]
+    server.http.post("/v1/config/reload").raise_for_status()
+    add(server).raise_for_status()
+    assert set(server.states().values()) == {"resident"} and server.models()["chat"]["pid"] == pid
+    server.change("unpin", "chat")
+    eventually(lambda: list(server.states().values()).count("resident") == 1)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="asks as bash does")
+def test_the_shell_completes_commands_and_pulled_models(small):
+    def complete(words):
+        asking = {
+            "_OVSWAP_COMPLETE": "complete_bash",
+            "COMP_WORDS": words,
+            "OVSWAP_HOME": str(models.CACHE),
+        }
+        environment = os.environ | asking | {"COMP_CWORD": str(words.count(" "))}
+        return subprocess.check_output(models.OVSWAP, env=environment, text=True).split()
+
+    assert complete("ovswap ch") == ["chat", "check"]
+    assert complete("ovswap serve HuggingFaceTB/SmolLM2-1") == [models.SMALL]
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd checks the unit")
+def test_a_service_is_installed_with_its_arguments_intact_and_removed(home, monkeypatch):
+    from ovswap.system import systemd
+
+    arguments = ["serve", "--config", 'my "é" 100%\\$HOME.yaml']
+    unit = models.run_ovswap(home, "service", "install", "--print", *arguments, cwd=home).stdout
+    assert r'"serve" "--config" "my \"é\" 100%%\\$$HOME.yaml"' in unit
+    assert f"WorkingDirectory={home}\n" in unit and f'"OVSWAP_HOME={home}"' in unit
+
+    # No test may touch the machine's own services, so a script stands in for systemctl.
+    (home / "systemctl").write_text('#!/bin/sh\necho "$@" >> "${0%/*}/calls"\n')
+    (home / "systemctl").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{home}:{os.environ['PATH']}")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(home))
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    systemd.install("ovswap", unit)
+    file = home / "systemd/user/ovswap.service"
+    checked = subprocess.run(["systemd-analyze", "verify", file], capture_output=True, text=True)
+    assert checked.returncode == 0 and "ovswap.service" not in checked.stderr
+    systemd.uninstall("ovswap")
+    calls = (home / "calls").read_text()
+    assert not file.exists() and re.search(
+        "(?s)--user enable ovswap.*--user disable --now ovswap", calls
+    )
+    file.write_text("[Unit]\nDescription=Another")
+    with pytest.raises(OSError, match="belongs to something else"):
+        systemd.install("ovswap", unit)
