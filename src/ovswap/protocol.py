@@ -191,6 +191,8 @@ class Rerank(Job, frozen=True, kw_only=True):
     query: str
     texts: list[str]
     lengths: list[int]
+    shared_length: int = 0
+    """How much of each length is the query and the special tokens."""
 
 
 class Transcribe(Job, frozen=True, kw_only=True):

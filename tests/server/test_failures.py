@@ -122,6 +122,10 @@ def test_models_that_cannot_load_fail_alone_with_their_cause(serve, small, mediu
     assert "Traceback" not in server.log
     (broken / "openvino_model.xml").write_bytes((small / "openvino_model.xml").read_bytes())
     assert server.say("broken")
+    replaced = psutil.Process(server.models()["broken"]["pid"])
+    os.utime(broken / "openvino_model.xml")
+    assert server.say("broken")
+    eventually(lambda: is_gone(replaced), 10)
 
 
 @needs_signals

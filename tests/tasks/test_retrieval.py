@@ -142,3 +142,12 @@ def test_texts_with_no_tokens_harm_no_worker(server):
     assert len(rerank(server, query="Tea?", documents=["", "\x92"])) == 2
     body = {"model": "rerank", "query": "\x92", "documents": [""]}
     assert server.http.post("/v1/rerank", json=body).status_code == 400
+
+
+def test_a_long_query_with_many_short_documents(server):
+    query, documents = "Which of these can one drink? " * 8, ["Tea", "Oak", "", "Tin"] * 5
+    alone = [rerank(server, query=query, documents=[each])[0] for each in documents[:4]]
+    together = sorted(rerank(server, query=query, documents=documents), key=lambda r: r["index"])
+    assert [each["relevance_score"] for each in together] == pytest.approx(
+        [each["relevance_score"] for each in alone] * 5, rel=0.01
+    )

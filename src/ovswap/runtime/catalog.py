@@ -13,7 +13,7 @@ from ovswap.errors import ModelUnavailable, OvswapError, UnknownModel
 from ovswap.protocol import Loaded, Signature
 from ovswap.runtime.blueprint import Blueprint, Plan, Planner
 from ovswap.scheduler.core import Scheduler
-from ovswap.scheduler.slot import HOST, Slot
+from ovswap.scheduler.slot import FOR_GOOD, HOST, Slot
 from ovswap.store.files import FileIdentity, file_identity
 from ovswap.store.inspection import inspect_model
 from ovswap.store.repository import Repository
@@ -109,20 +109,20 @@ class Catalog:
             raise UnknownModel(f"there is no model {name[:200]!r}; the models are: {known}{more}")
         return model
 
-    def refresh(self, model: Model, now: float) -> Model:
+    def refresh(self, model: Model) -> Model:
         """The model itself, or its successor if its files have changed."""
         if not self._has_changed(model):
             return model
         log.info("%s: its files have changed", model.name)
-        self._retire(model, now)
+        self._retire(model, FOR_GOOD)
         self.models[model.name] = self._admit(model.spec, self.models.keys(), model)
         return self.models[model.name]
 
-    def other_version(self, model: Model, version: int, now: float) -> Model:
+    def other_version(self, model: Model, version: int) -> Model:
         """A version that only the requests which name it get."""
         others = self._other_versions.setdefault(model.name, {})
         if version in others and self._has_changed(others[version]):
-            self._retire(others.pop(version), now)
+            self._retire(others.pop(version), FOR_GOOD)
         if version not in others:
             spec = replace(model.spec, pin=False)
             others[version] = self._admit(spec, self.models.keys(), None, version)
@@ -141,16 +141,19 @@ class Catalog:
             if each.slot is not None:
                 self.remeasure(each)
 
-    def keep_versions(self, model: Model, versions: list[int], now: float) -> None:
+    def keep_versions(self, model: Model, versions: list[int]) -> None:
         model.versions = versions if model.version in versions else [model.version]
         others = self._other_versions.get(model.name, {})
         for version in list(others):
             others[version].versions = model.versions
             if version not in versions:
-                self._retire(others.pop(version), now)
+                self._retire(others.pop(version), FOR_GOOD)
 
     def slot_of(self, model: Model) -> Slot | None:
         return None if model.slot is None else self._scheduler.slots.get(model.slot)
+
+    def slots_named(self, name: str) -> list[int]:
+        return [slot for slot, model in self.by_slot.items() if model.name == name]
 
     def remeasure(self, model: Model) -> None:
         """Plan again with what has been learnt, after a load or an exit."""

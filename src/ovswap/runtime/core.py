@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
@@ -116,14 +115,14 @@ class Runtime:
         await self._ready.wait()
         catalog = self._dispatcher.catalog
         await self._configuration.pulled(catalog.find(name).name)
-        model = catalog.refresh(catalog.find(name), time.monotonic())
+        model = catalog.refresh(catalog.find(name))
         if version in ("", str(model.version)) or model.spec.upstream:
             return model
         if version not in (served := [str(each) for each in model.versions]):
             raise UnknownModel(
                 f"{model.name} has no version {version[:20]}; it has {', '.join(served)}"
             )
-        return catalog.other_version(model, int(version), time.monotonic())
+        return catalog.other_version(model, int(version))
 
     def knows(self, name: str) -> bool:
         return name in self._dispatcher.catalog.models
@@ -218,8 +217,9 @@ class Runtime:
             await self._dispatcher.dismiss(model.slot, unload=False)
 
     async def unload(self, model: Model) -> None:
-        if model.slot is not None:
-            await self._dispatcher.dismiss(model.slot, unload=True)
+        """Its other versions too, and any worker that it had before a reload."""
+        slots = self._dispatcher.catalog.slots_named(model.name)
+        await asyncio.gather(*(self._dispatcher.dismiss(slot, unload=True) for slot in slots))
 
     async def _run(self) -> None:
         dispatcher = self._dispatcher

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 
 from ovswap.errors import OvswapError
 from ovswap.runtime.catalog import Model
@@ -34,7 +33,7 @@ class Rollout:
                 if versions and versions[-1] != model.version:
                     await self._try(model, versions[-1])
                 if versions and model.version in versions:
-                    self._dispatcher.catalog.keep_versions(model, versions, time.monotonic())
+                    self._dispatcher.catalog.keep_versions(model, versions)
 
     async def _try(self, model: Model, version: int) -> None:
         assert model.base is not None
@@ -45,19 +44,19 @@ class Rollout:
         await asyncio.sleep(_SETTLE_SECONDS)
         if identity != file_identity(folder) or catalog.models.get(model.name) is not model:
             return  # It is still being copied, or a reload has dealt with it.
-        candidate = catalog.other_version(model, version, time.monotonic())
+        candidate = catalog.other_version(model, version)
         try:
             async with self._dispatcher.lease(candidate):
                 if catalog.models.get(model.name) is model and identity == file_identity(folder):
                     log.info("%s: version %d takes over", model.name, version)
                     catalog.promote(model, version)
-                    catalog.keep_versions(candidate, _versions(model) or [], time.monotonic())
+                    catalog.keep_versions(candidate, _versions(model) or [])
         except OvswapError as error:
             self._rejected[model.name] = version, identity
             log.error(
                 "%s: version %s stays, as %d failed: %s", model.name, model.version, version, error
             )
-            catalog.keep_versions(model, model.versions, time.monotonic())
+            catalog.keep_versions(model, model.versions)
 
 
 def _versions(model: Model) -> list[int] | None:

@@ -8,6 +8,8 @@ from enum import StrEnum
 from ovswap.config.spec import Coexistence
 
 HOST = "host"
+FOR_GOOD = -math.inf
+"""As the time of a retirement: the model will not come back, so it is not worth parking."""
 
 _WAKE_BYTES_PER_SECOND = 1 << 30
 

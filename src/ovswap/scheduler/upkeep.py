@@ -2,7 +2,7 @@
 
 from ovswap.scheduler.commands import Dismissed
 from ovswap.scheduler.room import Exit, staleness, usual_exit
-from ovswap.scheduler.slot import Slot, State
+from ovswap.scheduler.slot import FOR_GOOD, Slot, State
 from ovswap.scheduler.turn import Turn
 
 RETIRED_SECONDS = 600
@@ -51,7 +51,9 @@ def _dismiss(turn: Turn, slot: Slot) -> None:
 
 def _retire(turn: Turn, slot: Slot, since: float) -> None:
     if slot.is_idle or (slot.state is State.LOADING and not slot.waiting):
-        turn.evict(slot, usual_exit(slot), "no longer configured")
+        is_final = since == FOR_GOOD
+        reason = "newer files have replaced it" if is_final else "no longer configured"
+        turn.evict(slot, Exit.UNLOAD if is_final else usual_exit(slot), reason)
     elif slot.state is State.PARKED and not slot.waiting and turn.is_due(since + RETIRED_SECONDS):
         turn.stop(slot, "no longer configured")
 

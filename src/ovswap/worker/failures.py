@@ -2,7 +2,7 @@
 
 import re
 
-_SOURCE_LOCATION = re.compile(r"(Caught exception: |Exception from \S+|Check '.*' failed at \S+)")
+_SOURCE_LOCATION = re.compile(r"(Caught exception: |Exception from \S+|(?<= failed) at \S+)")
 
 
 def plain_message(error: Exception) -> str:

@@ -79,8 +79,10 @@ async def rerank(call: Call, body: RerankRequest) -> Response:
         raise BadRequest(
             f"the documents make {len(chunks)} chunks; the most is {most}", "documents"
         )
-    lengths = [query_length + length + tokenizer.added_tokens(pair=True) for _, _, length in chunks]
-    job = Rerank(query=query, texts=[text for _, text, _ in chunks], lengths=lengths)
+    shared = query_length + tokenizer.added_tokens(pair=True)
+    lengths = [shared + length for _, _, length in chunks]
+    texts = [text for _, text, _ in chunks]
+    job = Rerank(query=query, texts=texts, lengths=lengths, shared_length=shared)
     scores = [0.0] * len(documents)
     rows = (await call.runtime.perform(call.model, job, Numbers)).rows
     for (index, _, _), (score,) in zip(chunks, rows, strict=True):

@@ -33,6 +33,9 @@ class _EncoderEngine(Engine[E]):
     @abstractmethod
     def encode(self, job: E, texts: list[str]) -> list[list[float]]: ...
 
+    def can_batch(self, job: E, count: int, tokens: int) -> bool:
+        return True
+
     @property
     def busy(self) -> bool:
         return bool(self._waiting)
@@ -73,8 +76,9 @@ class _EncoderEngine(Engine[E]):
             ):
                 length = work.job.lengths[work.undone[0]]
                 padded = max(longest, length) * (len(batch) + 1)
-                if batch and padded > min(
-                    self._batch_tokens, (total + length) * _MOST_PADDING + 64
+                most = min(self._batch_tokens, (total + length) * _MOST_PADDING + 64)
+                if batch and (
+                    padded > most or not self.can_batch(work.job, len(batch) + 1, total + length)
                 ):
                     break
                 longest, total = max(longest, length), total + length
@@ -119,6 +123,11 @@ class RerankEngine(_EncoderEngine[Rerank]):
 
     def trial_job(self, *, thorough: bool) -> Rerank:
         return Rerank(query="Ready?", texts=["Warming up."], lengths=[1])
+
+    def can_batch(self, job: Rerank, count: int, tokens: int) -> bool:
+        """OpenVINO's tokenizer makes room for the query and the documents twice over, and overruns
+        the heap if a query for each document needs more. The query's bytes bound its tokens."""
+        return (count - 2) * len(job.query.encode()) <= tokens - count * job.shared_length
 
     def encode(self, job: Rerank, texts: list[str]) -> list[list[float]]:
         return [[score] for _, score in sorted(self._pipeline.rerank(job.query, texts))]
