@@ -41,7 +41,16 @@ def ask(text):
 class Server:
     """Give `config` for `ovswap serve --config`, or arguments with {port} and {grpc_port}."""
 
-    def __init__(self, home, *arguments, config=None, environment=None, cwd=None, scheme="http"):
+    def __init__(
+        self,
+        home,
+        *arguments,
+        config=None,
+        environment=None,
+        cwd=None,
+        scheme="http",
+        program=OVSWAP,
+    ):
         self.port = free_port()
         self.grpc_port = free_port()
         self.url = f"{scheme}://127.0.0.1:{self.port}"
@@ -55,7 +64,7 @@ class Server:
         settings = {"OVSWAP_HOME": str(home), "OVSWAP_LISTEN": f"127.0.0.1:{self.port}"}
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*OVSWAP, *arguments],
+                [*program, *arguments],
                 env={**os.environ, "PYTHONUTF8": "1", **settings, **environment},
                 stdout=log,
                 stderr=log,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from ovswap.bench.figures import Figure
 from ovswap.bench.fleets import fleets
+from ovswap.bench.limits import limits
 from ovswap.bench.overhead import overhead
 from ovswap.bench.reloading import reloading
 from ovswap.bench.retrieval import retrieval
@@ -25,4 +26,5 @@ SUITES: dict[str, Callable[[Setting], Iterator[Figure]]] = {
     "tensors": tensors,
     "repository": repository,
     "fleets": fleets,
+    "limits": limits,
 }

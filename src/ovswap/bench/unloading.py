@@ -1,17 +1,16 @@
 """Switches without parking, as on a GPU, and stored conversations."""
 
 import contextlib
-import threading
 import time
 from collections.abc import Iterator
 
 from ovswap.bench.baselines import baseline, has_native
 from ovswap.bench.figures import Figure
+from ovswap.bench.memory_samples import memory_samples
 from ovswap.bench.reloading import NAMES, application
 from ovswap.bench.server import serving
 from ovswap.bench.setting import Setting, announce, fresh_prompt, words
 from ovswap.bench.switching import MB, native_switch
-from ovswap.system import host
 
 _PAUSE_SECONDS = 2.5
 """For the next spare worker to start."""
@@ -75,9 +74,9 @@ def conversations(setting: Setting) -> Iterator[Figure]:
             "Generation, stateful", "tokens/s", ours[1:], "rate", 0.95, "LLMPipeline", theirs[1:]
         )
         announce(f"a prompt of {length} tokens")
-        with _memory_samples(bare.process.pid) as their_peak:
+        with memory_samples(bare.process.pid) as their_peak:
             their_reading = bare.run("generate", prompt=prompt, tokens=1)
-        with _memory_samples(pid) as our_peak:
+        with memory_samples(pid) as our_peak:
             read = server.generate("first", prompt, tokens=16)
         measure = f"Peak memory, {length} tokens"
         yield Figure(
@@ -92,18 +91,3 @@ def conversations(setting: Setting) -> Iterator[Figure]:
         f"Restoring {length} tokens", "s", seconds[0], "faster", 15, "LLMPipeline", [their_reading]
     )
     yield Figure("Outputs changed by restoring", "", [restored.text != read.text], "limit", 0)
-
-
-@contextlib.contextmanager
-def _memory_samples(pid: int) -> Iterator[list[int]]:
-    samples, done = [host.private_bytes(pid)], threading.Event()
-
-    def sample() -> None:
-        while not done.wait(0.05):
-            samples.append(host.private_bytes(pid))
-
-    threading.Thread(target=sample, daemon=True).start()
-    try:
-        yield samples
-    finally:
-        done.set()

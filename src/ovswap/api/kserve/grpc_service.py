@@ -1,5 +1,6 @@
 """The Open Inference Protocol over gRPC."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, NoReturn
@@ -75,7 +76,8 @@ class InferenceService:
             await _abort(context, error)
 
         async def write(**fields: Any) -> None:
-            await context.write(message_class("StreamResponse")(**fields).SerializeToString())
+            async with asyncio.timeout(self._runtime.policy.stall_timeout):
+                await context.write(message_class("StreamResponse")(**fields).SerializeToString())
 
         async for content in requests:
             identifier = ""
@@ -89,8 +91,8 @@ class InferenceService:
                     async with contextlib.aclosing(pieces):
                         async for piece in pieces:
                             await write(infer_response=response_of(call, identifier, piece))
-            except grpc.aio.BaseError:
-                return  # The client has gone.
+            except (grpc.aio.BaseError, TimeoutError):
+                return  # The client has gone, or has stopped reading.
             except Exception as error:
                 message = str(as_ovswap_error(error))
                 await write(error_message=message, infer_response={"id": identifier})

@@ -105,7 +105,7 @@ def questions() -> Iterator[Question]:
         yield Question(
             "resnet", 4, "/v1/models/resnet:predict", {"json": body}, lambda r: r["predictions"][0]
         )
-    form = {"data": {"model": "whisper", "language": "en"}, "files": {"file": _silence()}}
+    form = {"data": {"model": "whisper", "language": "en"}, "files": {"file": silence(1)}}
     yield Question("whisper", 0.7, "/v1/audio/transcriptions", form, lambda reply: reply["text"])
 
 
@@ -121,9 +121,9 @@ def _picture(seed: int) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
-def _silence() -> bytes:
+def silence(seconds: int) -> bytes:
     file = io.BytesIO()
     with wave.open(file, "wb") as sound:
         sound.setparams((1, 2, 16_000, 0, "NONE", ""))
-        sound.writeframes(bytes(32_000))
+        sound.writeframes(bytes(32_000 * seconds))
     return file.getvalue()
