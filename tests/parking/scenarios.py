@@ -8,6 +8,7 @@ import random
 import stat
 import sys
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -126,6 +127,17 @@ def one_false_header_is_left_alone():
     spill()
     assert private_bytes(block, 4 * MIB) == libc.PAGE
     assert private_bytes(ctypes.addressof(ctypes.c_char.from_buffer(decoy)), MIB) == MIB
+
+
+def false_headers_in_a_threads_arena_are_passed_over():
+    block = filled(4 * MIB)
+    with ThreadPoolExecutor() as threads:
+        start = threads.submit(filled, 16 * libc.PAGE).result()
+    for page in range(1, 9):
+        address = start - start % libc.PAGE + page * libc.PAGE
+        ctypes.memmove(address, bytes(8) + (libc.PAGE + 2).to_bytes(8, "little"), 16)
+    spill()
+    assert private_bytes(block, 4 * MIB) == libc.PAGE
 
 
 def more_false_headers_are_retried_then_refused():

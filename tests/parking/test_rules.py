@@ -15,6 +15,7 @@ pytestmark = needs_parking
         "random_allocations_keep_their_contents",
         "a_spill_is_sliced_and_later_ones_write_only_changes",
         "one_false_header_is_left_alone",
+        "false_headers_in_a_threads_arena_are_passed_over",
         "more_false_headers_are_retried_then_refused",
         "a_failed_write_or_sync_leaves_memory_private_and_writable",
         "memory_is_read_only_while_it_is_written_out",

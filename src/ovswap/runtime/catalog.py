@@ -236,7 +236,8 @@ class Catalog:
             if twin.blueprint and model.blueprint and self._has_work(twin):
                 # Its process was built with the KV cache that was chosen then.
                 model.plan = self._plan(model, 0, twin.blueprint)
-            twin.spec, twin.plan, twin.versions, model = spec, model.plan, model.versions, twin
+            twin.base, twin.version, twin.versions = model.base, model.version, model.versions
+            twin.spec, twin.plan, model = spec, model.plan, twin
         if model.slot is None:
             model.slot = next(self._slot_ids)
             self.by_slot[model.slot] = model

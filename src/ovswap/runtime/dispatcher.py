@@ -15,15 +15,16 @@ from ovswap.config import home
 from ovswap.config.quantities import show_size
 from ovswap.config.spec import Config
 from ovswap.errors import ModelUnavailable, OvswapError, ShuttingDown, TooManyRequests
-from ovswap.protocol import Load, Loaded, Spilled
+from ovswap.protocol import Loaded, Spilled
 from ovswap.runtime.activity import current_record
 from ovswap.runtime.backend import Backend
 from ovswap.runtime.blueprint import Planner
 from ovswap.runtime.catalog import Catalog, Model
 from ovswap.runtime.fleet import Fleet
+from ovswap.runtime.loads import account_of_load, load_order
 from ovswap.runtime.machine import Machine
 from ovswap.runtime.sizing import SHARED_WORKER_BYTES
-from ovswap.runtime.storage import prefetch_files, storage_for, storage_key, trim_storage
+from ovswap.runtime.storage import prefetch_files, trim_storage
 from ovswap.scheduler.commands import Dismissed, Forget, Grant, Refusal, Refuse, Start
 from ovswap.scheduler.core import Scheduler
 from ovswap.scheduler.slot import HOST, Limits, State
@@ -149,7 +150,7 @@ class Dispatcher:
                     if isinstance(command, Forget):
                         self.catalog.forget(command.slot)
                 case Start():
-                    self.fleet.start(command, model, self.policy, self._load_order(command, model))
+                    self._start(command, model)
                 case _:
                     self.fleet.carry_out(command, model)
         if self.scheduler.next_deadline < math.inf:
@@ -170,7 +171,7 @@ class Dispatcher:
         work_seconds = sum(report.phases.values())
         phases = {"wait_for_process": max(0, seconds - work_seconds), **report.phases}
         model.last_load = msgspec.structs.replace(report, phases=phases)
-        log.info("%s: loaded in %.1f s%s", model.name, seconds, _account_of_load(model))
+        log.info("%s: loaded in %.1f s%s", model.name, seconds, account_of_load(model))
         self.fleet.timeline.note(model.name, "loaded", self.fleet.backends[slot].pid)
         model.problem, model.has_crashed, model.signature = None, False, report.signature
         if report.private_bytes is not None:
@@ -222,18 +223,17 @@ class Dispatcher:
         self.catalog.remeasure(model)
         self.decide()
 
-    def _load_order(self, start: Start, model: Model) -> Load | None:
-        if (blueprint := model.blueprint) is None:
-            return None
-        device = self.machine.describe(blueprint.load.device)
-        key = storage_key(model.name, blueprint.fingerprint, device)
+    def _start(self, start: Start, model: Model) -> None:
         waiting = self.scheduler.slots[start.slot].waiting
-        return msgspec.structs.replace(
-            blueprint.load,
-            storage=storage_for(key, self.policy, self.spilled_bytes),
+        order = load_order(
+            model,
+            self.machine,
+            self.policy,
+            self.spilled_bytes,
             unhurried=start.prewarming,
             job_follows=bool(waiting) and self._job_tickets.issuperset(waiting),
         )
+        self.fleet.start(start, model, self.policy, order)
 
     def _prefetch(self, model: Model) -> None:
         slot = self.catalog.slot_of(model)
@@ -257,14 +257,3 @@ class Dispatcher:
                     f"of {show_size(self.scheduler.limits.budgets[profile.pool])} does not leave "
                     "beside the pinned models; raise memoryBudget or unpin one"
                 )
-
-
-def _account_of_load(model: Model) -> str:
-    assert model.last_load is not None
-    phases, engine, blueprint = model.last_load.phases, model.last_load.engine, model.blueprint
-    timings = ", ".join(f"{name.replace('_', ' ')} {each:.2f}" for name, each in phases.items())
-    if not (blueprint and blueprint.facts.task == "text"):
-        return f" ({timings})"
-    as_planned = engine == blueprint.load.engine
-    reason = blueprint.engine_reason if as_planned else "the stateful engine failed its warm-up"
-    return f" ({timings}); it uses the {engine} engine, because {reason}"

@@ -2,7 +2,8 @@
 
 import asyncio
 
-from ovswap.system import children, host
+from ovswap.runtime.spawning import spawn
+from ovswap.system import host
 
 
 class ProbeFailed(Exception):
@@ -10,15 +11,7 @@ class ProbeFailed(Exception):
 
 
 async def run_probe(module: str, seconds: float, question: bytes = b"") -> bytes:
-    probe = await asyncio.create_subprocess_exec(
-        *children.command(module),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.PIPE,
-        env=children.environment(),
-        **host.DETACHED,
-    )
-    host.adopt(probe.pid)
+    probe = await spawn(module)
     try:
         output, errors = await asyncio.wait_for(probe.communicate(question), seconds)
     except TimeoutError:

@@ -9,8 +9,9 @@ from typing import Any
 
 from ovswap.config.spec import ModelSpec
 from ovswap.runtime.logbook import relay_output
+from ovswap.runtime.spawning import spawn
 from ovswap.store.repository import Repository
-from ovswap.system import children, host
+from ovswap.system import host
 
 log = logging.getLogger("ovswap")
 
@@ -59,16 +60,15 @@ class Pull:
         ]
         # In the store, so that an id cannot be taken for a folder where the server was started.
         repository.root.mkdir(parents=True, exist_ok=True)
-        process = await asyncio.create_subprocess_exec(
-            *children.command("ovswap", *arguments, "--", spec.source or str(spec.path)),
-            stdin=asyncio.subprocess.DEVNULL,
+        process = await spawn(
+            "ovswap",
+            *(*arguments, "--", spec.source or str(spec.path)),
+            environment=_PROGRESS_BARS,
+            folder=repository.root,
             stdout=asyncio.subprocess.DEVNULL,
-            stderr=asyncio.subprocess.PIPE,
-            env=children.environment(**_PROGRESS_BARS),
-            cwd=repository.root,
-            **host.DETACHED,
         )
-        assert process.stderr
+        assert process.stdin and process.stderr
+        process.stdin.close()
         with host.process_group(process.pid):
             await relay_output(process.stderr, lambda: spec.name, self.last_line)
             return await process.wait()

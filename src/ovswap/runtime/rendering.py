@@ -11,8 +11,8 @@ import msgspec
 
 from ovswap.errors import BadRequest, ModelUnavailable
 from ovswap.protocol import FRAME_HEADER
+from ovswap.runtime.spawning import spawn
 from ovswap.runtime.watchdog import cpu_seconds
-from ovswap.system import children, host
 
 MOST_SECONDS = 5
 """Of CPU time, so that a busy or sleeping machine is not taken for a spinning template."""
@@ -84,16 +84,7 @@ class Renderers:
 
 
 async def _start() -> Process:
-    process = await asyncio.create_subprocess_exec(
-        *children.command("ovswap.text.renderer"),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.DEVNULL,
-        env=children.environment(),
-        **host.DETACHED,
-    )
-    host.adopt(process.pid)
-    return process
+    return await spawn("ovswap.text.renderer", stderr=asyncio.subprocess.DEVNULL)
 
 
 async def _exchange(process: Process, question: bytes) -> tuple[int, bytes] | None:

@@ -36,8 +36,9 @@ from ovswap.protocol import (
 from ovswap.runtime.backend import Backend, Observer
 from ovswap.runtime.jobs import Inbox, Jobs
 from ovswap.runtime.logbook import relay_output
+from ovswap.runtime.spawning import spawn
 from ovswap.runtime.watchdog import Watchdog
-from ovswap.system import children, host
+from ovswap.system import host
 
 log = logging.getLogger("ovswap")
 
@@ -173,17 +174,10 @@ class Worker(Backend):
                 self._observer.exited(self._slot, self._cause)
 
     async def _run(self) -> None:
-        self._process = process = await asyncio.create_subprocess_exec(
-            *children.command("ovswap.worker", str(home.spill_folder())),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.PIPE,
-            env=children.environment(**_ENVIRONMENT),
-            **host.DETACHED,
-        )
+        folder = str(home.spill_folder())
+        self._process = process = await spawn("ovswap.worker", folder, environment=_ENVIRONMENT)
         assert process.stdin and process.stdout and process.stderr
         self.pid = process.pid
-        host.adopt(process.pid)
         if self._cause:
             process.kill()
         for order in self._unsent:

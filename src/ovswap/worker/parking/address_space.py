@@ -21,6 +21,7 @@ from ovswap.worker.parking.libc import PAGE
 _WINDOW = 8192 * PAGE
 _PRESENT, _SWAPPED = 0b100, 0b010  # The top bits of a pagemap entry; the third means file-backed.
 _IS_MMAPPED = 2
+_ARENA_BYTES = 64 << 20
 
 
 class Span(NamedTuple):
@@ -73,6 +74,18 @@ def overlap(first: list[Span], second: list[Span]) -> list[Span]:
     return common
 
 
+def _is_in_an_arena(address: int, region: Span) -> bool:
+    """A thread's small allocations lie in an aligned heap, which opens by describing itself."""
+    heap = address - address % _ARENA_BYTES
+    if heap < region.start:
+        return False
+    arena, _, size, usable = libc.view(heap, heap + 32).cast("Q")
+    is_heap = (
+        0 < arena % _ARENA_BYTES < 256 and size <= usable <= _ARENA_BYTES and not usable % PAGE
+    )
+    return is_heap and address < heap + usable
+
+
 class AddressSpace:
     def __init__(self) -> None:
         self._pagemap = os.open("/proc/self/pagemap", os.O_RDONLY)
@@ -83,7 +96,7 @@ class AddressSpace:
         for region in joined(regions):  # One allocation can lie in several mappings.
             at = region.start
             while at < region.end:
-                block = self._next_block(at, region.end)
+                block = self._next_block(at, region)
                 if block is None:
                     break
                 found.append(block)
@@ -108,7 +121,8 @@ class AddressSpace:
                 spans += map(Span, addresses[::2], addresses[1::2])
         return joined(spans)
 
-    def _next_block(self, at: int, end: int) -> Span | None:
+    def _next_block(self, at: int, region: Span) -> Span | None:
+        end = region.end
         # Blocks mostly lie side by side, so look at one page before scanning many.
         for span in Span(at, at + PAGE), Span(at + PAGE, end):
             for start, private in self._windows(span):
@@ -119,7 +133,7 @@ class AddressSpace:
                 for page in pages[plausible].tolist():
                     address = start + page * PAGE
                     length = int(headers[page, 1]) - _IS_MMAPPED
-                    if 0 < length <= end - address:
+                    if 0 < length <= end - address and not _is_in_an_arena(address, region):
                         return Span(address, address + length)
         return None
 
