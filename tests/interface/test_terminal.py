@@ -76,7 +76,9 @@ def test_a_switch_and_a_request_are_one_line_each_and_are_counted(server):
         r"chat: /v1/chat/completions 200 in [\d.]+ s \(.*prompt.*\), 34 \+ \d tokens at [\d.]+/s",
         request,
     )
-    assert "private" not in server.http.get("/api/activity").text
+    activity = server.http.get("/api/activity")
+    assert "private" not in activity.text
+    assert all(each["prompt_seconds"] > 0 for each in activity.json()["requests"][:2])
 
     samples = [
         s

@@ -1,12 +1,11 @@
 import os
 import shutil
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from support.models import EMBEDDER, OVSWAP, pulled
 from support.server import eventually
 from support.tensor_models import adder
 
@@ -93,15 +92,22 @@ def test_a_folder_of_small_models_shares_one_worker_within_the_budget(serve, hom
 
 
 @pytest.mark.skipif(not os.access("/sys/fs/cgroup/cpu", os.W_OK), reason="makes a cgroup")
-def test_threads_follow_a_cpu_quota(home):
+def test_models_under_a_cpu_quota_get_that_many_threads(serve, small):
     group = f"/sys/fs/cgroup/cpu/ovswap-test-{os.getpid()}"
+    entering = 'echo 100000 >"$0/cpu.cfs_quota_us" && echo $$ >"$0/cgroup.procs" && exec "$@"'
+    models = {"chat": {"path": small}, "embed": {"path": pulled(EMBEDDER)}}
     os.mkdir(group)
     try:
-        script = "from ovswap.runtime.machine import thread_limit; print(thread_limit())"
-        command = 'echo 50000 >"$0/cpu.cfs_quota_us"; echo $$ >"$0/tasks"; exec "$1" -c "$2"'
-        assert (
-            subprocess.check_output(["sh", "-c", command, group, sys.executable, script]) == b"1\n"
-        )
+        server = serve(config={"models": models}, program=["sh", "-c", entering, group, *OVSWAP])
+        try:
+            assert server.openai.embeddings.create(model="embed", input="Tea").data
+            worker = psutil.Process(server.change("load", "chat")["pid"])
+            before = {thread.id: thread.user_time for thread in worker.threads()}
+            list(server.long_stream("chat", 40))
+            work = [thread.user_time - before.get(thread.id, 0) for thread in worker.threads()]
+            assert max(work) > 0.8 * sum(work)
+        finally:
+            server.stop()
     finally:
         os.rmdir(group)
 

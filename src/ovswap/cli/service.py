@@ -67,7 +67,7 @@ if sys.platform == "win32":
         from ovswap.cli import main
         from ovswap.config import home
 
-        os.environ.update(each.split("=", 1) for each in variable or ())
+        os.environ.update(each.partition("=")[::2] for each in variable or ())
         os.chdir(folder)
         sys.argv[1:] = arguments
         with manager.running_as_service(name, home.cache_folder() / f"{name}.log"):

@@ -175,6 +175,7 @@ class Runtime:
             assert isinstance(worker, Worker | Tenant)
             try:
                 with worker.jobs() as jobs, current_record().stoppable(jobs.inbox.put_nowait):
+                    jobs.on_outcome = current_record().heard_output
                     yield jobs
             except OvswapError as error:
                 if error.is_crash:  # Or a retry could be given the same dying worker.

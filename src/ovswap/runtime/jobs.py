@@ -1,11 +1,11 @@
 """One request's jobs on a worker."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Protocol, Self, TypeVar
 
 from ovswap.errors import BadRequest, OvswapError, WorkerFailed
 from ovswap.protocol import Job, JobFailed, Outcome
-from ovswap.runtime.activity import current_record
 
 Inbox = asyncio.Queue[Outcome | OvswapError]
 O = TypeVar("O", bound=Outcome)  # noqa: E741
@@ -22,6 +22,7 @@ class Jobs:
     def __init__(self, performer: Performer) -> None:
         self.inbox: Inbox = asyncio.Queue()
         self.open: set[int] = set()
+        self.on_outcome: Callable[[], None] = lambda: None
         self._performer = performer
 
     def __enter__(self) -> Self:
@@ -51,7 +52,7 @@ class Jobs:
             if isinstance(report, JobFailed):
                 raise (BadRequest if report.caller_at_fault else WorkerFailed)(report.cause)
             assert isinstance(report, kind)
-            current_record().heard_output()
+            self.on_outcome()
             if report.is_last:
                 self.open.discard(report.job)
             return report
