@@ -48,7 +48,7 @@ def test_the_llama_swap_recipe(serve, small, home):
     body = {"messages": ask("Hi"), "max_tokens": 1}
     assert server.http.post(f"/upstream/{names[1]}/chat/completions", json=body).status_code == 200
     assert [each["model"] for each in server.http.get("/running").json()["running"]] == [names[1]]
-    assert all("ovswap.worker" in child.cmdline() for child in server.descendants())
+    assert all(child.cmdline()[3].startswith("ovswap.") for child in server.descendants())
     assert run_ovswap(home, "check", cwd=home).returncode == 0
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -76,7 +77,7 @@ def test_schemathesis_finds_the_openapi_document_true(server, tmp_path):
     environment = {**os.environ, "SCHEMATHESIS_HOOKS": "hooks", "PYTHONPATH": str(tmp_path)}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-12000:] + result.stderr[-2000:]
-    assert "chat: /v1/completions 200" in server.log
+    assert re.search(r"chat: \S+ 200", server.log) and re.search(r"embed: \S+ 200", server.log)
 
 
 VALUES = st.recursive(

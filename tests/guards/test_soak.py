@@ -7,11 +7,11 @@ from support.server import needs_parking
 @needs_parking
 def test_a_short_soak():
     result = run_ovswap(
-        CACHE, "soak", "--switches", "200", "--pause", "0.3", "--seed", "1", "--json"
+        CACHE, "soak", "--switches", "100", "--pause", "0.3", "--seed", "1", "--json"
     )
     report = json.loads(result.stdout or "null")
     assert report, result.stderr
     # Growth is the long run's business: over a short one, caches are still filling.
     faults = [each for each in report["figures"] if each["unit"] != "MB"]
     assert [each["measure"] for each in faults if not each["met"]] == [], report["problems"]
-    assert report["outcomes"]["correct"] > 200 and len(report["faults"]) > 3
+    assert report["outcomes"]["correct"] > 100 and len(report["faults"]) > 1

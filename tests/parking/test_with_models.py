@@ -3,9 +3,7 @@ import signal
 import tempfile
 from pathlib import Path
 
-import openai
 import psutil
-import pytest
 from support.server import eventually, needs_parking
 
 pytestmark = needs_parking
@@ -38,9 +36,8 @@ def test_a_bus_error_is_a_crash_like_any_other(serve, small):
     pid = server.change("park", "a")["pid"]
     (spill,) = (fd for fd in Path(f"/proc/{pid}/fd").iterdir() if "spill" in os.readlink(fd))
     os.truncate(spill, 0)
-    with pytest.raises(openai.InternalServerError, match=signal.SIGBUS.name):
-        server.say("a")
     assert server.say("a") == expected
+    assert signal.SIGBUS.name in server.log and server.models()["a"]["pid"] != pid
 
 
 def test_a_home_in_memory_means_unloading_and_one_warning(serve, small):

@@ -63,3 +63,8 @@ def transformers():
     import transformers
 
     return transformers
+
+
+if __name__ == "__main__":
+    for model in SMALL, MEDIUM, EMBEDDER, RERANKER, WHISPER:
+        pulled(model)
