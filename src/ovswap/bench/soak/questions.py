@@ -43,6 +43,7 @@ class Failure(Exception):
 class Question:
     model: str
     weight: float
+    """Slow models are asked rarely, or they would leave no time for switches."""
     path: str
     request: dict[str, Any]
     """Arguments for httpx."""
@@ -91,22 +92,22 @@ def model_folders(scratch: Path) -> dict[str, Path]:
 def questions() -> Iterator[Question]:
     for number, prompt in enumerate(_PROMPTS):
         body = {"model": "chat", "prompt": prompt, "max_tokens": 3, "temperature": 0}
-        yield Question("chat", 3, "/v1/completions", {"json": {**body, "stream": True}}, None)
+        yield Question("chat", 0.5, "/v1/completions", {"json": {**body, "stream": True}}, None)
         yield Question(
-            "chat", 1, "/v1/completions", {"json": body}, lambda r: r["choices"][0]["text"]
+            "chat", 0.2, "/v1/completions", {"json": body}, lambda r: r["choices"][0]["text"]
         )
         body = {"model": "embed", "input": prompt}
         yield Question(
-            "embed", 6, "/v1/embeddings", {"json": body}, lambda r: r["data"][0]["embedding"]
+            "embed", 10, "/v1/embeddings", {"json": body}, lambda r: r["data"][0]["embedding"]
         )
         body = {"model": "rerank", "query": prompt, "documents": list(_PROMPTS)}
-        yield Question("rerank", 6, "/v1/rerank", {"json": body}, _scores)
+        yield Question("rerank", 10, "/v1/rerank", {"json": body}, _scores)
         body = {"instances": [{"b64": _picture(number)}]}
         yield Question(
-            "resnet", 4, "/v1/models/resnet:predict", {"json": body}, lambda r: r["predictions"][0]
+            "resnet", 2, "/v1/models/resnet:predict", {"json": body}, lambda r: r["predictions"][0]
         )
     form = {"data": {"model": "whisper", "language": "en"}, "files": {"file": silence(1)}}
-    yield Question("whisper", 0.7, "/v1/audio/transcriptions", form, lambda reply: reply["text"])
+    yield Question("whisper", 0.1, "/v1/audio/transcriptions", form, lambda reply: reply["text"])
 
 
 def _scores(reply: Any) -> list[float]:
