@@ -15,7 +15,7 @@ from ovswap.api.sampling import SamplingFields
 from ovswap.errors import BadRequest, OvswapError
 from ovswap.protocol import Constraint, FinishReason, Generate, Tokens
 from ovswap.runtime.activity import current_record
-from ovswap.runtime.core import may_retry
+from ovswap.runtime.retrying import may_retry, with_retry
 from ovswap.text.detokenizer import Detokenizer
 from ovswap.text.markers import StopStrings
 from ovswap.text.replies.events import Event, Reasoning, Text
@@ -196,12 +196,7 @@ class Generation:
         return read_ahead(self._streamed(), lambda piece: _PIECE_BYTES)
 
     async def whole(self) -> list[Piece]:
-        try:
-            return await self._whole()
-        except OvswapError as error:
-            if not may_retry(error):
-                raise
-        return await self._whole()
+        return await with_retry(self._whole)
 
     async def _streamed(self) -> AsyncGenerator[Piece, None]:
         has_output = False

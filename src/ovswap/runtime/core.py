@@ -20,6 +20,7 @@ from ovswap.runtime.logbook import Logbook
 from ovswap.runtime.machine import Machine, is_short_of_memory, list_devices, thread_limit
 from ovswap.runtime.pulls import Pull
 from ovswap.runtime.rendering import Renderers
+from ovswap.runtime.retrying import with_retry
 from ovswap.runtime.rollout import Rollout
 from ovswap.runtime.signatures import Signatures
 from ovswap.runtime.status import ModelStatus, PoolStatus, pools_of, status_of
@@ -31,15 +32,6 @@ from ovswap.text.tokenizer import Tokenizer, TokenizerCache
 log = logging.getLogger("ovswap")
 
 _TRIM_SECONDS = 30
-
-
-def may_retry(error: OvswapError) -> bool:
-    """Call only while the client has seen no output. A request gets one more try after a crash."""
-    record = current_record()
-    if record.retried or not error.is_crash:
-        return False
-    record.retried, record.first_output_at = True, None
-    return True
 
 
 class Runtime:
@@ -190,12 +182,7 @@ class Runtime:
                 jobs.submit(job)
                 return await jobs.next(outcome)
 
-        try:
-            result = await attempt()
-        except OvswapError as error:
-            if not may_retry(error):
-                raise
-            result = await attempt()
+        result = await with_retry(attempt)
         if isinstance(result, Inferred):
             current_record().inference_seconds = result.seconds
         return result
