@@ -121,6 +121,10 @@ class AddressSpace:
                 spans += map(Span, addresses[::2], addresses[1::2])
         return joined(spans)
 
+    def is_present(self, address: int) -> bool:
+        entry = os.pread(self._pagemap, 8, address // PAGE * 8)
+        return bool(int.from_bytes(entry, sys.byteorder) >> 61 & _PRESENT)
+
     def _next_block(self, at: int, region: Span) -> Span | None:
         end = region.end
         # Blocks mostly lie side by side, so look at one page before scanning many.

@@ -32,6 +32,7 @@ from ovswap.worker.parking.spill_file import SpillFile
 SLICE_BYTES = 64 << 20
 _BLOCK_BYTES = 128 << 10
 _BRIDGED_GAP = 8 * PAGE  # Writing a few clean pages is cheaper than one more mapping.
+_SAMPLE_EVERY_BYTES = 4 << 20
 _DISK_LEFT_FREE = 256 << 20
 _MISMATCH_RETRIES = 5
 
@@ -90,7 +91,11 @@ class LinuxParking:
             os.posix_fadvise(self._file.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def wake(self) -> None:
-        self._prefetcher.start(joined(self._weights, PAGE))
+        weights = joined(self._weights, PAGE)
+        samples = (at for span in weights for at in range(*span, _SAMPLE_EVERY_BYTES))
+        # Going through pages that never left would take CPU time from the first token.
+        if not all(map(self._memory.is_present, samples)):
+            self._prefetcher.start(weights)
 
     def _survey(self) -> tuple[list[Span], list[Span]]:
         """Where the file is mapped, and where the allocator's blocks are."""
