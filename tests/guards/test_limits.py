@@ -1,14 +1,19 @@
+import contextlib
 import gzip
 import json
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import psutil
 import pytest
 from support import models
 from support.server import Server, ask, eventually
 from support.tensor_models import adder
+
+from ovswap.api.kserve.grpc_schema import message_class
+from ovswap.byte_strings import join_strings
 
 LONG_NAME = "x" * 300_000
 TEMPLATES = {
@@ -33,7 +38,7 @@ def server(small):
             entries[name] = {"path": models.linked_copy(small, home / name)}
             (home / name / "chat_template.jinja").write_text(template)
         config = {"maxBodySize": "100MiB", "maxResident": 1, "stallTimeout": 8, "models": entries}
-        with Server(home, config=config) as server:
+        with Server(home, "--grpc-listen", "{grpc_port}", config=config) as server:
             yield server
 
 
@@ -136,3 +141,39 @@ def test_a_client_that_stops_reading_holds_no_model_and_is_dropped(server):
         assert server.http.post(INFER, content=tensor("[1, 2]")).status_code == 200
         assert "stopped reading" not in server.log
         eventually(lambda: "the client stopped reading" in server.log)
+
+
+def test_a_grpc_client_that_stops_reading_holds_no_model_and_is_dropped(server):
+    def streams():
+        records = server.http.get("/api/activity").json()["requests"]
+        return [each for each in records if each["route"] == "ModelStreamInfer"]
+
+    request = message_class("InferRequest")(
+        model_name="chat",
+        id=LONG_NAME * 3,  # Every message repeats it.
+        inputs=[{"name": "text_input", "datatype": "BYTES", "shape": [1]}],
+        raw_inputs=[join_strings([b"1, 2, 3, 4,"])],
+    )
+    with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel:
+        infer = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
+        replies = infer(iter([request.SerializeToString()]))
+        assert next(replies)
+        assert server.http.post(INFER, content=tensor("[1, 2]")).status_code == 200
+        assert [each["stage"] for each in streams()] == ["running"]
+        eventually(lambda: streams()[0]["error"] == "the client stopped reading")
+
+
+def test_unfinished_bodies_are_bounded_together_and_small_ones_still_pass(serve, home):
+    entries = {"sums": {"path": adder(home / "sums", 1)}}
+    server = serve(config={"maxBodySize": "8MiB", "models": entries})
+    head = f"POST {INFER} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {8 << 20}\r\n\r\n"
+    large = tensor("[1, 2]") + " " * (2 << 20)
+    with contextlib.ExitStack() as stack:
+        for _ in range(4):
+            slow = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+            slow.sendall(head.encode() + bytes(31 << 18))
+            server.http.get("/health")
+        eventually(lambda: server.http.post(INFER, content=large).status_code == 429)
+        assert "32 MiB of request bodies" in server.http.post(INFER, content=large).text
+        assert server.http.post(INFER, content=tensor("[1, 2]")).status_code == 200
+    eventually(lambda: server.http.post(INFER, content=large).status_code == 200)

@@ -31,7 +31,8 @@ class TrackRequests:
                 ):
                     await send(message)
             except TimeoutError:
-                has_stalled, record.status, record.error = True, 499, "the client stopped reading"
+                has_stalled = True
+                record.stalled()
                 raise ClientDisconnect from None
 
         with self._runtime.activity.tracking("REST", scope["path"]) as record:

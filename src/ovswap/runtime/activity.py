@@ -68,6 +68,13 @@ class Record:
         seconds = self.generation_seconds
         return ((self.completion_tokens or 0) - 1) / seconds if seconds else None
 
+    def granted(self, arrival: float, switch_began: float | None) -> None:
+        """Times add up, since a request can hold its model more than once."""
+        self.granted_at = now = time.monotonic()
+        queue_ended = now if switch_began is None else switch_began
+        self.queue_seconds += queue_ended - arrival
+        self.switch_seconds += now - queue_ended
+
     def heard_output(self) -> None:
         self.last_output_at = time.monotonic()
         self.first_output_at = self.first_output_at or self.last_output_at
@@ -75,6 +82,9 @@ class Record:
     def failed(self, error: OvswapError) -> None:
         # A refusal's message can quote the prompt, so only its code is kept.
         self.status, self.error = error.status, str(error) if error.status >= 499 else error.code
+
+    def stalled(self) -> None:
+        self.failed(Cancelled("the client stopped reading"))
 
     @contextlib.contextmanager
     def stoppable(self, stop: Callable[[OvswapError], object]) -> Iterator[None]:

@@ -16,6 +16,7 @@ from ovswap.api.kserve import inference
 from ovswap.api.kserve.grpc_schema import message_class
 from ovswap.api.kserve.grpc_tensors import job_of, parameters_of, response_of
 from ovswap.errors import BadRequest, OvswapError, UnknownModel
+from ovswap.runtime.activity import current_record
 from ovswap.runtime.core import Runtime
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -76,8 +77,13 @@ class InferenceService:
             await _abort(context, error)
 
         async def write(**fields: Any) -> None:
-            async with asyncio.timeout(self._runtime.policy.stall_timeout):
-                await context.write(message_class("StreamResponse")(**fields).SerializeToString())
+            content = message_class("StreamResponse")(**fields).SerializeToString()
+            try:
+                async with asyncio.timeout(self._runtime.policy.stall_timeout):
+                    await context.write(content)
+            except TimeoutError:
+                current_record().stalled()
+                raise
 
         async for content in requests:
             identifier = ""
