@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from ovswap.config.spec import ModelSpec, Policy
@@ -101,3 +104,24 @@ def test_the_key_that_conversations_are_stored_under_never_changes():
         path="m", engine="stateful", device="CPU", kv_tokens=0, properties={"b": 1, "a": 0.5}
     )
     assert load_fingerprint(load, None, (("a.bin", 1, 2),)) == "68c5bc1ee6c44ace4468088d104b0ab4"
+
+
+HOARDING = """
+import os, threading
+from ovswap.system import host
+host.stop_hoarding_memory()
+before, everyone = host.private_bytes(os.getpid()), threading.Barrier(4)
+def read_files():
+    everyone.wait()
+    for _ in range(3):
+        content = b"x" * (8 << 20)
+        del content
+    everyone.wait()
+threads = [threading.Thread(target=read_files) for _ in range(4)]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+print(host.private_bytes(os.getpid()) - before >> 20)
+"""
+
+
+def test_threads_do_not_keep_the_large_blocks_that_they_have_freed():
+    assert int(subprocess.check_output([sys.executable, "-c", HOARDING])) < 4

@@ -20,6 +20,7 @@ from ovswap.system import cgroup
 assert sys.platform != "win32"
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 OPEN_FILES_BLOCK_RENAMES = False
 
@@ -100,6 +101,13 @@ def container_memory() -> tuple[int, int] | None:
 def container_cpus() -> float | None:
     """The CPU quota on this process's group, in cores, if there is one."""
     return cgroup.cpu_quota()
+
+
+def stop_hoarding_memory() -> None:
+    """Left alone, glibc lets each thread keep twice the largest block that was ever freed."""
+    with contextlib.suppress(AttributeError):  # Only glibc has this.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 20)
 
 
 def return_free_memory() -> None:

@@ -141,6 +141,10 @@ def container_cpus() -> float | None:
     return None
 
 
+def stop_hoarding_memory() -> None:
+    """Windows's heap gives large blocks back at once."""
+
+
 def return_free_memory() -> None:
     """Windows's heap does so by itself."""
 
