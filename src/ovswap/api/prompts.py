@@ -6,6 +6,8 @@ from ovswap.api.calls import Call
 from ovswap.errors import BadRequest, ContextExceeded
 
 _ALWAYS_COUNTED_TOKENS = 1 << 18
+_ALWAYS_READ_CHARACTERS = 1_000_000
+"""A longer text is first counted in slices, since reading it whole takes much memory."""
 _INLINE_CHARACTERS = 2000
 """Below this, handing the text to a thread takes longer than tokenizing it."""
 
@@ -15,7 +17,9 @@ async def tokenize(call: Call, text: str, *, add_special_tokens: bool) -> list[i
     if len(text) < _INLINE_CHARACTERS:
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
     most = max(call.model.usable().facts.context_length, _ALWAYS_COUNTED_TOKENS)
-    if len(text) > most and await asyncio.to_thread(tokenizer.exceeds, text, most):
+    if len(text) > _ALWAYS_READ_CHARACTERS and await asyncio.to_thread(
+        tokenizer.exceeds, text, most
+    ):
         context = call.model.usable().context_length
         raise ContextExceeded(
             f"the prompt has over {most} tokens, but {call.model.name} has a context of {context}"
