@@ -4,8 +4,8 @@ from starlette.requests import Request
 
 from ovswap.errors import BadRequest
 from ovswap.protocol import Task
-from ovswap.runtime.catalog import Model
 from ovswap.runtime.core import Runtime
+from ovswap.runtime.model import Model
 
 OWNER = "ovswap.owner"
 """A key in the ASGI scope: a digest of the API key that was used."""

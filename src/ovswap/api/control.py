@@ -14,8 +14,8 @@ from ovswap.api.replies import json_reply
 from ovswap.config.names import is_hub_id
 from ovswap.config.spec import Conversion, ModelSpec, WeightFormat
 from ovswap.errors import BadRequest, Forbidden, NotFound
-from ovswap.runtime.catalog import Model
 from ovswap.runtime.core import Runtime
+from ovswap.runtime.model import Model
 
 router = APIRouter(tags=["Control"])
 

@@ -11,8 +11,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ovswap.runtime.activity import Record
-from ovswap.runtime.catalog import Model
 from ovswap.runtime.core import Runtime
+from ovswap.runtime.model import Model
 
 router = APIRouter(tags=["Control"])
 

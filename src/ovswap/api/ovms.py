@@ -9,8 +9,8 @@ from starlette.responses import Response
 from ovswap.api.calls import runtime_of
 from ovswap.api.replies import json_reply
 from ovswap.errors import ConfigError
-from ovswap.runtime.catalog import Model
 from ovswap.runtime.core import Runtime
+from ovswap.runtime.model import Model
 
 _PRECONDITION_FAILED = 412
 

@@ -3,71 +3,22 @@
 import contextlib
 import itertools
 import logging
-import time
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
 
 from ovswap.config.spec import ModelSpec
 from ovswap.errors import ModelUnavailable, OvswapError, UnknownModel
-from ovswap.protocol import Loaded, Signature
 from ovswap.runtime.blueprint import Blueprint, Plan, Planner
+from ovswap.runtime.model import Model
+from ovswap.runtime.sizing import SHARED_WORKER_BYTES
 from ovswap.scheduler.core import Scheduler
 from ovswap.scheduler.slot import FOR_GOOD, HOST, Slot
-from ovswap.store.files import FileIdentity, file_identity
 from ovswap.store.inspection import inspect_model
 from ovswap.store.repository import Repository
-from ovswap.store.versions import served_versions
 
 log = logging.getLogger("ovswap")
 
 _NAMES_IN_AN_ERROR = 50
-
-
-@dataclass(eq=False)
-class Model:
-    """One set of files and settings. A change to either makes a new one."""
-
-    spec: ModelSpec
-    folder: Path | None = None
-    base: Path | None = None
-    """The folder of numbered versions that `folder` is one of, if there is one."""
-    version: int = 1
-    versions: list[int] = field(default_factory=lambda: [1])
-    """All that are served."""
-    identity: FileIdentity = ()
-    slot: int | None = None
-    """None for a model that cannot be loaded, or that lives on another machine."""
-    plan: Plan | None = None
-    problem: str | None = None
-    """Why it cannot be loaded, or why its process last ended badly."""
-    has_crashed: bool = False
-    created: int = field(default_factory=lambda: int(time.time()))
-    last_load: Loaded | None = None
-    tokenizer_digest: bytes | None = None
-    signature: Signature | None = None
-
-    @property
-    def name(self) -> str:
-        return self.spec.name
-
-    @property
-    def is_remote(self) -> bool:
-        return bool(self.spec.upstream and not self.spec.launch)
-
-    @property
-    def blueprint(self) -> Blueprint | None:
-        return self.plan if isinstance(self.plan, Blueprint) else None
-
-    def usable(self) -> Blueprint:
-        if self.blueprint is None:
-            raise self.unavailable()
-        return self.blueprint
-
-    def unavailable(self) -> ModelUnavailable:
-        failure = ModelUnavailable(f"{self.name} cannot be loaded: {self.problem}")
-        failure.is_crash = self.has_crashed
-        return failure
 
 
 class Catalog:
@@ -99,6 +50,8 @@ class Catalog:
         }
         self.models = {spec.name: admitted[spec.name] for spec in specs}
         self._aliases = {alias: spec.name for spec in specs for alias in spec.aliases}
+        if any(model.blueprint and model.blueprint.is_tenant for model in admitted.values()):
+            self._leave_room_for_shared_worker()
 
     def find(self, name: str) -> Model:
         model = self.models.get(name) or self.models.get(self._aliases.get(name, name))
@@ -111,7 +64,7 @@ class Catalog:
 
     def refresh(self, model: Model) -> Model:
         """The model itself, or its successor if its files have changed."""
-        if not self._has_changed(model):
+        if not model.has_changed():
             return model
         log.info("%s: its files have changed", model.name)
         self._retire(model, FOR_GOOD)
@@ -121,7 +74,7 @@ class Catalog:
     def other_version(self, model: Model, version: int) -> Model:
         """A version that only the requests which name it get."""
         others = self._other_versions.setdefault(model.name, {})
-        if version in others and self._has_changed(others[version]):
+        if version in others and others[version].has_changed():
             self._retire(others.pop(version), FOR_GOOD)
         if version not in others:
             spec = replace(model.spec, pin=False)
@@ -142,7 +95,7 @@ class Catalog:
                 self.remeasure(each)
 
     def keep_versions(self, model: Model, versions: list[int]) -> None:
-        model.versions = versions if model.version in versions else [model.version]
+        model.serve_versions(versions)
         others = self._other_versions.get(model.name, {})
         for version in list(others):
             others[version].versions = model.versions
@@ -169,6 +122,15 @@ class Catalog:
         model = self.by_slot.pop(slot)
         self._unretire(model)
 
+    def _leave_room_for_shared_worker(self) -> None:
+        """Only planning shows whether there are tenants, so large models are planned again."""
+        budgets = dict(self._scheduler.limits.budgets)
+        budgets[HOST] = max(budgets[HOST] - SHARED_WORKER_BYTES, budgets[HOST] // 2)
+        self._scheduler.limits = replace(self._scheduler.limits, budgets=budgets)
+        for model in self.models.values():
+            if model.plan and model.plan.profile.resident_bytes > SHARED_WORKER_BYTES:
+                self.remeasure(model)
+
     def _retire(self, model: Model, now: float) -> None:
         if self._pinned.get(model.name) is model:
             del self._pinned[model.name]
@@ -182,28 +144,12 @@ class Catalog:
         if not self._retired[model.plan.fingerprint]:
             del self._retired[model.plan.fingerprint]
 
-    def _has_changed(self, model: Model) -> bool:
-        if model.folder is None:
-            return False
-        if model.plan is None and model.base is None:  # Its first version may have arrived.
-            return bool(served_versions(model.folder, model.spec.versions)) or (
-                model.identity != file_identity(model.folder)
-            )
-        return model.identity != file_identity(model.folder)
-
     def _locate(self, model: Model, previous: Model | None, version: int | None) -> None:
-        base = model.folder = Repository.at(self._planner.policy.repository).locate(model.spec)
-        if (versions := served_versions(base, model.spec.versions)) is not None:
-            # A newer version takes over from a working one by a rollout, once it has loaded.
-            if previous and previous.base == base and previous.plan and previous.spec == model.spec:
-                is_intact = previous.folder and file_identity(previous.folder) == previous.identity
-                version = version or (previous.version if is_intact else None)
-            model.base, model.version = base, version or max(versions, default=0)
-            model.versions = versions if model.version in versions else [model.version]
-            model.folder = base / str(model.version)
-            if not model.version:
-                raise ModelUnavailable(f"{base} has none of the versions that its policy names")
-        model.identity = file_identity(model.folder)
+        base = Repository.at(self._planner.policy.repository).locate(model.spec)
+        # A newer version takes over from a working one by a rollout, once it has loaded.
+        if previous and previous.base == base and previous.plan and previous.spec == model.spec:
+            version = version or (None if previous.has_changed() else previous.version)
+        model.locate(base, version)
 
     def _admit(
         self,

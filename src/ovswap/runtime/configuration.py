@@ -11,11 +11,11 @@ from typing import Any
 from ovswap.config.secrets import secrets_in
 from ovswap.config.spec import Config, Conversion, ModelSpec
 from ovswap.errors import ConfigError, OvswapError, TooManyRequests
-from ovswap.runtime.catalog import Model
 from ovswap.runtime.config_watch import has_changed, stamps_of
 from ovswap.runtime.dispatcher import Dispatcher
 from ovswap.runtime.logbook import SECRETS
 from ovswap.runtime.machine import Machine
+from ovswap.runtime.model import Model
 from ovswap.runtime.pulls import Pull
 from ovswap.store.repository import Repository
 

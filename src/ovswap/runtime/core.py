@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
@@ -12,12 +11,13 @@ from ovswap.config.spec import Config, ModelSpec, Policy
 from ovswap.errors import OvswapError, UnknownModel
 from ovswap.protocol import Inferred, Job, Signature
 from ovswap.runtime.activity import Activity, current_record
-from ovswap.runtime.catalog import Model
 from ovswap.runtime.configuration import Configuration
 from ovswap.runtime.dispatcher import Dispatcher
+from ovswap.runtime.housekeeping import keep_house
 from ovswap.runtime.jobs import Jobs, O
 from ovswap.runtime.logbook import Logbook
-from ovswap.runtime.machine import Machine, is_short_of_memory, list_devices, thread_limit
+from ovswap.runtime.machine import Machine, list_devices, thread_limit
+from ovswap.runtime.model import Model
 from ovswap.runtime.pulls import Pull
 from ovswap.runtime.rendering import Renderers
 from ovswap.runtime.retrying import with_retry
@@ -27,11 +27,10 @@ from ovswap.runtime.status import ModelStatus, PoolStatus, pools_of, status_of
 from ovswap.runtime.tenants import Tenant
 from ovswap.runtime.worker import Worker
 from ovswap.scheduler.slot import HOST, State
+from ovswap.system import host
 from ovswap.text.tokenizer import Tokenizer, TokenizerCache
 
 log = logging.getLogger("ovswap")
-
-_TRIM_SECONDS = 30
 
 
 class Runtime:
@@ -74,6 +73,7 @@ class Runtime:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Enters at once. Calls that need the machine's description wait for it."""
+        host.stop_hoarding_memory()
         self.logbook.open()
         self.in_background(self._run())
         try:
@@ -225,35 +225,7 @@ class Runtime:
         if any(m.blueprint and m.blueprint.facts.chat_templates for m in await self.models()):
             await self.renderers.prepare()
         await asyncio.sleep(0)  # Let the preloads queue before idle work is chosen.
-        for second in itertools.count():
-            dispatcher.decide()
-            if second % _TRIM_SECONDS == 0:
-                await dispatcher.trim_storage()
-            await asyncio.sleep(1)
-            await self._look_around()
-
-    async def _look_around(self) -> None:
-        dispatcher = self._dispatcher
-        dispatcher.fleet.watch()
-        dispatcher.scheduler.note_memory(short=is_short_of_memory())
-        slots = dispatcher.scheduler.slots
-        # Starting a process would slow a load, or the first token after one.
-        if not any(
-            slots[slot].state is State.LOADING or backend.awaits_first_answer
-            for slot, backend in dispatcher.fleet.backends.items()
-            if not isinstance(backend, Tenant)
-        ):
-            dispatcher.fleet.keep_spare()
-        for slot in list(dispatcher.fleet.backends):
-            model = dispatcher.catalog.by_slot.get(slot)
-            if (
-                model
-                and model.blueprint
-                and model.blueprint.facts.reads_tokens
-                and model.tokenizer_digest is None
-            ):  # Spare its first request the wait.
-                with contextlib.suppress(OvswapError):
-                    await self.tokenizer(model)
+        await keep_house(dispatcher, self.tokenizer)
 
     def _describe_machine(self) -> None:
         budget = show_size(self._dispatcher.scheduler.limits.budgets[HOST])

@@ -19,15 +19,15 @@ from ovswap.protocol import Loaded, Spilled
 from ovswap.runtime.activity import current_record
 from ovswap.runtime.backend import Backend
 from ovswap.runtime.blueprint import Planner
-from ovswap.runtime.catalog import Catalog, Model
+from ovswap.runtime.catalog import Catalog
 from ovswap.runtime.fleet import Fleet
 from ovswap.runtime.loads import account_of_load, load_order
 from ovswap.runtime.machine import Machine
-from ovswap.runtime.sizing import SHARED_WORKER_BYTES
+from ovswap.runtime.model import Model
 from ovswap.runtime.storage import prefetch_files, trim_storage
 from ovswap.scheduler.commands import Dismissed, Forget, Grant, Refusal, Refuse, Start
 from ovswap.scheduler.core import Scheduler
-from ovswap.scheduler.slot import HOST, Limits, State
+from ovswap.scheduler.slot import Limits, State
 from ovswap.store.measurements import Measurement, Measurements
 
 log = logging.getLogger("ovswap")
@@ -63,13 +63,6 @@ class Dispatcher:
         )
         planner = Planner(machine, policy, self.measurements)
         self.catalog.replace_all(config.models, planner, time.monotonic())
-        if any(m.blueprint and m.blueprint.is_tenant for m in self.catalog.models.values()):
-            budgets = dict(self.scheduler.limits.budgets)
-            budgets[HOST] = max(budgets[HOST] - SHARED_WORKER_BYTES, budgets[HOST] // 2)
-            self.scheduler.limits = replace(self.scheduler.limits, budgets=budgets)
-            for model in self.catalog.models.values():
-                if model.plan and model.plan.profile.resident_bytes > SHARED_WORKER_BYTES:
-                    self.catalog.remeasure(model)
         devices = {m.blueprint.load.device for m in self.catalog.models.values() if m.blueprint}
         self.fleet.expect(devices, parking=policy.parking and not machine.parking_problem)
 
@@ -106,12 +99,9 @@ class Dispatcher:
                 self.decide()
                 self._prefetch(model)
                 backend = await answer
-            record.granted_at = now = time.monotonic()
             # The switch begins once no other request is in the way.
             turn = arrival if was_alone else max(arrival, slot.process.resident_since)
-            switch_seconds = 0 if was_resident and turn == arrival else now - turn
-            record.switch_seconds += switch_seconds
-            record.queue_seconds += now - arrival - switch_seconds
+            record.granted(arrival, switch_began=None if was_resident and turn == arrival else turn)
             yield backend
         finally:
             del self._answers[ticket]

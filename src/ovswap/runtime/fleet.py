@@ -6,8 +6,8 @@ import time
 from ovswap.config.spec import Policy
 from ovswap.protocol import Load, Started
 from ovswap.runtime.backend import Backend, Observer
-from ovswap.runtime.catalog import Model
 from ovswap.runtime.command import Command
+from ovswap.runtime.model import Model
 from ovswap.runtime.tenants import SharedWorker, Tenant
 from ovswap.runtime.timeline import Timeline
 from ovswap.runtime.worker import Worker

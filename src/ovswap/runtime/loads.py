@@ -4,8 +4,8 @@ import msgspec
 
 from ovswap.config.spec import Policy
 from ovswap.protocol import Load
-from ovswap.runtime.catalog import Model
 from ovswap.runtime.machine import Machine
+from ovswap.runtime.model import Model
 from ovswap.runtime.storage import storage_for, storage_key
 
 

@@ -4,10 +4,10 @@ import asyncio
 import logging
 
 from ovswap.errors import OvswapError
-from ovswap.runtime.catalog import Model
 from ovswap.runtime.dispatcher import Dispatcher
+from ovswap.runtime.model import Model
 from ovswap.store.files import FileIdentity, file_identity
-from ovswap.store.versions import served_versions
+from ovswap.store.versions import default_version, served_versions
 
 log = logging.getLogger("ovswap")
 
@@ -30,8 +30,8 @@ class Rollout:
             models = [m for m in self._dispatcher.catalog.models.values() if m.base]
             # In a thread, since a network volume can take seconds to list.
             for model, versions in await asyncio.to_thread(_listings, models) if models else ():
-                if versions and versions[-1] != model.version:
-                    await self._try(model, versions[-1])
+                if versions and default_version(versions) != model.version:
+                    await self._try(model, default_version(versions))
                 if versions and model.version in versions:
                     self._dispatcher.catalog.keep_versions(model, versions)
 

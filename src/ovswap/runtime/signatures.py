@@ -6,7 +6,7 @@ import msgspec
 
 from ovswap.errors import ModelUnavailable
 from ovswap.protocol import Signature
-from ovswap.runtime.catalog import Model
+from ovswap.runtime.model import Model
 from ovswap.runtime.probes import ProbeFailed, run_probe
 
 

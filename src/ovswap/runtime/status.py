@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ovswap.runtime.catalog import Model
 from ovswap.runtime.dispatcher import Dispatcher
+from ovswap.runtime.model import Model
 from ovswap.scheduler.slot import State
 
 

@@ -18,7 +18,7 @@ from ovswap.config.spec import ModelSpec
 from ovswap.errors import StoreError
 from ovswap.store.files import file_identity, read_json, write_atomically
 from ovswap.store.inspection import ModelFacts, inspect_model, needs_conversion
-from ovswap.store.versions import served_versions
+from ovswap.store.versions import default_version, served_versions
 
 RECORD_FILE = "ovswap.json"
 RECORD_VERSION = 1
@@ -57,7 +57,7 @@ class Repository:
         """The version that requests get unless they name one."""
         base = self.locate(spec)
         versions = served_versions(base, spec.versions)
-        folder = base / str(versions[-1]) if versions else base
+        folder = base / str(default_version(versions)) if versions else base
         return inspect_model(folder, spec.task_in(versioned=bool(versions)))
 
     def lacks(self, spec: ModelSpec) -> bool:

@@ -28,6 +28,11 @@ def served_versions(base: Path, policy: VersionPolicy) -> list[int] | None:
     return numbers[-policy.latest :] if policy.latest else numbers
 
 
+def default_version(versions: list[int]) -> int:
+    """The one that requests get unless they name another. 0 if there is none."""
+    return max(versions, default=0)
+
+
 def is_version(name: str) -> bool:
     return name.isascii() and name.isdecimal() and not name.startswith("0") and len(name) < 19
 

@@ -16,8 +16,8 @@ from ovswap.api.kserve.texts import check_count, plain_prompt, start_generation
 from ovswap.byte_strings import join_strings, split_strings
 from ovswap.errors import BadRequest, UnknownModel
 from ovswap.protocol import Infer, Inferred, Signature, TensorData, TensorSpec
-from ovswap.runtime.catalog import Model
 from ovswap.runtime.core import Runtime
+from ovswap.runtime.model import Model
 
 ELEMENT_BYTES = {
     **dict.fromkeys(("BOOL", "UINT8", "INT8"), 1),

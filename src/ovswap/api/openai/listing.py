@@ -10,8 +10,8 @@ from ovswap.api.kserve.inference import metadata
 from ovswap.api.kserve.targets import call_to_target
 from ovswap.api.ovms import version_status
 from ovswap.api.replies import json_reply
-from ovswap.runtime.catalog import Model
 from ovswap.runtime.core import Runtime
+from ovswap.runtime.model import Model
 
 _TENSORFLOW_TYPES = {
     "FP16": "HALF",
