@@ -6,7 +6,7 @@ import os
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from support import models, tiny
@@ -86,6 +86,11 @@ DRAWING = some(
 
 
 @settings(max_examples=8 * SCALE)
+@example(
+    sound=encode_audio(np.ones(1, np.float32), 16000, "wav"),
+    route="transcriptions",
+    fields={"temperature": 1e-300},
+)
 @given(
     sounds(),
     st.sampled_from(["transcriptions", "translations"]),

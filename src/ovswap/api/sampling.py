@@ -11,7 +11,7 @@ from ovswap.errors import BadRequest
 from ovswap.protocol import Constraint, Sampling
 
 MOST_CHOICES = 128
-_LOWEST_TEMPERATURE = 1e-3
+LOWEST_TEMPERATURE = 1e-3
 """Below this the engine's softmax overflows, and sampling is greedy in all but name."""
 
 StopString = Annotated[str, Field(max_length=1000)]
@@ -62,7 +62,7 @@ class SamplingFields(Body):
         if self.logit_bias:
             raise BadRequest("logit_bias is not supported by OpenVINO GenAI", "logit_bias")
         temperature, top_p = chosen("temperature", 1), chosen("top_p", 1)
-        greedy = temperature < _LOWEST_TEMPERATURE or top_p < 1e-6
+        greedy = temperature < LOWEST_TEMPERATURE or top_p < 1e-6
         seed = random.getrandbits(32) if self.seed is None else self.seed
         return Sampling(
             max_tokens=max_tokens,

@@ -9,6 +9,7 @@ from starlette.responses import PlainTextResponse, Response
 from ovswap.api.bodies import Body
 from ovswap.api.calls import Call
 from ovswap.api.replies import event, json_reply
+from ovswap.api.sampling import LOWEST_TEMPERATURE
 from ovswap.errors import BadRequest
 from ovswap.protocol import Files, Speak, Transcribe, Transcript
 
@@ -49,7 +50,7 @@ async def _transcribe(call: Call, body: TranscriptionRequest, *, translate: bool
         translate=translate,
         language=body.language.lower().partition("-")[0] or None,
         prompt=body.prompt[-400:] or None,  # Whisper has room for about this much.
-        temperature=body.temperature,
+        temperature=body.temperature if body.temperature >= LOWEST_TEMPERATURE else 0,
         words=words,
     )
     result = await call.runtime.perform(call.model, job, Transcript)

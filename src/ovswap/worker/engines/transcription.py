@@ -9,6 +9,8 @@ from ovswap.worker.engines.sounds import decode_audio
 from ovswap.worker.engines.threaded import ThreadedEngine, TokenWatcher
 
 _RATE = 16_000
+_FEWEST_SAMPLES = _RATE // 10
+"""GenAI fails on a sound that is shorter than its analysis window."""
 
 
 class TranscriptionEngine(ThreadedEngine[Transcribe]):
@@ -23,17 +25,18 @@ class TranscriptionEngine(ThreadedEngine[Transcribe]):
         return None
 
     def warm_up(self, *, thorough: bool) -> None:
-        self._pipeline.generate(np.zeros(_RATE // 10, np.float32), max_new_tokens=1)
+        self._pipeline.generate(np.zeros(_FEWEST_SAMPLES, np.float32), max_new_tokens=1)
 
     def perform(self, job: Transcribe) -> Report:
         config = self._config(job)
         samples = decode_audio(job.audio, _RATE)
         if not len(samples):
             raise BadJob("the file has no sound")
+        seconds = len(samples) / _RATE
+        samples = np.pad(samples, (0, max(0, _FEWEST_SAMPLES - len(samples))))
         result = self._pipeline.generate(
             samples, config, TokenWatcher(lambda _: self.carry_on(job))
         )
-        seconds = len(samples) / _RATE
 
         def utterance(start: float, end: float, text: str) -> Utterance:
             end = seconds if end < 0 else min(end, seconds)  # A last segment can be left open.
