@@ -47,7 +47,7 @@ def tensors(setting: Setting) -> Iterator[Figure]:
     model = {"path": file.parents[1], "properties": {"PERFORMANCE_HINT": "THROUGHPUT"}}
     with contextlib.ExitStack() as stack:
         environment = {"OVSWAP_GRPC_LISTEN": f"127.0.0.1:{grpc_port}"}
-        config = {"models": {"resnet": model}, "logLevel": "warning"}
+        config = {"models": {"resnet": model}}
         server = stack.enter_context(serving(config, setting.scratch, environment))
         server.change("load", "resnet")
         bare = stack.enter_context(baseline("tensors", setting.scratch))
