@@ -115,7 +115,16 @@ def test_tensors_over_rest(server, target, data, content, size, slip):
     replies = [server.http.post(f"/v2/models/{model}/infer", content=content, headers=headers)]
     for form in "instances", "inputs":
         replies.append(server.http.post(f"/v1/models/{model}:predict", json={form: data}))
-    assert {reply.status_code for reply in replies} <= {200, 400}
+    assert not [(r.request.content, r.text) for r in replies if r.status_code not in (200, 400)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_empty_tensors_come_back_empty(server, kind):
+    for shape in [0, 0], [1, 0], [0, 2]:
+        inputs = [{"name": f"in_{kind}", "datatype": kind, "shape": shape, "data": []}]
+        reply = server.http.post(f"/v2/models/{kind}/infer", json={"inputs": inputs})
+        (output,) = reply.json()["outputs"]
+        assert (output["shape"], output["data"]) == (shape, [])
 
 
 @settings(max_examples=400 * SCALE)

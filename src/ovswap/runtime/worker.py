@@ -50,6 +50,8 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
 }
 _LONGEST_FAREWELL_SECONDS = 60
+_LAST_LINES = 80
+"""Enough for a crash's dump of every thread."""
 
 
 class Worker(Backend):
@@ -72,7 +74,7 @@ class Worker(Backend):
         self._on_cpu = True
         self._watchdog = Watchdog()
         self._cause: str | None = None
-        self._last_lines: deque[str] = deque(maxlen=20)
+        self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self._life = asyncio.create_task(self._live())
 
     @property

@@ -72,6 +72,8 @@ def as_tensor(array: Array, datatype: str) -> ov.Tensor:
 
 
 def as_array(tensor: ov.Tensor, datatype: str) -> Array:
+    if not tensor.size:  # OpenVINO divides by zero when it reads an empty tensor of strings.
+        return np.empty(tuple(tensor.shape), dtype_of(datatype))
     array: Array = (
         tensor.bytes_data.astype(object)
         if datatype == "BYTES"
