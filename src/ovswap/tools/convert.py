@@ -1,5 +1,6 @@
 """python -m ovswap.tools.convert ARGUMENTS: optimum-cli's OpenVINO export, with plain errors."""
 
+import os
 import sys
 import warnings
 
@@ -10,6 +11,8 @@ from ovswap.tools.torch_imports import hide_broken_torchvision
 def main() -> None:
     host.die_with_parent()
     warnings.simplefilter("ignore")  # Tracing warns about every branch that it meets.
+    if not sys.stderr.isatty():  # A log would keep every redrawing of a progress bar.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     sys.argv[1:1] = ["export", "openvino"]
     try:
         hide_broken_torchvision()
