@@ -33,7 +33,8 @@ class TranscriptionEngine(ThreadedEngine[Transcribe]):
         if not len(samples):
             raise BadJob("the file has no sound")
         seconds = len(samples) / _RATE
-        samples = np.pad(samples, (0, max(0, _FEWEST_SAMPLES - len(samples))))
+        if len(samples) < _FEWEST_SAMPLES:
+            samples = np.pad(samples, (0, _FEWEST_SAMPLES - len(samples)))
         result = self._pipeline.generate(
             samples, config, TokenWatcher(lambda _: self.carry_on(job))
         )
