@@ -25,7 +25,8 @@ COMMANDS = {
 
 
 def install(extras: str) -> None:
-    inputs = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
+    files = [ROOT / "pyproject.toml", ROOT / "constraints.txt", *sorted(ROOT.glob("native/**/*.*"))]
+    inputs = b"".join(file.read_bytes() for file in files)
     stamp = ENVIRONMENT / f"installed-{extras}-{hashlib.sha256(inputs).hexdigest()[:12]}"
     if stamp.exists():
         return
@@ -35,6 +36,9 @@ def install(extras: str) -> None:
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
     if subprocess.call([*pip, "install", "-c", "constraints.txt", "-e", f".[{extras}]"], cwd=ROOT):
         sys.exit("The installation failed; see pip's message above.")
+    for earlier in ENVIRONMENT.glob("installed-*"):
+        if not earlier.name.endswith(stamp.name[-12:]):  # Its kernels have just been replaced.
+            earlier.unlink()
     stamp.touch()
 
 

@@ -28,9 +28,16 @@ def bench(
         Path | None,
         typer.Option(exists=True, help="The first model as GGUF, to compare with llama.cpp."),
     ] = None,
+    second_gguf: Annotated[
+        Path | None,
+        typer.Option(exists=True, help="The second model as GGUF. Default: the first again."),
+    ] = None,
     llama_server: Annotated[str, typer.Option(help="The program that serves it.")] = "llama-server",
     trace: Annotated[
         Path | None, typer.Option(exists=True, help="Recorded requests, for the fleets suite.")
+    ] = None,
+    text: Annotated[
+        Path | None, typer.Option(exists=True, help="Any prose, for the perplexity suite.")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -49,14 +56,14 @@ def bench(
     program = shutil.which(llama_server)
     if gguf and not program:
         raise ConfigError(f"--gguf needs llama.cpp, but {llama_server} was not found")
-    llama = Llama(Path(program), gguf) if gguf and program else None
+    llama = Llama(Path(program), gguf, second_gguf or gguf) if gguf and program else None
     folders = [pull(parse_model_argument(model), Repository.at(None)) for model in (first, second)]
     figures: list[Figure] = []
     failures: list[str] = []
     home.cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="bench-", dir=home.cache_folder()) as scratch:
         setting = Setting(
-            folders[0], folders[1], Path(scratch), rounds, 0.05 if quick else 1, llama, trace
+            folders[0], folders[1], Path(scratch), rounds, 0.05 if quick else 1, llama, trace, text
         )
         for name in only or SUITES:
             try:

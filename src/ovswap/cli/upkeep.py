@@ -14,7 +14,7 @@ from ovswap.store.files import folder_bytes
 
 
 def doctor(as_json: JsonOption = False) -> None:
-    """Show the devices, the memory, whether parking works, and the disk in use."""
+    """Show the devices, the memory, whether the kernels and parking work, and the disk in use."""
     report = asyncio.run(_examine())
     if as_json:
         print(json.dumps(report, indent=2))
@@ -25,6 +25,7 @@ def doctor(as_json: JsonOption = False) -> None:
         print(f"OpenVINO could not list its devices: {report['device_problem']}")
     for pool, budget in report["budgets"].items():
         print(f"Memory pool {pool}: a default budget of {show_size(budget)}")
+    print(f"CPU kernels: {report['kernels'] or 'not used, because ' + report['kernels_problem']}")
     print(f"Parking on the CPU: {report['parking_problem'] or 'works'}")
     print(f"Default device: {report['default_device']}. Engine: {report['engine']}")
     for kind, place in report["folders"].items():
@@ -67,6 +68,8 @@ async def _examine() -> dict[str, Any]:
         "devices": {each.name: each.description for each in devices},
         "device_problem": problem,
         "budgets": machine.budgets(None, [machine.choose_device(None)]),
+        "kernels": started.kernels,
+        "kernels_problem": started.kernels_problem,
         "parking_problem": started.parking_problem,
         "default_device": device,
         "engine": engine,

@@ -151,6 +151,7 @@ class ModelSpec:
     device: str | None = None
     engine: EngineName | Literal["auto"] = "auto"
     kv_cache: int | None = None
+    mapped_weights: bool = True
     tuning: Tuning = field(default_factory=Tuning)
     draft_source: str | None = None
     """The hub id of its draft model, if `tuning` does not give that as a folder."""

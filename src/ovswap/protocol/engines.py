@@ -18,10 +18,13 @@ class EngineTraits:
     speculates: bool = True
     takes_adapters: bool = False
     follows_long_rope: bool = False
+    maps_weights: bool = False
+    """On a CPU, it can use the native kernels."""
     stores_conversations: bool = False
     exports_own_blob: bool = False
     """It keeps its compiled model itself, instead of through OpenVINO's `CACHE_DIR`."""
     imports_cpu_blobs: bool = True
+    """Even without the native extension."""
     cpu_kv_precision: str = "u8"
     fallbacks: tuple[EngineName, ...] = ()
     """The engines to try, in order, if this one fails its warm-up."""
@@ -33,6 +36,7 @@ ENGINES = {
         batches=True,
         has_vision=False,
         takes_adapters=True,
+        maps_weights=True,
         follows_long_rope=True,
         stores_conversations=True,
         exports_own_blob=True,
@@ -47,16 +51,20 @@ ENGINES = {
         "text.stateful.engine.StatefulEngine",
         has_vision=False,
         speculates=False,
+        maps_weights=True,
         follows_long_rope=True,
         stores_conversations=True,
         exports_own_blob=True,
         cpu_kv_precision="f16",
     ),
     "embeddings": EngineTraits(
-        "retrieval.encoders.EmbeddingEngine", batches=True, needs_tokenizer_ir=True
+        "retrieval.encoders.EmbeddingEngine",
+        batches=True,
+        needs_tokenizer_ir=True,
+        maps_weights=True,
     ),
     "rerank": EngineTraits(
-        "retrieval.encoders.RerankEngine", batches=True, needs_tokenizer_ir=True
+        "retrieval.encoders.RerankEngine", batches=True, needs_tokenizer_ir=True, maps_weights=True
     ),
     "transcription": EngineTraits("media.transcription.TranscriptionEngine"),
     "speech": EngineTraits("media.speech.SpeechEngine"),

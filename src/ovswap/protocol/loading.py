@@ -60,6 +60,8 @@ class Load(Message, frozen=True, kw_only=True):
     kv_tokens: int
     tuning: Tuning = Tuning()
     properties: dict[str, Property] = {}
+    maps_weights: bool = False
+    """The native kernels read its quantized weights from their file."""
     vocabulary_size: int | None = None
     pooling: Pooling = "cls"
     max_length: int | None = None
@@ -83,7 +85,9 @@ class Load(Message, frozen=True, kw_only=True):
     def uses_compile_cache(self) -> bool:
         """On a CPU, OpenVINO's own cache does not make a load quicker."""
         if self.device == "CPU":
-            return self.traits.exports_own_blob and self.traits.imports_cpu_blobs
+            return self.traits.exports_own_blob and (
+                self.traits.imports_cpu_blobs or self.maps_weights
+            )
         return self.traits.exports_own_blob or "CACHE_DIR" not in self.properties
 
 
@@ -108,11 +112,15 @@ class Started(Message, frozen=True, kw_only=True):
     """The libraries are imported and parking has been self-tested."""
 
     parking_problem: str | None
+    kernels: str | None = None
+    """The instruction set of the native kernels, if they can be used."""
+    kernels_problem: str | None = None
 
 
 class Loaded(Message, frozen=True, kw_only=True):
     private_bytes: int | None
-    """None if the warm-up was left to the first job."""
+    """With the mapped weights. None if the warm-up was left to the first job."""
+    mapped_bytes: int = 0
     phases: dict[str, float]
     """Seconds."""
     engine: str

@@ -10,6 +10,8 @@ class Spill(Message, frozen=True, kw_only=True):
     disk_limit: int
     park: bool
     """The model is leaving memory, not merely getting ready to."""
+    is_memory_needed: bool = False
+    """Another model is waiting for it, or the machine is short of memory."""
 
 
 class Wake(Message, frozen=True, kw_only=True):

@@ -245,10 +245,12 @@ class Runtime:
         (devices, problem), started = await asyncio.gather(
             list_devices(), dispatcher.fleet.first_report()
         )
-        self.machine = Machine(devices, started.parking_problem, problem, thread_limit())
+        self.machine = Machine(
+            devices, started.parking_problem, problem, thread_limit(), started.kernels
+        )
         await self._configuration.start(self.machine)
         self._ready.set()
-        self._describe_machine()
+        self._describe_machine(started.kernels_problem)
         if self._version_poll_seconds:
             self.in_background(repeat(self._version_poll_seconds, self._rollout.catch_up))
         self.in_background(repeat(_STORE_POLL_SECONDS, self._configuration.follow_store))
@@ -271,7 +273,7 @@ class Runtime:
         with contextlib.suppress(OvswapError):  # A request will be told.
             await self.chat_template(model, with_tools=False)
 
-    def _describe_machine(self) -> None:
+    def _describe_machine(self, kernels_problem: str | None) -> None:
         budget = show_size(self._dispatcher.scheduler.limits.budgets[HOST])
         devices = ", ".join(device.name for device in self.machine.devices)
         log.info("Devices: %s. Memory budget: %s.", devices, budget)
@@ -279,6 +281,8 @@ class Runtime:
             log.warning("OpenVINO could not list its devices: %s", self.machine.device_problem)
         if self.policy.parking and self.machine.parking_problem:
             log.warning("Models will be unloaded, not parked: %s", self.machine.parking_problem)
+        if kernels_problem:
+            log.warning("ovswap's faster CPU kernels will not be used: %s", kernels_problem)
 
     def _finished(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)

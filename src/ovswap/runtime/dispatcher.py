@@ -322,6 +322,6 @@ class Dispatcher:
 
 
 def _prefetch(model: Model) -> None:
-    if model.worker_plan:
-        name, folder = model.spec.worker_name, model.worker_plan.facts.folder
-        asyncio.get_running_loop().run_in_executor(None, prefetch_files, name, folder)
+    if plan := model.worker_plan:
+        arguments = model.spec.worker_name, plan.facts.folder, plan.load.maps_weights
+        asyncio.get_running_loop().run_in_executor(None, prefetch_files, *arguments)

@@ -75,6 +75,7 @@ class Spill:
     disk_limit: int
     park: bool
     """False when the model stays resident and is only made quick to park."""
+    is_memory_needed: bool = False
 
 
 @dataclass(frozen=True)

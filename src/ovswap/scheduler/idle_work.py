@@ -30,7 +30,7 @@ def spill_victims(turn: Turn, quiet_since: float | None, *, short_of_memory: boo
             or not slot.process.spilled_once
             or turn.is_due(min(lull, latest))
         ):
-            turn.spill(slot)
+            turn.spill(slot, is_memory_needed=needed)
 
 
 def use_idle_time(turn: Turn, quiet_since: float | None) -> None:

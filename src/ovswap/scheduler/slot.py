@@ -47,6 +47,8 @@ class Profile:
     parked_bytes: int | None = None
     """What stays in memory when parked. None if the model cannot park."""
     spill_bytes: int = 0
+    mapped_bytes: int = 0
+    """Weights that stay in their file. A park writes none of them, but a wake may read them."""
     needs_compiling: bool = False
     """A load would fill its compile cache, which is worth doing in idle time."""
     load_seconds: float = 1
@@ -161,7 +163,7 @@ class Slot:
 
     @property
     def wake_seconds(self) -> float:
-        return 0.1 + self.profile.spill_bytes / _WAKE_BYTES_PER_SECOND
+        return 0.1 + (self.profile.spill_bytes + self.profile.mapped_bytes) / _WAKE_BYTES_PER_SECOND
 
     @property
     def return_seconds(self) -> float:

@@ -93,11 +93,12 @@ class Turn:
         slot.state = State.STOPPING
         self.commands.append(Stop(slot.id, reason, successor))
 
-    def spill(self, slot: Slot) -> None:
+    def spill(self, slot: Slot, *, is_memory_needed: bool = False) -> None:
         # A spill cannot be larger than the model, so that much is held until it reports.
         slot.process.disk = min(self.disk_room(slot), slot.profile.resident_bytes)
         slot.process.spilling = True
-        self.commands.append(Spill(slot.id, slot.process.disk, slot.state is State.PARKING))
+        parks = slot.state is State.PARKING
+        self.commands.append(Spill(slot.id, slot.process.disk, parks, is_memory_needed))
 
     def disk_room(self, slot: Slot) -> int:
         taken = sum(other.process.disk for other in self.live if other is not slot)

@@ -11,6 +11,7 @@ from ovswap.errors import ModelUnavailable
 # A graph is megabytes of XML, which these search many times faster than a parser reads it.
 _CONSTANT = re.compile(rb' offset="(\d{1,19})"(?: shape="[^"]*")? size="(\d{1,19})"')
 _HALF_FLOAT = re.compile(rb'f16" shape="[^"]*" offset="(\d{1,19})" size="(\d{1,19})"')
+_QUANTIZED = re.compile(rb'"[ui][48]" shape="[^"]*" offset="(\d{1,19})" size="(\d{1,19})"')
 _STATE = re.compile(rb'variable_id="([^"]*)"')
 _STATE_SHAPE = re.compile(rb'variable_shape="([^"]*)"')
 _KEY_STATE = re.compile(rb"\.key(?!_)")
@@ -24,6 +25,8 @@ class Graph:
     """What sizing needs to know of one `.xml` file."""
 
     half_float_bytes: int = 0
+    quantized_bytes: int = 0
+    """The size of its 4-bit and 8-bit integers."""
     is_recurrent: bool = False
     cached_layers: int | None = None
     """The layers with a KV cache, or None if the graph has no states. They are counted here
@@ -48,16 +51,20 @@ def read_graph(file: Path) -> Graph:
             f"{weights} is damaged: it has {found:,} of the {needed:,} bytes that {file.name} "
             f"needs; {_REMEDY}"
         )
-    half_floats = set(_HALF_FLOAT.findall(xml))  # Tied weights share an offset.
     states = set(_STATE.findall(xml))
     return Graph(
-        half_float_bytes=sum(int(size) for _, size in half_floats),
+        half_float_bytes=_size_of(_HALF_FLOAT, xml),
+        quantized_bytes=_size_of(_QUANTIZED, xml),
         # A KV cache's length varies as well as its batch.
         is_recurrent=any(shape.count(b"?") == 1 for shape in _STATE_SHAPE.findall(xml)),
         cached_layers=sum(bool(_KEY_STATE.search(name)) for name in states) if states else None,
         projections=_projections(xml),
         is_rescaled=b'<awq value="True"' in xml or b"/nncf_smooth_quant" in xml,
     )
+
+
+def _size_of(constants: re.Pattern[bytes], xml: bytes) -> int:
+    return sum(int(size) for _, size in set(constants.findall(xml)))  # Tied ones share an offset.
 
 
 def _projections(xml: bytes) -> dict[str, tuple[int, int]]:

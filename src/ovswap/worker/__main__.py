@@ -22,13 +22,20 @@ def main() -> None:
     try:
         # Imported late, so that a broken OpenVINO install is reported like any other failure.
         from ovswap.worker.loop import WorkerLoop
+        from ovswap.worker.mapped.library import KernelsUnavailable, load_kernels
 
+        kernels, kernels_problem = None, None
+        try:
+            kernels = load_kernels()
+        except KernelsUnavailable as error:
+            kernels_problem = str(error)
         parking, problem = None, None
         try:
             parking = open_parking(Path(sys.argv[1]))
         except ParkingError as error:
             problem = str(error)
-        channel.send([Started(parking_problem=problem)])
+        started = Started(parking_problem=problem, kernels=kernels, kernels_problem=kernels_problem)
+        channel.send([started])
         WorkerLoop(channel, parking).run()
     except (EOFError, BrokenPipeError):
         os._exit(0)

@@ -14,6 +14,8 @@ from ovswap.system import host, kernel_cache
 from ovswap.worker.engines import build_engine
 from ovswap.worker.engines.base import Engine
 from ovswap.worker.failures import plain_message
+from ovswap.worker.mapped.weights_file import mapped_weights
+from ovswap.worker.parking.spans import size_of
 from ovswap.worker.storage import pipeline_cache, through_view
 from ovswap.worker.tokenizer_ir import folder_with_tokenizer
 
@@ -49,13 +51,15 @@ def _load(order: Load, fallback_causes: list[str]) -> tuple[Engine[Any], Loaded]
         if warms_up:
             engine.warm_up(thorough=order.unhurried)
     phases = {"compile": built - began, "warm_up": time.perf_counter() - built}
-    private_bytes = host.private_bytes(os.getpid()) if warms_up else None
+    mapped_bytes = size_of(mapped_weights())
+    private_bytes = host.private_bytes(os.getpid()) + mapped_bytes if warms_up else None
     if order.recalls:
         began = time.perf_counter()
         engine.recall()
         phases["restore"] = time.perf_counter() - began
     return engine, Loaded(
         private_bytes=private_bytes,
+        mapped_bytes=mapped_bytes,
         phases=phases,
         engine=order.engine,
         fallback_cause=" and ".join(fallback_causes),

@@ -16,6 +16,7 @@ from ovswap.worker.channel import Channel
 from ovswap.worker.devices import open_device
 from ovswap.worker.handler import Handler
 from ovswap.worker.loading import load_engine
+from ovswap.worker.mapped.weights_file import mapped_weights
 from ovswap.worker.parking import Parking, ParkingError
 from ovswap.worker.waking import Waking
 from ovswap.worker.weights import WEIGHTS_CHANGED, WeightGuard
@@ -117,7 +118,7 @@ class WorkerLoop:
             if not self._parking.spill_slice(order.disk_limit):
                 return Progress()
             if order.park:
-                self._parking.rest()
+                self._parking.rest(mapped_weights(), is_memory_needed=order.is_memory_needed)
             report: Report = Spilled(
                 serial=order.serial,
                 private_bytes=host.private_bytes(os.getpid()),

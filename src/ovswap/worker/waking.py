@@ -4,6 +4,7 @@ import os
 import time
 
 from ovswap.protocol.parking import Awake
+from ovswap.worker.mapped.weights_file import mapped_weights
 from ovswap.worker.parking import Parking
 
 
@@ -11,7 +12,7 @@ class Waking:
     def __init__(self, parking: Parking, *, everything: bool) -> None:
         self._parking = parking
         self._began, self._kernel_seconds = time.monotonic(), os.times().system
-        parking.wake(everything=everything)
+        parking.wake(mapped_weights(), everything=everything)
         self._asked = time.monotonic()
 
     def report(self) -> Awake:

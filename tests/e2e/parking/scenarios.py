@@ -37,7 +37,7 @@ def spill(limit=sys.maxsize):
 
 def evict():
     with mock.patch.dict(os.environ, OVSWAP_PAGE_OUT_PARKED="1"):
-        parking.rest()
+        parking.rest([], is_memory_needed=True)
 
 
 def private_bytes(address, size):
@@ -198,7 +198,7 @@ def only_pages_that_hold_data_are_stored_and_prefetched():
     assert parking.disk_bytes() < 22 * MIB
     evict()
     assert resident_kib(block + MIB) < 4096
-    parking.wake()
+    parking.wake([])
     spill()  # This waits for the reading.
     assert resident_kib(block + MIB) > 15 * 1024
     assert resident_kib(block + 100 * MIB) < 4096

@@ -138,6 +138,7 @@ def _with_engine_keys(model: ModelSpec, entry: Section) -> ModelSpec:
         engine=entry.read("engine", lambda value: value.choice(engines), model.engine),
         handler=entry.optional("handler", Value.path),
         kv_cache=entry.read("kvCache", Value.size, model.kv_cache),
+        mapped_weights=entry.read("mappedWeights", Value.flag, model.mapped_weights),
         properties={**model.properties, **entry.section("properties").value.properties()},
     )
 

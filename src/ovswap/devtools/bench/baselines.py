@@ -10,10 +10,13 @@ from typing import Any
 
 import psutil
 
-from ovswap.devtools.bench.setting import Setting
+from ovswap.devtools.bench.setting import Setting, fresh_prompt
 from ovswap.devtools.server import Server, free_port, started
 from ovswap.errors import OvswapError
 from ovswap.system import children, host
+
+ROUTER = "llama.cpp's router"
+QUICK_START = ("--ctx-size", "8192", "--no-warmup")
 
 
 def has_native() -> bool:
@@ -58,10 +61,30 @@ def baseline(kind: str, scratch: Path) -> Iterator[Baseline]:
 
 
 def llama_server(setting: Setting, *flags: str) -> contextlib.AbstractContextManager[Server]:
+    assert setting.llama
+    return _llama(setting, "--model", str(setting.llama.model), *flags)
+
+
+def llama_router(setting: Setting) -> contextlib.AbstractContextManager[Server]:
+    """It serves `first` and `second`, with room for one."""
+    assert setting.llama
+    files = {"first": setting.llama.model, "second": setting.llama.second_model}
+    presets = setting.scratch / "llama-models.ini"
+    sections = (f"[{name}]\nmodel = {file.resolve()}\n" for name, file in files.items())
+    presets.write_text("".join(sections), encoding="utf-8")
+    return _llama(setting, "--models-preset", str(presets), "--models-max", "1", *QUICK_START)
+
+
+def router_switch(router: Server) -> float:
+    """Seconds from the second model to the first one's first token."""
+    router.generate("second", fresh_prompt())
+    return router.first_token("first", fresh_prompt())
+
+
+def _llama(setting: Setting, *flags: str) -> contextlib.AbstractContextManager[Server]:
     """With a thread for each core, as OpenVINO has."""
     assert setting.llama
     port, threads = free_port(), psutil.cpu_count(logical=False)
-    arguments = ["--model", setting.llama.model, "--port", port, "--threads", threads, *flags]
+    arguments = ["--port", str(port), "--threads", str(threads), *flags]
     arguments += ["--cache-ram", "0"]  # It would copy each finished conversation aside.
-    program = [str(setting.llama.program)]
-    return started(list(map(str, arguments)), port, setting.scratch, program=program)
+    return started(arguments, port, setting.scratch, program=[str(setting.llama.program)])

@@ -1,19 +1,20 @@
-"""Tokens a second, beside GenAI's pipeline and llama.cpp."""
+"""Tokens a second, beside the plugin's kernels, GenAI's pipeline and llama.cpp."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from ovswap.devtools.bench import workloads
 from ovswap.devtools.bench.baselines import baseline, llama_server
+from ovswap.devtools.bench.machine_speeds import GB, memory_bandwidth
 from ovswap.devtools.bench.setting import Setting, announce, fresh_prompt
 from ovswap.devtools.bench.switching import MB
 from ovswap.devtools.figures import Figure
 from ovswap.devtools.memory_samples import memory_samples
 from ovswap.devtools.server import Reply, Server, serving
 
-OURS, PLAIN, GENAI = "ovswap", "speculation: false", "GenAI"
+OURS, PLAIN, PLUGIN, GENAI = "ovswap", "speculation: false", "mappedWeights: false", "GenAI"
 LLAMA, SPECULATING_LLAMA = "llama.cpp", "llama.cpp, speculating"
 _STREAMS = 8
 _CONTEXT = 8192
@@ -23,7 +24,8 @@ Side = Callable[[list[str], int, float], list[Reply]]
 
 
 def generation(setting: Setting) -> Iterator[Figure]:
-    models = {OURS: {"path": setting.first}, PLAIN: {"path": setting.first, "speculation": False}}
+    keys = {OURS: {}, PLAIN: {"speculation": False}, PLUGIN: {"mappedWeights": False}}
+    models = {name: {"path": setting.first, **own} for name, own in keys.items()}
     config = {"models": models, "conversationTTL": 0}
     with serving(config, setting.scratch) as server, baseline("genai", setting.scratch) as genai:
         genai.run("load", folder=setting.first, messages=workloads.messages("Hello."))
@@ -52,13 +54,21 @@ def _compare(setting: Setting, server: Server, sides: Mapping[str, Side]) -> Ite
         return [[templated(next(tasks)) for _ in range(streams)] for _ in range(setting.rounds + 1)]
 
     questions, tokens = workloads.open_questions(), max(8, setting.count(96))
-    rivals = {name: sides[name] for name in (OURS, GENAI)}
+    rivals = {name: sides[name] for name in (OURS, PLUGIN, GENAI)}
     with _llamas(setting, 1) as llamas:
         announce("one stream")
-        replies = _in_turn(rivals | llamas, rounds_of(questions), tokens)
-        yield from _figures("One stream, open questions", replies, _writing_rate, 1.3, 1)
+        weights, bandwidths = setting.first / "openvino_model.bin", list[float]()
+        rounds = _between(
+            rounds_of(questions), lambda: bandwidths.append(memory_bandwidth(weights))
+        )
+        replies, measure = _in_turn(rivals | llamas, rounds, tokens), "One stream, open questions"
+        yield from _figures(measure, replies, _writing_rate, 1.3, 1.25)
+        rates = [_writing_rate(each) for each in replies[OURS]]
+        limits = [each / weights.stat().st_size for each in bandwidths]
+        yield Figure(measure, "tokens/s", rates, "rate", 0.9, "the bandwidth's limit", limits)
+        yield Figure("Memory bandwidth", "GB/s", [each / GB for each in bandwidths], "limit", None)
         replies = _in_turn(rivals | llamas, rounds_of(workloads.edits()), 2 * tokens)
-        yield from _figures("One stream, editing code", replies, _writing_rate, 3, 2)
+        yield from _figures("One stream, editing code", replies, _writing_rate, 3, 2.5)
         per_step = [each.tokens / (each.tokens - each.accepted) for (each,) in replies[OURS]]
         yield Figure("Tokens a step, editing code", "", per_step, "limit", None)
 
@@ -71,14 +81,22 @@ def _compare(setting: Setting, server: Server, sides: Mapping[str, Side]) -> Ite
     with _llamas(setting, _STREAMS) as llamas:
         announce(f"{_STREAMS} streams")
         replies = _in_turn(rivals | llamas, rounds_of(questions, _STREAMS), tokens // 2)
-        yield from _figures(f"{_STREAMS} streams, in all", replies, _overall_rate, 1.2, 2)
+        yield from _figures(f"{_STREAMS} streams, in all", replies, _overall_rate, 1.2, 2.75)
 
     with _llamas(setting, 1) as llamas:
         announce("long prompts")
         llamas.pop(SPECULATING_LLAMA, None)
-        lengths = [300, *(setting.count(length) + 100 for length in (2000, 3000, 3800))]
-        replies = _in_turn(rivals | llamas, [[workloads.long_prompt(n)] for n in lengths], 1)
-        yield from _figures("Reading a long prompt", replies, _reading_rate, 1.2, 2)
+        for full, count in (2000, 3), (4000, 1):
+            length = max(200, setting.count(full))
+            prompts = [[workloads.long_prompt(each)] for each in (100, *[length] * count)]
+            replies = _in_turn(rivals | llamas, prompts, 1)
+            yield from _figures(f"Reading {length} tokens", replies, _reading_rate, 1.2, 2.2)
+
+
+def _between(rounds: list[list[str]], measure: Callable[[], None]) -> Iterator[list[str]]:
+    for prompts in rounds:
+        yield prompts
+        measure()
 
 
 @contextlib.contextmanager
@@ -104,7 +122,7 @@ def _ask(
 
 
 def _in_turn(
-    sides: Mapping[str, Side], rounds: list[list[str]], tokens: int, temperature: float = 0
+    sides: Mapping[str, Side], rounds: Iterable[list[str]], tokens: int, temperature: float = 0
 ) -> dict[str, list[list[Reply]]]:
     """A machine's speed drifts, so the sides take turns at each round's prompts."""
     replies: dict[str, list[list[Reply]]] = {name: [] for name in sides}
@@ -122,7 +140,7 @@ def _figures(
     llama_target: float,
 ) -> Iterator[Figure]:
     rates = {name: list(map(rate, rounds)) for name, rounds in replies.items()}
-    ours, targets = rates.pop(OURS), {GENAI: genai_target, LLAMA: llama_target}
+    ours, targets = rates.pop(OURS), {PLUGIN: 1, GENAI: genai_target, LLAMA: llama_target}
     for name, theirs in rates.items():
         yield Figure(measure, "tokens/s", ours, "rate", targets.get(name), name, theirs)
 

@@ -19,6 +19,8 @@ class Llama:
     program: Path
     model: Path
     """The first model as a GGUF file."""
+    second_model: Path
+    """What its router alternates with."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Setting:
     """Scales the counts of the endurance measures; 1 is their full length."""
     llama: Llama | None = None
     trace: Path | None = None
+    text: Path | None = None
 
     def count(self, full: int) -> int:
         return max(4, round(full * self.long_runs))

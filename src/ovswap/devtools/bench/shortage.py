@@ -12,6 +12,7 @@ import psutil
 from ovswap.config.quantities import show_size
 from ovswap.devtools.bench.ahead import TWINS, waits_after_learning
 from ovswap.devtools.bench.baselines import baseline, has_native
+from ovswap.devtools.bench.machine_speeds import GB, disk_speed
 from ovswap.devtools.bench.memory_cap import MemoryCap, memory_cap
 from ovswap.devtools.bench.setting import Setting, announce, fresh_prompt
 from ovswap.devtools.bench.switching import native_switch
@@ -42,6 +43,7 @@ def shortage(setting: Setting) -> Iterator[Figure]:
             with _serving(setting, twins, cap, limit, ahead=False) as server:
                 stayed = _stay(server, 2 * setting.rounds)
             native = _native(setting, twins, cap) if has_native() else []
+        speeds = [disk_speed(twins[1] / "openvino_model.bin") / GB for _ in range(setting.rounds)]
     finally:
         shutil.rmtree(twins[1])
     note = f"A cgroup capped memory at {limit >> 20} MiB."
@@ -51,6 +53,8 @@ def shortage(setting: Setting) -> Iterator[Figure]:
     if disk_reads < weight_bytes // (4 if cap else 2):
         note += " That is too little: memory was not really short, so this is not the headline."
     yield Figure("Switch when memory is short", "s", ours, "faster", 6, "native", native, note)
+    yield Figure("Switch when memory is short", "s", ours, "cost", None, "no switch", stayed)
+    yield Figure("The disk's speed", "GB/s", speeds, "limit", None)
     yield Figure(f"Workers lost in {count} such switches", "", [lost], "limit", 0)
     yield Figure("Taking turns when memory is short", "s", paused, "cost", 1.2, "no switch", stayed)
 

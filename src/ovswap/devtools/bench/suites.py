@@ -10,6 +10,7 @@ from ovswap.devtools.bench.gguf import gguf
 from ovswap.devtools.bench.handlers import handlers
 from ovswap.devtools.bench.limits import limits
 from ovswap.devtools.bench.overhead import overhead
+from ovswap.devtools.bench.perplexity import perplexity
 from ovswap.devtools.bench.reloading import reloading
 from ovswap.devtools.bench.retrieval import retrieval
 from ovswap.devtools.bench.setting import Setting
@@ -25,6 +26,7 @@ SUITES: dict[str, Callable[[Setting], Iterator[Figure]]] = {
     "shortage": shortage,
     "ahead": ahead,
     "generation": generation,
+    "perplexity": perplexity,
     "overhead": overhead,
     "reloading": reloading,
     "retrieval": retrieval,

@@ -6,7 +6,16 @@ from pathlib import Path
 
 import psutil
 
-from ovswap.devtools.bench.baselines import Baseline, baseline, has_native, llama_server
+from ovswap.devtools.bench.baselines import (
+    QUICK_START,
+    ROUTER,
+    Baseline,
+    baseline,
+    has_native,
+    llama_router,
+    llama_server,
+    router_switch,
+)
 from ovswap.devtools.bench.setting import (
     Messages,
     Prompt,
@@ -18,6 +27,7 @@ from ovswap.devtools.bench.setting import (
 )
 from ovswap.devtools.figures import Figure
 from ovswap.devtools.server import Server, serving
+from ovswap.store.inspection import inspect_model
 from ovswap.system import host
 
 MB = 1e6
@@ -58,9 +68,11 @@ def switching(setting: Setting) -> Iterator[Figure]:
         with_template: (setting.first, fresh_question),
     }
     native, llama = native_switches(setting, cases), _llama_switches(setting)
+    routed = _router_switches(setting) if setting.llama else []
     models = {"first": {"path": setting.first}, "second": {"path": setting.second}}
     with serving({"maxResident": 1, "models": models}, setting.scratch) as server:
         announce("switches")
+        yield _first_park(server, setting)
         for name in 2 * list(models):
             server.generate(name, fresh_question())
         for measure, (_, make_prompt) in cases.items():
@@ -75,6 +87,7 @@ def switching(setting: Setting) -> Iterator[Figure]:
             yield Figure(measure, "s", switched, "cost", 1.1, "no switch", stayed)
             if llama and measure == next(iter(cases)):
                 yield Figure(measure, "s", switched, "faster", None, "llama.cpp", llama)
+                yield Figure(measure, "s", switched, "faster", 25, ROUTER, routed)
         yield _conversation(server, setting)
         yield _parked_memory(server, setting)
         front_bytes = psutil.Process(server.process.pid).memory_info().rss
@@ -90,9 +103,21 @@ def _llama_switches(setting: Setting) -> list[float]:
     """llama-swap starts a new server for each switch. The file is in the page cache."""
     seconds = []
     for _ in range(setting.rounds + 1 if setting.llama else 0):
-        with llama_server(setting, "--ctx-size", "8192", "--no-warmup") as server:
+        with llama_server(setting, *QUICK_START) as server:
             seconds.append(server.start_seconds + server.first_token("first", fresh_prompt()))
     return seconds[1:]
+
+
+def _router_switches(setting: Setting) -> list[float]:
+    with llama_router(setting) as router:
+        return [router_switch(router) for _ in range(setting.rounds + 1)][1:]
+
+
+def _first_park(server: Server, setting: Setting) -> Figure:
+    server.generate("first", fresh_question())
+    written = [server.change("park", "first")["disk_bytes"] / MB]
+    weights = [inspect_model(setting.first).weight_bytes / MB]
+    return Figure("Written by a first park", "MB", written, "cost", 0.1, "its weights", weights)
 
 
 def _first_token_after_pause(server: Server, model: str, prompt: Prompt) -> float:

@@ -4,7 +4,13 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from ovswap.devtools.bench.baselines import baseline, has_native
+from ovswap.devtools.bench.baselines import (
+    ROUTER,
+    baseline,
+    has_native,
+    llama_router,
+    router_switch,
+)
 from ovswap.devtools.bench.reloading import application
 from ovswap.devtools.bench.setting import Setting, announce, fresh_prompt
 from ovswap.devtools.bench.switching import native_switch
@@ -16,16 +22,17 @@ _PAUSE_SECONDS = 2.5
 
 
 def unloading(setting: Setting) -> Iterator[Figure]:
-    """The differences are small beside a machine's drift, so the three take turns."""
+    """The differences are small beside a machine's drift, so the sides take turns."""
     announce("switches without parking")
     models = {"first": {"path": setting.first}, "second": {"path": setting.second}}
-    switches, reloads, natives = [], [], []
+    switches, reloads, natives, routed = [], [], [], []
     with contextlib.ExitStack() as stack:
         config = {"parking": False, "maxResident": 1, "models": models}
         own_home = {"OVSWAP_HOME": str(setting.scratch / "other-home")}  # The names are the same.
         server = stack.enter_context(serving(config, setting.scratch, own_home))
         app = stack.enter_context(application(setting, "--parking", "false"))
         native = stack.enter_context(baseline("native", setting.scratch)) if has_native() else None
+        router = stack.enter_context(llama_router(setting)) if setting.llama else None
         for _ in range(setting.rounds + 1):  # The first round fills the compile caches.
             time.sleep(_PAUSE_SECONDS)
             switches.append(server.first_token("first", fresh_prompt()))
@@ -37,9 +44,13 @@ def unloading(setting: Setting) -> Iterator[Figure]:
                 # It alternates as ovswap does; memory that has just been freed is quicker to fill.
                 native_switch(native, setting.second, fresh_prompt(), setting.scratch)
                 time.sleep(_PAUSE_SECONDS)
+            if router:
+                routed.append(router_switch(router))
             reloads.append(app.switch("first"))
             app.switch("second")
     yield Figure("Switch without parking", "s", switches[1:], "cost", 1, "native", natives[1:])
+    if routed:
+        yield Figure("Switch without parking", "s", switches[1:], "faster", 4, ROUTER, routed[1:])
     yield Figure("Reload without parking", "s", reloads[1:], "cost", 1, "native", natives[1:])
 
 

@@ -42,6 +42,7 @@ class CacheKey(msgspec.Struct, frozen=True, omit_defaults=True):
     word_timestamps: bool
     tensors: TensorOptions | None = None
     handler: HandlerFile | None = None
+    maps_weights: bool = False
 
 
 def load_fingerprint(

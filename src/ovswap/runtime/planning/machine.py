@@ -57,6 +57,8 @@ class Machine:
     parking_problem: str | None = None
     device_problem: str | None = None
     thread_limit: int | None = None
+    kernels: str | None = None
+    """The instruction set of the native kernels, if they can be used."""
 
     @property
     def ranked_devices(self) -> list[Device]:

@@ -21,6 +21,7 @@ from ovswap.runtime.planning.engine_choice import (
     context_limit,
     fallbacks_of,
 )
+from ovswap.runtime.planning.kernel_choice import suits_native_kernels
 from ovswap.runtime.planning.machine import Machine
 from ovswap.runtime.planning.placement import Placement, place
 from ovswap.runtime.planning.storage import StorageKeys, Surroundings, storage_keys
@@ -105,6 +106,7 @@ class Planner:
         max_length = min(spec.options.max_length or facts.context_length, facts.context_length)
         if device == "NPU" and facts.task in ("embeddings", "rerank"):
             max_length = int(properties["MAX_PROMPT_LEN"])
+        maps_weights = suits_native_kernels(spec, facts, placement, engine)
         load = Load(
             path=str(facts.model_file or facts.folder),
             task=facts.task,
@@ -114,6 +116,7 @@ class Planner:
             kv_tokens=0,
             tuning=self._tuning(spec, surroundings.draft),
             properties=properties,
+            maps_weights=maps_weights and self.machine.kernels is not None,
             vocabulary_size=facts.vocabulary_size,
             pooling=spec.options.pooling or facts.pooling,
             max_length=max_length,
@@ -152,14 +155,16 @@ class Planner:
             if is_tenant
             else footprint.resident_bytes(kv_tokens)
         )
-        keys = storage_keys(spec.name, filed_under, placement)
+        keys = storage_keys(spec.name, filed_under, placement, maps_weights=load.maps_weights)
+        mapped_bytes = facts.graph.quantized_bytes if load.maps_weights else 0
         profile = replace(
             _profile(spec),
             on_cpu=device == "CPU",
             pool=pool,
             resident_bytes=min(size, rooms[pool]),
             parked_bytes=sizing.PARKED_BYTES if can_park else None,
-            spill_bytes=facts.weight_bytes,
+            spill_bytes=facts.weight_bytes - mapped_bytes,
+            mapped_bytes=mapped_bytes,
             needs_compiling=load.uses_compile_cache and keys.compiled not in surroundings.compiled,
             load_seconds=_load_seconds(facts, measured),
             max_running=spec.tuning.max_sequences if engine.batches else 1,
@@ -206,8 +211,8 @@ def _conversations_key(
 ) -> str:
     """Conversations are filed under what was configured, not what was chosen for the device.
 
-    Speculation, a handler and inputs for adapters change no KV value. The engines' names are those
-    in users' stored keys.
+    Speculation, a handler and inputs for adapters change no KV value, and the kernels only round it
+    in another way. The engines' names are those in users' stored keys.
     """
     device = placement.replaces or placement.name
     tuning = msgspec.structs.replace(
@@ -218,6 +223,7 @@ def _conversations_key(
     filed = msgspec.structs.replace(
         load, engine="stateful", device=device, tuning=tuning, properties=properties, handler=None
     )
+    filed = msgspec.structs.replace(filed, maps_weights=False)
     fallback = None if spec.engine == "stateful" else "batched"
     return load_fingerprint(filed, spec.kv_cache, identity, fallback)
 

@@ -37,10 +37,13 @@ class Surroundings(NamedTuple):
     draft: ModelFacts | None = None
 
 
-def storage_keys(name: str, fingerprint: str, placement: Placement) -> StorageKeys:
+def storage_keys(
+    name: str, fingerprint: str, placement: Placement, *, maps_weights: bool
+) -> StorageKeys:
     """A compiled model suits only the driver that made it; a conversation outlives the driver."""
+    runs_on = f"{placement.hardware}, mapped" if maps_weights else placement.hardware
     return StorageKeys(
-        compiled=_key(name, fingerprint, placement.hardware),
+        compiled=_key(name, fingerprint, runs_on),
         conversations=_key(name, fingerprint, placement.description),
     )
 
@@ -99,10 +102,11 @@ def hand_conversations_to_hosts(models: Iterable[ModelSpec]) -> None:
                 shutil.rmtree(own)
 
 
-def prefetch_files(name: str, folder: Path) -> None:
+def prefetch_files(name: str, folder: Path, maps_weights: bool) -> None:
     """Have the disk read what a load will need, while the model before it finishes."""
     blobs = list((home.compiled_folder() / _digest(name)).rglob("*.blob"))
-    for file in blobs or folder.glob("**/openvino*.bin"):
+    weights = folder.glob("**/openvino*.bin") if maps_weights or not blobs else ()
+    for file in *blobs, *weights:
         host.prefetch_file(file)
 
 

@@ -85,7 +85,9 @@ class Fleet:
                     model.name, "parked", backend.pid, command.reason, command.successor
                 )
             case Spill() if isinstance(backend, Worker):
-                backend.spill(command.disk_limit, park=command.park)
+                backend.spill(
+                    command.disk_limit, park=command.park, is_memory_needed=command.is_memory_needed
+                )
 
     def remove(self, slot: int, model: Model) -> Backend:
         backend = self.backends.pop(slot)

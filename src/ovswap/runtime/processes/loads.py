@@ -2,6 +2,7 @@
 
 import msgspec
 
+from ovswap.config.quantities import show_size
 from ovswap.config.spec import Policy
 from ovswap.protocol.loading import Load, Loaded
 from ovswap.runtime.models.model import Model
@@ -32,6 +33,8 @@ def load_order(
 def account_of_load(model: Model, report: Loaded) -> str:
     phases, engine, worker_plan = report.phases, report.engine, model.worker_plan
     timings = ", ".join(f"{name.replace('_', ' ')} {each:.2f}" for name, each in phases.items())
+    if report.mapped_bytes:
+        timings += f"; {show_size(report.mapped_bytes)} of weights stay in their file"
     if not (worker_plan and worker_plan.facts.task == "text"):
         return f" ({timings})"
     reason = report.fallback_cause or worker_plan.engine_reason

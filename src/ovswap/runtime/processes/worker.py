@@ -95,9 +95,13 @@ class Worker(Backend):
         if self._inboxes.pop(job, None):
             self._send(Cancel(job=job))
 
-    def spill(self, disk_limit: int, *, park: bool) -> None:
-        self._awaited_spill = next(self._numbers)
-        self._send(Spill(serial=self._awaited_spill, disk_limit=disk_limit, park=park))
+    def spill(self, disk_limit: int, *, park: bool, is_memory_needed: bool) -> None:
+        serial = self._awaited_spill = next(self._numbers)
+        self._send(
+            Spill(
+                serial=serial, disk_limit=disk_limit, park=park, is_memory_needed=is_memory_needed
+            )
+        )
 
     def wake(self, *, recalls: bool) -> None:
         self._awaited_spill = None
@@ -160,7 +164,8 @@ class Worker(Backend):
             self.stop("its worker was stopped")
             assert self._cause is not None
             if not self.started.done():
-                self.started.set_result(Started(parking_problem=self._cause))
+                cause = self._cause
+                self.started.set_result(Started(parking_problem=cause, kernels_problem=cause))
             for inbox in self._inboxes.values():
                 inbox.put_nowait(self._failure())
             self._inboxes.clear()

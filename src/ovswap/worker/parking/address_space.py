@@ -17,16 +17,12 @@ from numpy.typing import NDArray
 from ovswap.worker.parking import libc
 from ovswap.worker.parking.base import ParkingError
 from ovswap.worker.parking.libc import PAGE
+from ovswap.worker.parking.spans import Span, joined
 
 _WINDOW = 8192 * PAGE
 _PRESENT, _SWAPPED = 0b100, 0b010  # The top bits of a pagemap entry; the third means file-backed.
 _IS_MMAPPED = 2
 _ARENA_BYTES = 64 << 20
-
-
-class Span(NamedTuple):
-    start: int
-    end: int
 
 
 class Mapping(NamedTuple):
@@ -53,27 +49,6 @@ def mappings(name_endings: tuple[bytes, ...] = (b"",)) -> list[Mapping]:
             file = int(offset, 16), device, int(inode), b"".join(name)
             found.append(Mapping(int(start, 16), int(end, 16), mode, *file))
     return found
-
-
-def joined(spans: list[Span], gap: int = 0) -> list[Span]:
-    """Merge ascending spans that overlap or are at most `gap` apart."""
-    merged: list[Span] = []
-    for span in spans:
-        if merged and span.start - merged[-1].end <= gap:
-            merged[-1] = Span(merged[-1].start, max(merged[-1].end, span.end))
-        else:
-            merged.append(span)
-    return merged
-
-
-def overlap(first: list[Span], second: list[Span]) -> list[Span]:
-    """What two ascending lists of separate spans have in common."""
-    common, reach = [], 0
-    for span in sorted(first + second):
-        if span.start < reach:
-            common.append(Span(span.start, min(span.end, reach)))
-        reach = max(reach, span.end)
-    return common
 
 
 def _is_in_an_arena(address: int, region: Span) -> bool:

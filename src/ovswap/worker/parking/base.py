@@ -1,6 +1,8 @@
 import threading
 from typing import Protocol
 
+from ovswap.worker.parking.spans import Span
+
 REMAPPING = threading.RLock()
 """Held while a file is mapped over memory that is in use, and while weights may be unmapped."""
 
@@ -13,10 +15,10 @@ class Parking(Protocol):
     def spill_slice(self, disk_limit: int) -> bool:
         """Write out some changed memory; true once none is left. No other thread may be at work."""
 
-    def rest(self) -> None:
+    def rest(self, mapped_weights: list[Span], *, is_memory_needed: bool) -> None:
         """After a complete spill, give back whatever else can be given back."""
 
-    def wake(self, *, everything: bool = False) -> None:
+    def wake(self, mapped_weights: list[Span], *, everything: bool = False) -> None:
         """Start reading back what the next request is sure to need, or else all that it may."""
 
     def read_back_at(self) -> float | None:

@@ -16,23 +16,17 @@ from pathlib import Path
 import numpy as np
 
 from ovswap.worker.parking import libc
-from ovswap.worker.parking.address_space import (
-    AddressSpace,
-    AllocatorMismatch,
-    Span,
-    joined,
-    mappings,
-    overlap,
-)
+from ovswap.worker.parking.address_space import AddressSpace, AllocatorMismatch, mappings
 from ovswap.worker.parking.base import REMAPPING, ParkingError
 from ovswap.worker.parking.libc import PAGE
 from ovswap.worker.parking.prefetch import Prefetcher
+from ovswap.worker.parking.spans import Span, joined, overlap, pieces, size_of
 from ovswap.worker.parking.spill_file import SpillFile
 
 SLICE_BYTES = 64 << 20
 _BLOCK_BYTES = 128 << 10
 _BRIDGED_GAP = 8 * PAGE  # Writing a few clean pages is cheaper than one more mapping.
-_SAMPLE_EVERY_BYTES = 4 << 20
+_CHUNK_BYTES = 8 << 20
 _DISK_LEFT_FREE = 256 << 20
 _MISMATCH_RETRIES = 5
 
@@ -80,22 +74,27 @@ class LinuxParking:
         self._mismatches = 0
         return done
 
-    def rest(self) -> None:
+    def rest(self, mapped_weights: list[Span], *, is_memory_needed: bool) -> None:
         libc.trim_heap()
         # Otherwise the kernel, short of room, drops the waking model's new pages before these.
-        for span in joined(self._spilled, PAGE):
+        # It slows the next wake by a few milliseconds, so it is not done with memory to spare.
+        for span in (*joined(self._spilled, PAGE), *mapped_weights) if is_memory_needed else ():
             libc.advise(*span, libc.MADV_COLD)
         if os.environ.get("OVSWAP_PAGE_OUT_PARKED"):  # How a benchmark imitates a shortage.
-            for span in self._spilled:
+            for span in *self._spilled, *mapped_weights:
                 libc.advise(*span, libc.MADV_PAGEOUT)
             os.posix_fadvise(self._file.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def wake(self, *, everything: bool = False) -> None:
-        wanted = joined(self._spilled if everything else self._weights, PAGE)
-        samples = (at for span in wanted for at in range(*span, _SAMPLE_EVERY_BYTES))
+    def wake(self, mapped_weights: list[Span], *, everything: bool = False) -> None:
+        spilled = joined(self._spilled if everything else self._weights, PAGE)
+        # Mappings are handed out downwards, so this is the order in which the layers run.
+        wanted = [pieces(spilled, _CHUNK_BYTES)[::-1], pieces(mapped_weights, _CHUNK_BYTES)]
         # Going through pages that never left would take CPU time from the first token.
-        if not all(map(self._memory.is_present, samples)):
-            self._prefetcher.start(wanted)
+        if missing := [each for part in wanted if not self._is_present(part) for each in part]:
+            self._prefetcher.start(missing)
+
+    def _is_present(self, chunks: list[Span]) -> bool:
+        return all(self._memory.is_present((start + end) // 2) for start, end in chunks)
 
     def read_back_at(self) -> float | None:
         return self._prefetcher.ended_at()
@@ -113,7 +112,7 @@ class LinuxParking:
         chosen, done = self._choose_slice(blocks)
         self._file.release_unmapped(mapped)
         after = joined(sorted(mapped + chosen))
-        self._check_room(_size(after), _size(after) - _size(mapped), disk_limit)
+        self._check_room(size_of(after), size_of(after) - size_of(mapped), disk_limit)
         if chosen:
             self._file.absorb(chosen)
         for span in () if self._weights else chosen:
@@ -175,7 +174,3 @@ def _doubting() -> Iterator[None]:
         raise ParkingError(f"the spill file failed: {error}") from error
     finally:
         gc.enable()
-
-
-def _size(spans: list[Span]) -> int:
-    return sum(span.end - span.start for span in spans)

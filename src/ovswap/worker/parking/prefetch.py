@@ -1,4 +1,4 @@
-"""Read spilled memory back with several streams, which a disk serves far faster than one."""
+"""Read a parked model back with several streams, which a disk serves far faster than one."""
 
 import sys
 
@@ -9,10 +9,9 @@ import threading
 import time
 
 from ovswap.worker.parking import libc
-from ovswap.worker.parking.address_space import Span
+from ovswap.worker.parking.spans import Span
 
 _STREAMS = 4
-_CHUNK_BYTES = 8 << 20
 
 
 class Prefetcher:
@@ -23,16 +22,9 @@ class Prefetcher:
         self._threads: list[threading.Thread] = []
         self._ended_at = 0.0
 
-    def start(self, spans: list[Span]) -> None:
+    def start(self, chunks: list[Span]) -> None:
         self.finish()
-        shares: list[list[Span]] = [[] for _ in range(_STREAMS)]
-        total = 0
-        # Mappings are handed out downwards, so this is the order in which the layers run.
-        for span in reversed(spans):
-            for end in range(span.end, span.start, -_CHUNK_BYTES):
-                chunk = Span(max(span.start, end - _CHUNK_BYTES), end)
-                shares[total // _CHUNK_BYTES % _STREAMS].append(chunk)
-                total += chunk.end - chunk.start
+        shares = [chunks[stream::_STREAMS] for stream in range(_STREAMS)]
         self._threads = [threading.Thread(target=self._stream, args=(s,)) for s in shares if s]
         for thread in self._threads:
             thread.start()

@@ -13,9 +13,10 @@ import tempfile
 from pathlib import Path
 
 from ovswap.worker.parking import libc
-from ovswap.worker.parking.address_space import Mapping, Span, joined
+from ovswap.worker.parking.address_space import Mapping
 from ovswap.worker.parking.base import ParkingError
 from ovswap.worker.parking.libc import PAGE
+from ovswap.worker.parking.spans import Span, joined
 
 _MEMORY_FILESYSTEMS = 0x01021994, 0x858458F6  # tmpfs and ramfs.
 _WINDOW = 1 << 40

@@ -1,4 +1,7 @@
-"""Park by emptying the working set. Windows then moves the pages to its page file as it needs."""
+"""Park by emptying the working set.
+
+As it needs room, Windows then moves private pages to its page file, and drops mapped weights.
+"""
 
 import sys
 
@@ -8,6 +11,7 @@ import ctypes
 from ctypes import c_size_t, c_void_p, wintypes
 
 from ovswap.worker.parking.base import ParkingError
+from ovswap.worker.parking.spans import Span
 
 _THIS_PROCESS = wintypes.HANDLE(-1)
 _COMMITTED, _PRIVATE, _READ_WRITE = 0x1000, 0x20000, 0x04
@@ -33,12 +37,12 @@ class WindowsParking:
     def spill_slice(self, disk_limit: int) -> bool:
         return True
 
-    def rest(self) -> None:
+    def rest(self, mapped_weights: list[Span], *, is_memory_needed: bool) -> None:
         if not _kernel32.K32EmptyWorkingSet(_THIS_PROCESS):
             raise ParkingError(str(ctypes.WinError(ctypes.get_last_error())))
 
-    def wake(self, *, everything: bool = False) -> None:
-        ranges: list[int] = []
+    def wake(self, mapped_weights: list[Span], *, everything: bool = False) -> None:
+        ranges = [each for start, end in mapped_weights for each in (start, end - start)]
         region, address = _Region(), 0
         while _kernel32.VirtualQuery(
             c_void_p(address), ctypes.byref(region), c_size_t(ctypes.sizeof(region))

@@ -11,7 +11,7 @@ import openvino_genai as genai
 
 from ovswap.protocol.base import Property
 from ovswap.protocol.loading import Load
-from ovswap.worker.devices import core
+from ovswap.worker.retrieval.encoder_model import EncoderModel
 
 
 class CrossEncoder:
@@ -30,14 +30,15 @@ class CrossEncoder:
             # A decoder's verdict is read from the last position, and an encoder's from the first.
             "padding_side": "left" if order.pooling == "last" else "right",
         }
-        model = core().read_model(folder / "openvino_model.xml")
-        if len(model.output(0).get_partial_shape()) == 3:
-            _keep_only_verdict(model, self._tokenizer.get_vocab())
-        self._inputs = [each.get_any_name() for each in model.inputs]
+        model = self._model = EncoderModel(order)
+        if len(model.graph.output(0).get_partial_shape()) == 3:
+            _keep_only_verdict(model.graph, self._tokenizer.get_vocab())
         if is_static:
             shape = [1, order.max_length]
-            model.reshape({name: [1] if name == "beam_idx" else shape for name in self._inputs})
-        self._request = core().compile_model(model, order.device, properties).create_infer_request()
+            model.graph.reshape(
+                {name: [1] if name == "beam_idx" else shape for name in model.inputs}
+            )
+        model.compile(properties)
 
     def score(self, query: str, documents: list[str]) -> list[float]:
         """Between 0 and 1, or NaN where the model overflowed."""
@@ -46,19 +47,11 @@ class CrossEncoder:
         else:
             tokens = self._tokenizer.encode([query + each for each in documents], **self._padding)
         mask = tokens.attention_mask.data
-        values = {
-            "input_ids": tokens.input_ids,
-            "attention_mask": mask,
-            "position_ids": mask.cumsum(1) - mask,
-            "beam_idx": np.zeros(len(mask), np.int32),
-        }
-        if "token_type_ids" in self._inputs:  # GenAI keeps the tokenizer's own from Python.
+        token_types = np.zeros_like(mask)
+        if "token_type_ids" in self._model.inputs:  # GenAI keeps the tokenizer's own from Python.
             query_length = self._tokenizer.encode(query).input_ids.shape[1]
-            values["token_type_ids"] = mask * (mask.cumsum(1) > query_length)
-        outputs = self._request.infer({name: values[name] for name in self._inputs})
-        logits = outputs[0].astype(np.float64)
-        if "beam_idx" in self._inputs:
-            self._request.reset_state()
+            token_types = mask * (mask.cumsum(1) > query_length)
+        logits = self._model.infer(tokens.input_ids.data, mask, token_types).astype(np.float64)
         if logits.shape[1] == 1:  # A sigmoid is a softmax against zero.
             logits = np.hstack([np.zeros_like(logits), logits])
         logits[~np.isfinite(logits)] = np.nan

@@ -5,7 +5,7 @@ import sys
 from abc import abstractmethod
 from collections import deque
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import openvino_genai as genai
 
@@ -15,6 +15,7 @@ from ovswap.protocol.loading import Load
 from ovswap.protocol.text import Embed, Numbers, Rerank
 from ovswap.worker.engines.base import Engine
 from ovswap.worker.retrieval.cross_encoder import CrossEncoder
+from ovswap.worker.retrieval.embedder import Embedder
 
 E = TypeVar("E", Embed, Rerank)
 
@@ -129,6 +130,9 @@ def _outcome(work: _Work[E]) -> Report:
 class EmbeddingEngine(_EncoderEngine[Embed]):
     def compile(self, properties: dict[str, Property]) -> None:
         order = self._order
+        if order.maps_weights:
+            self._pipeline: Any = Embedder(order, properties)
+            return
         kinds = genai.TextEmbeddingPipeline.PoolingType
         config = genai.TextEmbeddingPipeline.Config()
         config.pooling_type = {"cls": kinds.CLS, "mean": kinds.MEAN, "last": kinds.LAST_TOKEN}[

@@ -14,6 +14,9 @@ import openvino.opset13 as ops
 
 from ovswap.protocol.loading import Load
 from ovswap.worker.devices import core
+from ovswap.worker.mapped.blob_notes import read_notes, write_notes
+from ovswap.worker.mapped.weights_file import KERNEL_PROPERTIES, WeightsFile
+from ovswap.worker.parking.spans import size_of
 from ovswap.worker.storage import make_private, make_room, published
 from ovswap.worker.text.decoding.angles import with_precise_angles
 from ovswap.worker.text.decoding.long_rope import LongRope
@@ -24,31 +27,49 @@ SCORED = "scored"
 
 
 class CachedModel:
+    """A compiled language model. With mapped weights, its blob holds little more than the graph."""
+
     def __init__(
         self,
         order: Load,
         properties: dict[str, Any],
         rope: LongRope,
         prepare: Callable[[ov.Model], None],
-        blob_name: str | None,
+        blob_name: str,
     ) -> None:
         """`prepare` changes the model, and perhaps the properties, before it is compiled."""
         self._order = order
         self._prepare = prepare
         self._widens_angles = bool(rope.boundary) and order.device != "CPU"
         self._mappings: list[ov.Tensor] = []
+        self._file = Path(order.path, "openvino_model.xml")
+        self._weights = WeightsFile(self._file.with_suffix(".bin")) if order.maps_weights else None
+        self._properties = properties
         self._blob = None
-        if order.storage and blob_name:
-            self._blob = Path(order.storage.compiled, "precise-" * self._widens_angles + blob_name)
+        if order.storage and order.uses_compile_cache:
+            name = f"precise-{blob_name}" if self._widens_angles else blob_name
+            self._blob = Path(order.storage.compiled, name)
+        if self._weights:
+            properties |= KERNEL_PROPERTIES
         self.compiled = self._import(properties)
         self.was_imported = self.compiled is not None
         self.is_unsaved = self.compiled is None and self._blob is not None
         if self.compiled is None:
-            self.compiled = core().compile_model(self.read(), order.device, properties)
+            model = self.read()
+            if self._weights:
+                self._weights.take_over(model)
+            self.compiled = core().compile_model(model, order.device, properties)
+
+    def new_request(self) -> Any:
+        if self._weights:
+            return self._weights.new_request(self.compiled)
+        return self.compiled.create_infer_request()
 
     def read(self) -> ov.Model:
-        file = Path(self._order.path, "openvino_model.xml")
-        if self._widens_angles:
+        file = self._file
+        if self._weights:
+            model = self._weights.read_model(file.read_bytes())
+        elif self._widens_angles:
             model = core().read_model(
                 with_precise_angles(file), self._map(file.with_suffix(".bin"))
             )
@@ -60,10 +81,15 @@ class CachedModel:
     def save(self) -> None:
         self.is_unsaved = False
         assert self._blob is not None and self._order.storage is not None
-        size = Path(self._order.path, "openvino_model.bin").stat().st_size * 21 // 20
+        mapped = self._weights.multiplied if self._weights else []
         with contextlib.suppress(OSError, RuntimeError):  # Without a cache, loads are only slower.
+            size = self._file.with_suffix(".bin").stat().st_size * 21 // 20 - size_of(mapped)
             make_private(self._blob.parent)
             if make_room(self._order.storage, size):
+                if self._weights:
+                    given = self._order.properties
+                    chosen = {k: v for k, v in self._properties.items() if k not in given}
+                    write_notes(self._blob, mapped, chosen)
                 with published(self._blob) as draft, draft.open("wb") as file:
                     self.compiled.export_model(_FileStream(file))
                     file.flush()
@@ -79,6 +105,10 @@ class CachedModel:
             return None
         try:
             os.utime(self._blob)
+            if self._weights:
+                notes = read_notes(self._blob)
+                self._weights.multiplied = notes.multiplied
+                properties |= notes.default_properties | properties
             compiled = core().import_model(self._map(self._blob), self._order.device, properties)
             if any(SCORED in port.get_names() for port in compiled.inputs):
                 return compiled

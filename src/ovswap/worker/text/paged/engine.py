@@ -43,7 +43,7 @@ class PagedEngine(DecodingEngine):
 
     @property
     def is_proven(self) -> bool:
-        return super().is_proven and self._proof.verdict is not None
+        return super().is_proven and (self._on_cpu or self._proof.verdict is not None)
 
     @property
     def chores_delay_parking(self) -> bool:

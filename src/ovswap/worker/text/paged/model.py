@@ -11,6 +11,7 @@ from openvino._offline_transformations import paged_attention_transformation
 
 from ovswap.protocol.loading import Load
 from ovswap.worker.devices import core
+from ovswap.worker.mapped.rewriting import keep_head_sizes
 from ovswap.worker.text.decoding.cache import Logits
 from ovswap.worker.text.decoding.compiling import SCORED, CachedModel, own_properties, score_only
 from ovswap.worker.text.decoding.long_rope import LongRope
@@ -28,11 +29,10 @@ class PagedModel:
         on_cpu = order.device == "CPU"
         self.properties = own_properties(order)
         self._takes_adapters = order.tuning.takes_adapters
-        # The CPU plugin cannot import a model with paged attention.
-        blob = None if on_cpu else "adapted-" * self._takes_adapters + "paged-model.blob"
-        self._tunes_for_cpu = on_cpu
+        self._tunes_for_cpu, self._maps_weights = on_cpu, order.maps_weights
+        blob = "adapted-paged-model.blob" if self._takes_adapters else "paged-model.blob"
         self.cached = CachedModel(order, self.properties, rope, self.prepare, blob)
-        self._request = self.cached.compiled.create_infer_request()
+        self._request = self.cached.new_request()
         self.adapters = Adapters(self._request, self.cached.compiled.inputs, on_cpu=on_cpu)
         self.block_tokens = _CPU_BLOCK_TOKENS if on_cpu else _GPU_BLOCK_TOKENS
         self.block_count = -(-order.kv_tokens // self.block_tokens) + 1
@@ -73,6 +73,8 @@ class PagedModel:
             add_adapter_inputs(model)
         if self._tunes_for_cpu:
             _tune_for_cpu(self.properties, model)
+        for attention in attention_nodes(model) if self._maps_weights else ():
+            keep_head_sizes(attention)
 
     def run(self, spans: list[Span]) -> Logits:
         count = sum(span.scored for span in spans)

@@ -8,6 +8,7 @@ import numpy as np
 import openvino as ov
 from numpy.typing import NDArray
 
+from ovswap.worker.mapped.rewriting import WEIGHTS
 from ovswap.worker.text.decoding.compiling import SCORED
 from ovswap.worker.text.stored.segments import Halves
 
@@ -17,15 +18,18 @@ _TIMED_TOKENS = 32
 
 
 class Context:
-    def __init__(self, compiled: Any, *, is_readable: bool, seconds_per_token: float) -> None:
-        self._inputs = {name for each in compiled.inputs for name in each.get_names()}
-        self._inputs &= _REQUIRED_INPUTS | _OPTIONAL_INPUTS
-        self._compiled = compiled
+    def __init__(
+        self, new_request: Callable[[], Any], *, is_readable: bool, seconds_per_token: float
+    ) -> None:
+        self._make_request = new_request
         self.tokens: list[int] = []
         self.first_position = 0
         """Not zero under LongRoPE's long scaling. A state suits only the one it was made with."""
         self._new_request()
-        if not self._states or len(self._inputs) < len(compiled.inputs):
+        ports = [each for each in self._request.model_inputs if WEIGHTS not in each.get_names()]
+        self._inputs = {name for each in ports for name in each.get_names()}
+        self._inputs &= _REQUIRED_INPUTS | _OPTIONAL_INPUTS
+        if not self._states or len(self._inputs) < len(ports):
             raise RuntimeError("the model is not a stateful decoder with the usual inputs")
         self.seconds_per_token = seconds_per_token
         self.is_editable = is_readable and all("past_key_values" in s.name for s in self._states)
@@ -79,7 +83,7 @@ class Context:
 
     def _new_request(self) -> None:
         """Resetting a state that has been set corrupts the CPU plugin's heap."""
-        self._request = self._compiled.create_infer_request()
+        self._request = self._make_request()
         self._states = sorted(self._request.query_state(), key=lambda state: state.name)
         self._has_inferred = False
 

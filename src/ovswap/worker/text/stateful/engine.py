@@ -36,7 +36,7 @@ class StatefulEngine(DecodingEngine):
         rope = read_long_rope(Path(order.path))
         model = CachedModel(order, properties, rope, score_only_last_tokens, "model.blob")
         context = Context(
-            model.compiled,
+            model.new_request,
             is_readable=all(each in usable for each in precisions),
             seconds_per_token=weight_bytes
             / (_CPU_BYTES_PER_SECOND if on_cpu else _GPU_BYTES_PER_SECOND),

@@ -1,0 +1,36 @@
+// What multiply.cpp and the builds of kernel.cpp share.
+#pragma once
+
+#include "../matrix.h"
+
+namespace ovswap {
+
+// A row is worked through in panels, each of which stays in the first-level cache. The part of a
+// group that lies in one panel is a segment.
+constexpr size_t kPanelBlocks = 16;
+
+// Neighbouring activations of one token, rounded to 8 bits.
+struct Block {
+    int8_t codes[32];  // In the order in which they meet the weights' codes.
+    float scale;
+    float negated_sum;  // Of the segment that begins here, for its zero points.
+};
+static_assert(sizeof(Block) == 40);
+
+// The input of a product, as it is rounded for one layout of weights.
+struct Activations {
+    Block* blocks;  // [panels, tokens, kPanelBlocks]
+    size_t tokens;
+    size_t group_blocks, row_blocks;
+};
+
+struct VectorKernel {
+    const char* name;
+    size_t tile_rows;
+    void (*round)(const Matrix&, const Activations&, size_t token, const float* input);
+    void (*multiply_tile)(const Matrix&, const Activations&, size_t first_row, float* output);
+};
+
+extern const VectorKernel avx2, avx_vnni, avx512, avx512_vnni;
+
+}  // namespace ovswap

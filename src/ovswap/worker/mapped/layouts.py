@@ -1,0 +1,94 @@
+"""Recognise the graph from which a plugin would decompress a matrix: `(codes - zero) * scale`."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import openvino as ov
+
+_CODES = (ov.Type.u4, ov.Type.i4, ov.Type.u8, ov.Type.i8)
+_FLOATS = (ov.Type.f16, ov.Type.bf16, ov.Type.f32)
+_TYPES = _CODES + _FLOATS
+"""In the order of `Type` in native/matrix.h."""
+
+Locate = Callable[[ov.op.Constant], int | None]
+"""Gives a constant's offset in the file, if it lies there."""
+
+
+class Table(NamedTuple):
+    offset: int
+    type: ov.Type
+    values: int
+
+    @property
+    def size(self) -> int:
+        return -(-self.values * int(self.type.bitwidth) // 8)
+
+
+_NO_ZERO_POINTS = Table(0, ov.Type.u8, 0)
+
+
+class Matrix(NamedTuple):
+    rows: int
+    width: int
+    group: int
+    codes: Table
+    zero_points: Table
+    scales: Table
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        return self.codes, self.zero_points, self.scales
+
+    def fields(self) -> list[int]:
+        """As `StoredMatrix` in native/extension.cpp has them."""
+        tables = ((each.offset, _TYPES.index(each.type), each.values) for each in self.tables)
+        return [self.rows, self.width, self.group, *itertools.chain(*tables)]
+
+
+def matrix_behind(weights: ov.Output, locate: Locate) -> Matrix | None:
+    """None unless each row is groups of 4-bit or 8-bit codes, with a scale for each group."""
+    shape = weights.get_partial_shape()
+    if shape.is_dynamic or len(shape) != 2:
+        return None
+    rows, width = shape.to_shape()
+    node = _before_converts(weights)
+    if node.get_type_name() == "Reshape":
+        node = _before_converts(node.input_value(0))
+    if node.get_type_name() != "Multiply":
+        return None
+    codes, scales = map(_before_converts, node.input_values())
+    zero_points = None
+    if codes.get_type_name() == "Subtract":
+        codes, zero_points = map(_before_converts, codes.input_values())
+    tables = [
+        _table(each, locate) if each else _NO_ZERO_POINTS for each in (codes, zero_points, scales)
+    ]
+    if None in tables or codes.get_element_type() not in _CODES:
+        return None
+    *groups, group = list(codes.shape) or [0]
+    is_by_rows = (
+        rows * width > 0 and groups[:1] == [rows] and math.prod(codes.shape) == rows * width
+    )
+    if not is_by_rows or list(scales.shape) != [*groups, 1]:
+        return None
+    if zero_points and math.prod(zero_points.shape) != 1 and zero_points.shape != scales.shape:
+        return None
+    return Matrix(rows, width, group, *filter(None, tables))
+
+
+def _before_converts(output: ov.Output) -> ov.Node:
+    node = output.get_node()
+    while node.get_type_name() == "Convert" and node.get_element_type() in _FLOATS:
+        node = node.input_value(0).get_node()
+    return node
+
+
+def _table(node: ov.Node, locate: Locate) -> Table | None:
+    if not isinstance(node, ov.op.Constant):
+        return None
+    kind, offset = node.get_element_type(), locate(node)
+    if kind not in _TYPES or offset is None:
+        return None
+    return Table(offset, kind, math.prod(node.shape))

@@ -1,0 +1,72 @@
+"""Give a graph's quantized MatMuls and look-ups to the native kernels."""
+
+from collections import defaultdict
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+
+from ovswap.worker.mapped.layouts import Locate, Matrix, matrix_behind
+from ovswap.worker.mapped.library import node_factory
+
+WEIGHTS = "mapped_weights"
+"""The input that takes the whole file, so that a compiled graph holds only offsets into it."""
+_HEAD_SIZES = ("num_k_heads", "k_head_size", "num_v_heads", "v_head_size")
+
+
+def map_weights(model: ov.Model, locate: Locate) -> list[Matrix]:
+    """Gives the matrices that it multiplies by. What is not recognised stays with the plugin."""
+    file = ops.parameter([-1], np.uint8, name=WEIGHTS)
+    file.output(0).set_names({WEIGHTS})
+    # The projections of one input become one operation, which rounds that input once.
+    siblings: dict[object, list[tuple[ov.Node, Matrix]]] = defaultdict(list)
+    for node in model.get_ordered_ops():
+        if _is_projection(node) and (matrix := matrix_behind(node.input_value(1), locate)):
+            siblings[node.input_value(0), matrix.codes.type.bitwidth, matrix.group].append(
+                (node, matrix)
+            )
+        elif _is_look_up(node) and (matrix := matrix_behind(node.input_value(0), locate)):
+            indices = ops.convert(node.input_value(1), np.int32).output(0)
+            _replace("MappedGather", [indices, file.output(0)], [(node, matrix)])
+    for found in siblings.values():
+        _replace("MappedMatMul", [found[0][0].input_value(0), file.output(0)], found)
+    if file.output(0).get_target_inputs():
+        model.add_parameters([file])
+    return [matrix for found in siblings.values() for _, matrix in found]
+
+
+def keep_head_sizes(attention: ov.Node) -> None:
+    """Let a compiled model with this paged attention be imported; see native/head_sizes.h."""
+    readers, known = attention.output(0).get_target_inputs(), attention.get_rt_info()
+    sizes = {name: int(known[name].value) for name in _HEAD_SIZES}
+    carrier = node_factory().create("HeadSizes", [attention.output(0)], sizes)
+    for reader in readers:
+        reader.replace_source_output(carrier.output(0))
+
+
+def _is_projection(node: ov.Node) -> bool:
+    return (
+        node.get_type_name() == "MatMul"
+        and node.get_attributes() == {"transpose_a": False, "transpose_b": True}
+        and _gives_floats(node)
+    )
+
+
+def _is_look_up(node: ov.Node) -> bool:
+    if node.get_type_name() != "Gather" or node.get_attributes().get("batch_dims"):
+        return False
+    axis = node.input_value(2).get_node()
+    return isinstance(axis, ov.op.Constant) and not axis.data.any() and _gives_floats(node)
+
+
+def _gives_floats(node: ov.Node) -> bool:
+    return bool(
+        node.get_element_type() == ov.Type.f32 and node.output(0).partial_shape.rank.is_static
+    )
+
+
+def _replace(kind: str, inputs: list[ov.Output], found: list[tuple[ov.Node, Matrix]]) -> None:
+    fields = [field for _, matrix in found for field in matrix.fields()]
+    mapped = node_factory().create(kind, inputs, {"matrices": fields})
+    for at, (node, _) in enumerate(found):
+        node.output(0).replace(mapped.output(at))
