@@ -1,6 +1,8 @@
 FROM python:3.11-slim AS build
+RUN apt-get update && apt-get install -y --no-install-recommends g++
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY native native
 COPY src src
 RUN python -m venv /opt/ovswap && /opt/ovswap/bin/pip install --no-cache-dir -c constraints.txt .
 

@@ -9,6 +9,7 @@
 namespace ovswap {
 namespace {
 
+constexpr size_t kAlignment = 64;
 constexpr size_t kWorthSharing = 1 << 14;  // Activations. Fewer are rounded before a thread wakes.
 
 size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
@@ -44,9 +45,14 @@ void multiply(const VectorKernel& kernel, const float* input, size_t tokens,
     const size_t row_blocks = layout.width / layout.group * group_blocks;
     // Kept between calls, because fresh memory would cost a page fault for every hundred blocks.
     thread_local std::vector<Block> blocks;
-    blocks.resize(
-        std::max(blocks.size(), divide_up(row_blocks, kPanelBlocks) * kPanelBlocks * tokens));
-    const Activations activations = {blocks.data(), tokens, group_blocks, row_blocks};
+    thread_local std::vector<int8_t> lone_codes;
+    const size_t token_blocks = divide_up(row_blocks, kPanelBlocks) * kPanelBlocks;
+    blocks.resize(std::max(blocks.size(), token_blocks * tokens));
+    lone_codes.resize(
+        std::max(lone_codes.size(), token_blocks * sizeof(Block::codes) + kAlignment));
+    int8_t* aligned = lone_codes.data() +
+                      (kAlignment - reinterpret_cast<uintptr_t>(lone_codes.data()) % kAlignment);
+    const Activations activations = {blocks.data(), aligned, tokens, group_blocks, row_blocks};
     size_t tiles = 0;
     for (const Product& each : products) tiles += divide_up(each.matrix.rows, kernel.tile_rows);
 

@@ -19,6 +19,6 @@ jobs:
         with:
           python-version: "3.11"
       - if: runner.os == 'Linux'
-        run: sudo apt-get update && sudo apt-get install -y espeak-ng && bash .ci/run
+        run: sudo apt-get update && sudo apt-get install -y espeak-ng libsimde-dev && bash .ci/run
       - if: runner.os == 'Windows'
         run: python run.py test

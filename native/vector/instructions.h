@@ -37,8 +37,8 @@ INLINE size_t least(size_t a, size_t b) { return a < b ? a : b; }
 // A prefetch cannot fault, so it may reach past the file's end.
 INLINE void prefetch_bytes(const uint8_t* bytes, size_t offset, size_t size) {
     const uintptr_t start = reinterpret_cast<uintptr_t>(bytes) + offset;
-    UNROLLED_FOR(size_t at = 0; at < size; at += kCacheLine)
-    _mm_prefetch(reinterpret_cast<const char*>(start + at), _MM_HINT_T0);
+    UNROLLED_FOR (size_t at = 0; at < size; at += kCacheLine)
+        _mm_prefetch(reinterpret_cast<const char*>(start + at), _MM_HINT_T0);
 }
 
 INLINE __m128i load_16_bytes(const void* at) {
@@ -51,10 +51,13 @@ INLINE __m256i load_32_bytes(const void* at) {
 #if VECTOR_BITS == 512
 
 #define MM(name) _mm512_##name
-#define MM_SI(name) _mm512_##name##_si512
 using Ints = __m512i;
 using Floats = __m512;
 
+INLINE Ints zeros() { return _mm512_setzero_si512(); }
+INLINE Ints load(const void* at) { return _mm512_loadu_si512(at); }
+INLINE Ints masked(Ints bits, Ints mask) { return _mm512_and_si512(bits, mask); }
+INLINE Ints flipped(Ints bits, Ints mask) { return _mm512_xor_si512(bits, mask); }
 INLINE Ints as_ints(Floats values) { return _mm512_castps_si512(values); }
 INLINE Floats as_floats(Ints values) { return _mm512_castsi512_ps(values); }
 INLINE Floats widen_halves(const void* at) { return _mm512_cvtph_ps(load_32_bytes(at)); }
@@ -73,10 +76,13 @@ INLINE void transpose_parts(Ints* rows) {
 #else
 
 #define MM(name) _mm256_##name
-#define MM_SI(name) _mm256_##name##_si256
 using Ints = __m256i;
 using Floats = __m256;
 
+INLINE Ints zeros() { return _mm256_setzero_si256(); }
+INLINE Ints load(const void* at) { return load_32_bytes(at); }
+INLINE Ints masked(Ints bits, Ints mask) { return _mm256_and_si256(bits, mask); }
+INLINE Ints flipped(Ints bits, Ints mask) { return _mm256_xor_si256(bits, mask); }
 INLINE Ints as_ints(Floats values) { return _mm256_castps_si256(values); }
 INLINE Floats as_floats(Ints values) { return _mm256_castsi256_ps(values); }
 INLINE Floats widen_halves(const void* at) { return _mm256_cvtph_ps(load_16_bytes(at)); }
@@ -102,7 +108,10 @@ INLINE Ints add_products(Ints sums, Ints codes, Ints activations) {
 #endif
 }
 
-INLINE Ints load(const void* at) { return MM_SI(loadu)(static_cast<const Ints*>(at)); }
+// What `add_products` gave, as 32-bit sums. Plane 1 is that of the high halves of 8-bit codes.
+INLINE Ints widened(Ints sums, size_t plane) {
+    return VNNI ? sums : MM(madd_epi16)(sums, MM(set1_epi16)(plane ? 16 : 1));
+}
 
 INLINE Ints broadcast_4_bytes(const void* at) {
     int32_t bytes;
@@ -112,7 +121,7 @@ INLINE Ints broadcast_4_bytes(const void* at) {
 
 // Transposes a square of 32-bit lanes.
 INLINE void transpose(Ints (&rows)[kLanes]) {
-    UNROLLED_FOR(size_t at = 0; at < kLanes; at += 4) {
+    UNROLLED_FOR (size_t at = 0; at < kLanes; at += 4) {
         Ints* four = rows + at;
         const Ints a = MM(unpacklo_epi32)(four[0], four[1]);
         const Ints b = MM(unpackhi_epi32)(four[0], four[1]);
@@ -121,7 +130,7 @@ INLINE void transpose(Ints (&rows)[kLanes]) {
         four[0] = MM(unpacklo_epi64)(a, c), four[1] = MM(unpackhi_epi64)(a, c);
         four[2] = MM(unpacklo_epi64)(b, d), four[3] = MM(unpackhi_epi64)(b, d);
     }
-    UNROLLED_FOR(size_t at = 0; at < 4; at++) transpose_parts(rows + at);
+    UNROLLED_FOR (size_t at = 0; at < 4; at++) transpose_parts(rows + at);
 }
 
 }  // namespace

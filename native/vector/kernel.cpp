@@ -7,6 +7,7 @@
 // This folder uses none of the standard library's templates, for the reason that matrix.h gives.
 #include "kernel.h"
 
+#include "lone_token.h"
 #include "rounding.h"
 #include "sums.h"
 
@@ -18,14 +19,6 @@ constexpr size_t kTileVectors = 2, kTileTokens = VECTOR_BITS == 512 ? 6 : 4;
 constexpr size_t kTileRows = kTileVectors * kLanes;
 constexpr size_t kTokensAtOnce = 264;  // Their totals are on the stack.
 
-INLINE void store(Floats totals, const Matrix& matrix, size_t token, size_t row, float* output) {
-    if (row + kLanes <= matrix.rows)
-        MM(storeu_ps)(output + token * matrix.rows + row, totals);
-    else if (row < matrix.rows)
-        std::memcpy(output + token * matrix.rows + row, &totals,
-                    (matrix.rows - row) * sizeof(float));
-}
-
 // For a few tokens, the codes go from the file to the sums without leaving the registers.
 template <size_t Bits, size_t Length, size_t Tokens = kTileTokens>
 NOINLINE void multiply_few(const Matrix& matrix, const Activations& activations, size_t first_row,
@@ -35,31 +28,19 @@ NOINLINE void multiply_few(const Matrix& matrix, const Activations& activations,
             return multiply_few<Bits, Length, Tokens - 1>(matrix, activations, first_row, output);
     }
     Rows<Bits, Length> rows(matrix, activations, first_row);
-    Sums<Bits, Length, Tokens, 1> sums;
-    Floats totals[Tokens] = {};
-    rows.decode_up_to(0);
-    sums.begin(&rows, 0, activations.blocks);
-    size_t group = 0, group_end = activations.group_blocks;
+    RunningSums<Bits, Length, Tokens> sums(rows, activations);
     for (size_t first = 0;; first += rows.kSquareBlocks) {
         Ints square[kLanes];
         rows.read_square(first, square);
         const Block* inputs = block_at(activations, 0, first);
-        UNROLLED_FOR(size_t at = 0; at < rows.kSquareBlocks; at++) {
+        UNROLLED_FOR (size_t at = 0; at < rows.kSquareBlocks; at++) {
             rows.prefetch(first + at, kLanes);
             const Ints* packed = square + at * rows.kBlockVectors;
             sums.add_block([&](size_t index, size_t) { return unpacked<Bits>(packed, index); },
                            inputs + at);
-            const size_t next = first + at + 1;
-            if (next != group_end && (at + 1 < rows.kSquareBlocks || next % kPanelBlocks)) continue;
-            sums.end(&rows, group, totals);
-            if (next == activations.row_blocks) {
-                for (size_t token = 0; token < Tokens; token++)
-                    store(totals[token], matrix, token, first_row, output);
-                return;
+            if (sums.finish_block(first + at, at + 1 == rows.kSquareBlocks)) {
+                return sums.store(matrix, first_row, output);
             }
-            if (next == group_end)
-                rows.decode_up_to(++group), group_end += activations.group_blocks;
-            sums.begin(&rows, group, block_at(activations, 0, next));
         }
     }
 }
@@ -96,7 +77,7 @@ private:
             for (size_t block = 0; block < blocks; block += OwnRows::kSquareBlocks) {
                 Ints square[kLanes];
                 rows_[vector].read_square(first_block + block, square);
-                UNROLLED_FOR(size_t at = 0; at < kLanes * kUnpackedPerVector<Bits>; at++) {
+                UNROLLED_FOR (size_t at = 0; at < kLanes * kUnpackedPerVector<Bits>; at++) {
                     panel_[block * kBlockVectors + at][vector] = unpacked<Bits>(square, at);
                 }
             }
@@ -139,6 +120,8 @@ void multiply_as(const Matrix& matrix, const Activations& activations, size_t fi
     if (activations.tokens <= kTileTokens) {
         for (size_t row = first_row; row < least(first_row + kTileRows, matrix.rows);
              row += kLanes) {
+            const bool is_lone = activations.tokens == 1 && Length == 32;
+            if (is_lone && multiply_lone_token<Bits>(matrix, activations, row, output)) continue;
             multiply_few<Bits, Length>(matrix, activations, row, output);
         }
         return;
@@ -149,8 +132,8 @@ void multiply_as(const Matrix& matrix, const Activations& activations, size_t fi
         for (size_t at = 0; at < tokens * kTileVectors; at++) totals[at] = MM(setzero_ps)();
         Tile<Bits, Length>(matrix, activations, first_row).multiply(first, tokens, totals);
         for (size_t at = 0; at < tokens * kTileVectors; at++) {
-            store(totals[at], matrix, first + at / kTileVectors,
-                  first_row + at % kTileVectors * kLanes, output);
+            store_totals(totals[at], matrix, first + at / kTileVectors,
+                         first_row + at % kTileVectors * kLanes, output);
         }
     }
 }

@@ -19,7 +19,8 @@ static_assert(sizeof(Block) == 40);
 
 // The input of a product, as it is rounded for one layout of weights.
 struct Activations {
-    Block* blocks;  // [panels, tokens, kPanelBlocks]
+    Block* blocks;       // [panels, tokens, kPanelBlocks]
+    int8_t* lone_codes;  // A lone token's codes again, in the order of a row's vectors.
     size_t tokens;
     size_t group_blocks, row_blocks;
 };

@@ -22,7 +22,7 @@ INLINE Block* block_at(const Activations& activations, size_t token, size_t bloc
 INLINE float round_block(const float* values, size_t bits, Block& block) {
     // Compared as integers, a NaN is the largest, and so reaches the output.
     __m256i largest = _mm256_castps_si256(_mm256_set1_ps(1e-30f));
-    UNROLLED_FOR(size_t at = 0; at < 32; at += 8) {
+    UNROLLED_FOR (size_t at = 0; at < 32; at += 8) {
         const __m256i size =
             _mm256_and_si256(load_32_bytes(values + at), _mm256_set1_epi32(INT32_MAX));
         largest = _mm256_max_epi32(largest, size);
@@ -32,7 +32,7 @@ INLINE float round_block(const float* values, size_t bits, Block& block) {
     largest = _mm256_max_epi32(largest, _mm256_shuffle_epi32(largest, 0xb1));
     const __m256 factor = _mm256_div_ps(_mm256_set1_ps(127), _mm256_castsi256_ps(largest));
     __m256i codes[4], sum = _mm256_setzero_si256();
-    UNROLLED_FOR(size_t at = 0; at < 4; at++) {
+    UNROLLED_FOR (size_t at = 0; at < 4; at++) {
         codes[at] = _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(values + 8 * at), factor));
         sum = _mm256_add_epi32(sum, codes[at]);
     }
@@ -52,6 +52,20 @@ INLINE float round_block(const float* values, size_t bits, Block& block) {
     return static_cast<float>(_mm_cvtsi128_si32(_mm256_castsi256_si128(sum))) * block.scale;
 }
 
+// A vector of 4-bit codes meets one vector of the even places, and then one of the odd places.
+INLINE void copy_lone_codes(const Block& rounded, size_t bits, size_t block, int8_t* lone_codes) {
+    if (bits == 8) {
+        std::memcpy(lone_codes + 32 * block, rounded.codes, 32);
+        return;
+    }
+    constexpr size_t kVectorBlocks = sizeof(Ints) / 16;
+    int8_t* evens =
+        lone_codes + block / kVectorBlocks * 2 * sizeof(Ints) + block % kVectorBlocks * 16;
+    UNROLLED_FOR (size_t at = 0; at < 8; at++) {
+        std::memcpy(evens + at % 2 * sizeof(Ints) + at / 2 * 4, rounded.codes + 4 * at, 4);
+    }
+}
+
 void round_token(const Matrix& matrix, const Activations& activations, size_t token,
                  const float* input) {
     const size_t length = block_length(matrix), bits = bits_of(matrix.codes.type);
@@ -69,6 +83,8 @@ void round_token(const Matrix& matrix, const Activations& activations, size_t to
                 } else {
                     sum += round_block(values + at, bits, rounded);
                 }
+                if (activations.tokens == 1)
+                    copy_lone_codes(rounded, bits, block, activations.lone_codes);
             }
             block_at(activations, token, first)->negated_sum = -sum;
         }

@@ -27,8 +27,9 @@ INLINE Floats widen_4_bit(const uint8_t* bytes, size_t first) {
 template <size_t Count>
 INLINE void read_values(const Table& table, size_t first, size_t stride, Ints* vectors) {
     const auto read_each = [&](const auto& read) {
-        UNROLLED_FOR(size_t at = 0; at < Count; at++)
-        vectors[at] = as_ints(read(first + at * stride));
+        UNROLLED_FOR (size_t at = 0; at < Count; at++) {
+            vectors[at] = as_ints(read(first + at * stride));
+        }
     };
     const uint8_t* bytes = table.bytes;
     const bool has_room = first + (Count - 1) * stride + 32 <= table.count;  // For the widest load.
@@ -43,6 +44,17 @@ INLINE void read_values(const Table& table, size_t first, size_t stride, Ints* v
         read_each([&](size_t at) { return as_floats(load(bytes + 4 * at)); });
     } else {
         read_each([&](size_t at) { return values_one_by_one(table, at); });
+    }
+}
+
+// How far prefetching runs ahead of what would be just in time.
+constexpr size_t kLeadBytes = 3072;
+
+template <size_t Bits, size_t Count>
+INLINE void make_unsigned(Ints (&codes)[Count], bool is_signed) {
+    if (!is_signed) return;
+    UNROLLED_FOR (size_t at = 0; at < Count; at++) {
+        codes[at] = flipped(codes[at], MM(set1_epi8)(Bits == 4 ? -0x78 : -0x80));
     }
 }
 
@@ -66,28 +78,32 @@ public:
         readable_bytes_ = is_regular && last_start < size ? size - last_start : 0;
     }
 
+    bool is_signed() const { return is_signed_; }
+
+    // Whether so many bytes can be read from the start of each row. What lies past a row's end does
+    // no harm, since it meets activations of zero.
+    bool can_read(size_t size) const { return size <= readable_bytes_; }
+
     // The unsigned codes of `kSquareBlocks` blocks, from this one on.
     INLINE void read_square(size_t block, Ints (&square)[kLanes]) const {
         const size_t offset = block * Length * Bits / 8;
         uint8_t copy[kLanes][sizeof(Ints)];
         const uint8_t* codes = copy[0];
         size_t stride = sizeof(Ints);
-        // What lies past a row's end does no harm, since it meets activations of zero.
-        if (offset + sizeof(Ints) <= readable_bytes_) {
+        if (can_read(offset + sizeof(Ints))) {
             codes = matrix_.codes.bytes + first_ * row_bytes_ + offset, stride = row_bytes_;
         } else {
             copy_square(block, copy);
         }
-        UNROLLED_FOR(size_t lane = 0; lane < kLanes; lane++)
-        square[lane] = load(codes + lane * stride);
-        // `prefetch` brought these lines near, but few are still in the first-level cache.
-        UNROLLED_FOR(size_t lane = 0; lane < kLanes; lane++)
-        prefetch_bytes(codes, lane * stride + 2 * kCacheLine, 1);
-        transpose(square);
-        if (is_signed_) {
-            const Ints sign_bits = MM(set1_epi8)(Bits == 4 ? -0x78 : -0x80);
-            UNROLLED_FOR(Ints & each : square) each = MM_SI(xor)(each, sign_bits);
+        UNROLLED_FOR (size_t lane = 0; lane < kLanes; lane++) {
+            square[lane] = load(codes + lane * stride);
         }
+        // `prefetch` brought these lines near, but few are still in the first-level cache.
+        UNROLLED_FOR (size_t lane = 0; lane < kLanes; lane++) {
+            prefetch_bytes(codes, lane * stride + 2 * kCacheLine, 1);
+        }
+        transpose(square);
+        make_unsigned<Bits>(square, is_signed_);
     }
 
     // Called for each block, it fetches the rows that lie `rows` further on, in the file's order.
@@ -106,8 +122,6 @@ public:
 
 private:
     static constexpr size_t kKeptGroups = 32;  // A panel's, and those decoded along with its last.
-    // The first square needs the last row too, so that has to be on its way in good time.
-    static constexpr size_t kLeadBytes = 3072;
 
     // For the end of the matrix, and for layouts whose blocks do not begin at regular places.
     NOINLINE void copy_square(size_t first_block, uint8_t (*copy)[sizeof(Ints)]) const {
@@ -163,8 +177,9 @@ private:
         read_values<kLanes>(table, first, groups_, square);
         transpose(square);
         target += decoded_groups_ % kKeptGroups;
-        UNROLLED_FOR(size_t at = 0; at < kLanes; at++)
-        target[at] = MM(add_ps)(as_floats(square[at]), offsets);
+        UNROLLED_FOR (size_t at = 0; at < kLanes; at++) {
+            target[at] = MM(add_ps)(as_floats(square[at]), offsets);
+        }
     }
 
     Floats scales_[kKeptGroups], zero_points_[kKeptGroups];

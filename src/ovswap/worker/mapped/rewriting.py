@@ -44,6 +44,10 @@ def keep_head_sizes(attention: ov.Node) -> None:
         reader.replace_source_output(carrier.output(0))
 
 
+def carries_head_sizes(model: ov.Model) -> bool:
+    return any(node.get_type_name() == "HeadSizes" for node in model.get_ops())
+
+
 def _is_projection(node: ov.Node) -> bool:
     return (
         node.get_type_name() == "MatMul"

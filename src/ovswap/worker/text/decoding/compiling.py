@@ -15,6 +15,7 @@ import openvino.opset13 as ops
 from ovswap.protocol.loading import Load
 from ovswap.worker.devices import core
 from ovswap.worker.mapped.blob_notes import read_notes, write_notes
+from ovswap.worker.mapped.rewriting import carries_head_sizes
 from ovswap.worker.mapped.weights_file import KERNEL_PROPERTIES, WeightsFile
 from ovswap.worker.parking.spans import size_of
 from ovswap.worker.storage import make_private, make_room, published
@@ -54,11 +55,9 @@ class CachedModel:
         self.compiled = self._import(properties)
         self.was_imported = self.compiled is not None
         self.is_unsaved = self.compiled is None and self._blob is not None
+        self._exported: io.BytesIO | None = None
         if self.compiled is None:
-            model = self.read()
-            if self._weights:
-                self._weights.take_over(model)
-            self.compiled = core().compile_model(model, order.device, properties)
+            self.compiled = self._compile()
 
     def new_request(self) -> Any:
         if self._weights:
@@ -80,6 +79,7 @@ class CachedModel:
 
     def save(self) -> None:
         self.is_unsaved = False
+        exported, self._exported = self._exported, None
         assert self._blob is not None and self._order.storage is not None
         mapped = self._weights.multiplied if self._weights else []
         with contextlib.suppress(OSError, RuntimeError):  # Without a cache, loads are only slower.
@@ -91,9 +91,23 @@ class CachedModel:
                     chosen = {k: v for k, v in self._properties.items() if k not in given}
                     write_notes(self._blob, mapped, chosen)
                 with published(self._blob) as draft, draft.open("wb") as file:
-                    self.compiled.export_model(_FileStream(file))
+                    if exported:
+                        file.write(exported.getbuffer())
+                    else:
+                        self.compiled.export_model(_FileStream(file))
                     file.flush()
                     os.fsync(file.fileno())
+
+    def _compile(self) -> Any:
+        model = self.read()
+        if self._weights:
+            self._weights.take_over(model)
+        compiled = core().compile_model(model, self._order.device, self._properties)
+        if not carries_head_sizes(model):
+            return compiled
+        # An import drops what carries them, which would add a few percent to every step.
+        self._exported = compiled.export_model()
+        return core().import_model(self._exported, self._order.device, self._properties)
 
     def _map(self, file: Path) -> ov.Tensor:
         # The model's constants alias this mapping. OpenVINO refuses one that is read-only.
