@@ -39,11 +39,21 @@ def test_each_install_switches_between_models_and_serves_the_pages(small, home):
         with Server(home, *arguments, program=[scripts / "ovswap"], cwd=home) as server:
             assert server.say("a") == server.say("bare") == server.say("a") != ""
             assert server.states()["bare"] != "resident"
+            assert "of weights stay in their file" in server.log
             assert "<table>" in server.http.get("/ui").text
             for path in "/ui/app.js", "/docs/swagger-ui-bundle.js":
                 assert "javascript" in server.http.get(path).headers["content-type"]
             assert server.http.get("/openapi.json").json()["paths"]
     check_conversion(installs[0], home)
+    check_install_without_a_compiler(installs[1], small, home)
+
+
+def check_install_without_a_compiler(scripts, small, home):
+    command = [*PIP, "--python", scripts.parent, "install", "--no-deps", "--force-reinstall", ROOT]
+    subprocess.run(command, env={**os.environ, "CXX": "no-such-compiler"}, check=True)
+    with Server(home, "serve", f"a={small}", program=[scripts / "ovswap"], cwd=home) as server:
+        assert "Paris" in server.say("a", "What is the capital of France?", max_tokens=12)
+        assert "they were not built when ovswap was installed" in server.log
 
 
 def check_conversion(scripts, home):

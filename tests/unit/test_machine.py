@@ -18,6 +18,7 @@ from ovswap.runtime.planning.cache_key import CacheKey, TuningKey, load_fingerpr
 from ovswap.runtime.planning.machine import Device, Machine, list_devices
 from ovswap.runtime.planning.placement import budgets_for, place
 from ovswap.runtime.planning.planner import Planner
+from ovswap.store.graphs import Graph
 from ovswap.store.inspection import ModelFacts, inspect_model
 from ovswap.store.measurements import Measurement, Measurements
 from ovswap.system import cgroup
@@ -304,3 +305,48 @@ print(host.private_bytes(os.getpid()) - before >> 20)
 
 def test_threads_do_not_keep_the_large_blocks_that_they_have_freed():
     assert int(subprocess.check_output([sys.executable, "-c", HOARDING])) < 4
+
+
+QUANTIZED = replace(SMOLLM, width=576, graph=Graph(quantized_bytes=134_000_000))
+WITH_KERNELS = Machine((CPU, INTEGRATED), kernels="avx2")
+WITH_AMX = Machine((Device("CPU", "Intel Xeon", precision="bf16"),), kernels="avx512_vnni")
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_mapped"),
+    [
+        ({}, True),
+        ({"engine": "stateful"}, True),
+        ({"machine": WITH_AMX}, True),
+        ({"properties": {"DYNAMIC_QUANTIZATION_GROUP_SIZE": "32"}}, True),
+        ({"properties": {"INFERENCE_PRECISION_HINT": "f32"}}, True),
+        ({"facts": replace(QUANTIZED, task="embeddings")}, True),
+        ({"facts": replace(QUANTIZED, task="rerank")}, True),
+        ({"mapped_weights": False}, False),
+        ({"machine": LAPTOP}, False),
+        ({"device": "GPU"}, False),
+        ({"engine": "batched"}, False),
+        ({"facts": SMOLLM}, False),
+        ({"properties": {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}}, False),
+        ({"properties": {"EXECUTION_MODE_HINT": "ACCURACY"}}, False),
+        ({"properties": {"INFERENCE_PRECISION_HINT": "bf16"}}, False),
+        ({"properties": {"KV_CACHE_PRECISION": "bf16"}}, False),
+        ({"facts": replace(QUANTIZED, task="embeddings", width=384)}, False),
+        ({"facts": replace(QUANTIZED, task="embeddings"), "machine": WITH_AMX}, False),
+    ],
+)
+def test_whose_kernels_a_model_gets(plan, changes, is_mapped):
+    chosen = plan(**{"machine": WITH_KERNELS, "facts": QUANTIZED, "device": "CPU", **changes})
+    assert chosen.load.maps_weights == is_mapped
+    assert (chosen.profile.spill_bytes < QUANTIZED.weight_bytes / 10) == is_mapped
+
+
+def test_the_kernels_share_conversations_and_a_budget_but_no_compiled_model(plan):
+    ours, plugins = (
+        plan(machine=WITH_KERNELS, facts=QUANTIZED, device="CPU", mapped_weights=each)
+        for each in (True, False)
+    )
+    assert ours.storage.conversations == plugins.storage.conversations
+    assert ours.profile.resident_bytes == plugins.profile.resident_bytes
+    assert ours.storage.compiled != plugins.storage.compiled
+    assert ours.fingerprint != plugins.fingerprint

@@ -36,7 +36,7 @@ def server(small):
     with scratch_folder() as home:
         source = random_decoder().parent / "source"
         adapted = {n: random_adapter(source, home / n, **each) for n, each in ADAPTERS.items()}
-        adapted["real"] = random_adapter(SMALL, home / "real", r=8, lora_alpha=4)
+        adapted["real"] = random_adapter(SMALL, home / "real", r=8, lora_alpha=12)
         cut = shutil.copytree(home / "all", home / "cut") / "adapter_model.safetensors"
         cut.write_bytes(cut.read_bytes()[:-100])
         models = {

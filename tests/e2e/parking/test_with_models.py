@@ -4,14 +4,16 @@ import tempfile
 from pathlib import Path
 
 import psutil
+import pytest
 from support.server import eventually, needs_parking
 
 pytestmark = needs_parking
 
 
-def test_output_after_any_number_of_parks_is_that_of_an_unparked_worker(serve, small):
+@pytest.mark.parametrize("mapped", [True, False])
+def test_output_after_any_number_of_parks_is_that_of_an_unparked_worker(serve, small, mapped):
     # Speculation sizes its steps by their times, and a step's size changes the last digits.
-    exact = {"path": small, "speculation": False}
+    exact = {"path": small, "speculation": False, "mappedWeights": mapped}
     models = {"parked": exact, "unparked": {**exact, "pin": True}}
     server = serve(config={"models": models}, environment={"OVSWAP_PAGE_OUT_PARKED": "1"})
     pid = server.change("load", "parked")["pid"]
@@ -28,7 +30,7 @@ def test_output_after_any_number_of_parks_is_that_of_an_unparked_worker(serve, s
     private = {name: psutil.Process(s["pid"]).memory_info() for name, s in server.models().items()}
     weights = (small / "openvino_model.bin").stat().st_size
     parked, unparked = (memory.rss - memory.shared for memory in private.values())
-    assert unparked - parked > weights * 0.8
+    assert parked < unparked < weights if mapped else unparked - parked > weights * 0.8
     assert psutil.Process(pid).environ()["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] == "16"
 
 
@@ -54,7 +56,7 @@ def test_a_home_in_memory_means_unloading_and_one_warning(serve, small):
 
 def test_a_spill_beyond_the_disk_budget_means_unloading(serve, small):
     weights = (small / "openvino_model.bin").stat().st_size
-    server = serve(config={"diskBudget": weights, "models": {"a": {"path": small}}})
+    server = serve(config={"diskBudget": weights // 10, "models": {"a": {"path": small}}})
     server.say("a", "rivers " * 1500)
     assert server.change("park", "a")["state"] == "cold"
     assert "diskBudget" in server.log

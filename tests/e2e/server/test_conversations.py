@@ -51,6 +51,8 @@ if "ovswap.worker" in sys.orig_argv:
     class Request:
         def __init__(self, compiled):
             self.real, self.inferred, self.held = create(compiled), 0, 0
+        def __getattr__(self, name):
+            return getattr(self.real, name)
         def query_state(self):
             return [State(each, self) for each in self.real.query_state()]
         def infer(self, inputs, **options):
@@ -104,7 +106,7 @@ def stored(home, pattern="*.block"):
 
 
 @EITHER_ENGINE
-def test_a_conversation_outlives_a_side_request_an_unload_and_a_restart(start, home, engine):
+def test_a_conversation_outlives_a_side_request_an_unload_and_a_restart(start, home):
     prompt = f"{LEDGER * 5}\nCrate 3 holds"
     server = start()
     expected, cached, length = complete(server, prompt)
@@ -114,7 +116,7 @@ def test_a_conversation_outlives_a_side_request_an_unload_and_a_restart(start, h
     server.change("unload", "a")
     assert complete(server, prompt) == (expected, length - 1, length)
     mapped = [each.path for each in psutil.Process(server.models()["a"]["pid"]).memory_maps()]
-    assert any(path.endswith("model.blob") for path in mapped) == (engine == "stateful")
+    assert any(path.endswith("model.blob") for path in mapped)
     assert set(server.models()["a"]["load_phases"]) == {"wait_for_process", "compile", "warm_up"}
     first = stored(home)
     server.stop()
@@ -174,19 +176,22 @@ def test_keys_are_apart_and_new_weights_start_afresh(start, small, home):
     assert len(old) >= 3 and not any(file.exists() for file in old)
 
 
-@EITHER_ENGINE
-def test_one_cap_and_an_expiry_hold_at_the_start_and_on_each_write(start, home):
+@pytest.mark.parametrize(
+    ("engine", "mapped"), [("paged", True), ("stateful", True), ("stateful", False)]
+)
+def test_one_cap_and_an_expiry_hold_at_the_start_and_on_each_write(start, home, mapped):
     other = home / "cache/conversations/another/model/anyone"
     other.mkdir(parents=True)
     for name, age in ("expired", 30), ("older", 2), ("newer", 1):
         (other / f"{name}.kv").write_bytes(bytes(9 << 20 if age < 30 else 1))
         os.utime(other / f"{name}.kv", (time.time() - age * 86400,) * 2)
-    server = start(diskBudget="16MiB")
+    server = start(model={"mappedWeights": mapped}, diskBudget="16MiB")
     eventually(lambda: [file.stem for file in stored(home, "*.kv")] == ["newer"])
     complete(server, LEDGER)
     server.change("unload", "a")
-    assert stored(home) and not list(home.rglob("model.blob"))
-    assert sum(file.stat().st_size for file in stored(home) + stored(home, "*.kv")) <= 16 << 20
+    blobs = list(home.rglob("*.blob"))
+    assert stored(home) and (mapped or not blobs)  # A blob with the weights in it does not fit.
+    assert sum(f.stat().st_size for f in stored(home) + stored(home, "*.kv") + blobs) <= 16 << 20
 
 
 def test_a_state_that_cannot_be_set_is_recomputed(start, home):
@@ -238,7 +243,8 @@ def test_the_proof_allows_for_rounding(small, inference, cache):
     properties = {"INFERENCE_PRECISION_HINT": inference, "KV_CACHE_PRECISION": cache}
     score_only_last_tokens(model := ov.Core().read_model(small / "openvino_model.xml"))
     compiled = ov.Core().compile_model(model, "CPU", properties)
-    errors = measure_errors(Context(compiled, is_readable=True, seconds_per_token=1))
+    context = Context(compiled.create_infer_request, is_readable=True, seconds_per_token=1)
+    errors = measure_errors(context)
     assert max(errors.values()) < MAX_ERROR
 
 

@@ -18,6 +18,7 @@ from ruamel.yaml import YAML
 from support import models
 from support.clients import kserve, triton_grpc, triton_http
 from support.server import Server, ask, eventually, needs_signals
+from support.tiny import EXACT
 
 from ovswap.app.server import DRAIN_SECONDS
 
@@ -60,7 +61,8 @@ def pod(small):
 
 @pytest.fixture(scope="module")
 def expected(small):
-    pipeline = openvino_genai.LLMPipeline(str(small), "CPU")
+    # With the plugin's rounding, the first prompt's near tie falls as the CPU has it.
+    pipeline = openvino_genai.LLMPipeline(str(small), "CPU", **EXACT)
     return [pipeline.generate(p, max_new_tokens=6, apply_chat_template=False) for p in PROMPTS]
 
 

@@ -16,7 +16,7 @@ _UNROUNDED = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZ
 def perplexity(setting: Setting) -> Iterator[Figure]:
     if not setting.text:
         return
-    text = read_text(setting.text)[: setting.count(24) * _PASSAGE_CHARACTERS]
+    text = read_text(setting.text)[: setting.count(12) * _PASSAGE_CHARACTERS]
     starts = range(0, len(text), _PASSAGE_CHARACTERS)
     passages = [text[start : start + _PASSAGE_CHARACTERS] for start in starts]
     for name, folder in ("first", setting.first), ("second", setting.second):

@@ -72,7 +72,7 @@ class Engine(ABC, Generic[J]):
         return False
 
     def warm_up(self, *, thorough: bool) -> None:
-        """The first inference repacks the weights, which is most of a load on a CPU."""
+        """The first inference builds kernels, and the CPU plugin repacks its weights."""
         job = self.trial_job(thorough=thorough)
         reports = self.submit(job) if job else []
         while self.busy:

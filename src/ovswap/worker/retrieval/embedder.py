@@ -30,6 +30,6 @@ class Embedder:
             vectors = sums / np.maximum(lengths, 1)[:, np.newaxis]
         else:
             last = np.maximum(lengths - 1, 0)
-            vectors = states[np.arange(len(texts)), last if self._order.pooling == "last" else 0]
+            vectors = states[np.arange(len(states)), last if self._order.pooling == "last" else 0]
         rows: list[list[float]] = vectors.tolist()
         return rows

@@ -73,7 +73,8 @@ def _draft(order: Load) -> Draft | None:
     own = msgspec.structs.replace(
         order, path=path, device=device, properties=properties, storage=None, tuning=Tuning()
     )
+    own = msgspec.structs.replace(own, maps_weights=order.maps_weights and device == "CPU")
     model = PagedModel(own, LongRope())
     model.clear(model.scratch_block)
-    model.run([Span([model.scratch_block], 0, [0], 1)])  # The first inference repacks the weights.
+    model.run([Span([model.scratch_block], 0, [0], 1)])  # A first inference is slow.
     return Draft(PagedCache(model, BlockFiles(None, model.layout)), time.perf_counter)

@@ -29,7 +29,8 @@ class PagedModel:
         on_cpu = order.device == "CPU"
         self.properties = own_properties(order)
         self._takes_adapters = order.tuning.takes_adapters
-        self._tunes_for_cpu, self._maps_weights = on_cpu, order.maps_weights
+        self._tunes_for_cpu = on_cpu
+        self._keeps_head_sizes = order.maps_weights and order.storage is not None
         blob = "adapted-paged-model.blob" if self._takes_adapters else "paged-model.blob"
         self.cached = CachedModel(order, self.properties, rope, self.prepare, blob)
         self._request = self.cached.new_request()
@@ -73,7 +74,7 @@ class PagedModel:
             add_adapter_inputs(model)
         if self._tunes_for_cpu:
             _tune_for_cpu(self.properties, model)
-        for attention in attention_nodes(model) if self._maps_weights else ():
+        for attention in attention_nodes(model) if self._keeps_head_sizes else ():
             keep_head_sizes(attention)
 
     def run(self, spans: list[Span]) -> Logits:

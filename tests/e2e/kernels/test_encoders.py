@@ -1,0 +1,50 @@
+"""Quantized embedders and rerankers on the native kernels, against the plugin with no rounding."""
+
+import shutil
+
+import numpy as np
+import openvino as ov
+import pytest
+from support import tiny
+from support.models import EMBEDDER, RERANKER, pulled
+from support.tiny import UNROUNDED
+
+from ovswap.protocol.loading import Load
+from ovswap.protocol.text import Rerank
+from ovswap.tools.torch_imports import hide_broken_torchvision
+from ovswap.worker.mapped.weights_file import mapped_weights
+from ovswap.worker.retrieval.encoders import EmbeddingEngine, RerankEngine
+
+TEXTS = ["The clerk keeps the ledger.", "Crème brûlée 🙂", "Ships wait for the tide. " * 30]
+
+
+def ours_and_the_plugins(kind, source, folder, **fields):
+    hide_broken_torchvision()
+    import nncf
+
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("openvino_model.*"))
+    model = nncf.compress_weights(ov.Core().read_model(source / "openvino_model.xml"))
+    ov.save_model(model, folder / "openvino_model.xml")
+    fields |= {"path": str(folder), "engine": "batched", "device": "CPU", "kv_tokens": 0}
+    before = set(mapped_weights())
+    ours = kind(Load(maps_weights=True, max_length=128, **fields))
+    assert set(mapped_weights()) - before
+    return ours, kind(Load(properties=UNROUNDED, max_length=128, **fields))
+
+
+@pytest.mark.parametrize("pooling", ["mean", "cls", "last"])
+def test_embeddings_are_those_of_genais_pipeline(tmp_path, pooling):
+    source = tiny.last_token_embedder() if pooling == "last" else pulled(EMBEDDER)
+    engines = ours_and_the_plugins(EmbeddingEngine, source, tmp_path / "int8", pooling=pooling)
+    ours, expected = (np.array(engine.encode(None, TEXTS)) for engine in engines)
+    errors = np.linalg.norm(ours - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert errors.max() < 0.05
+    assert np.isfinite(engines[0].encode(None, ["", ""])).all(axis=1).tolist() == [True, True]
+
+
+def test_scores_are_the_plugins(tmp_path):
+    engines = ours_and_the_plugins(RerankEngine, pulled(RERANKER), tmp_path / "int8")
+    job = Rerank(query="Who keeps the ledger?", texts=TEXTS, lengths=[1, 1, 1])
+    ours, expected = (np.array(engine.encode(job, TEXTS)) for engine in engines)
+    np.testing.assert_allclose(ours, expected, rtol=0.1)
+    assert ours[0] > 0.9 > 0.01 > ours[1:].max()
