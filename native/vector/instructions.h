@@ -34,11 +34,17 @@ constexpr size_t kCacheLine = 64;
 
 INLINE size_t least(size_t a, size_t b) { return a < b ? a : b; }
 
-// A prefetch cannot fault, so it may reach past the file's end.
+// A prefetch cannot fault, so it may reach past the file's end. It fills only the second-level
+// cache: on Zen 4, fetching from memory into the first makes a step half as long again.
 INLINE void prefetch_bytes(const uint8_t* bytes, size_t offset, size_t size) {
     const uintptr_t start = reinterpret_cast<uintptr_t>(bytes) + offset;
     UNROLLED_FOR (size_t at = 0; at < size; at += kCacheLine)
-        _mm_prefetch(reinterpret_cast<const char*>(start + at), _MM_HINT_T0);
+        _mm_prefetch(reinterpret_cast<const char*>(start + at), _MM_HINT_T1);
+}
+
+INLINE void prefetch_line_into_first_level(const uint8_t* bytes, size_t offset) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(bytes) + offset;
+    _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T0);
 }
 
 INLINE __m128i load_16_bytes(const void* at) {

@@ -17,10 +17,11 @@ namespace {
 // A tile's sums, one in integers and one in floats for each vector and token, fill the registers.
 constexpr size_t kTileVectors = 2, kTileTokens = VECTOR_BITS == 512 ? 6 : 4;
 constexpr size_t kTileRows = kTileVectors * kLanes;
+constexpr size_t kFewTokens = VECTOR_BITS == 512 ? 8 : 4;
 constexpr size_t kTokensAtOnce = 264;  // Their totals are on the stack.
 
 // For a few tokens, the codes go from the file to the sums without leaving the registers.
-template <size_t Bits, size_t Length, size_t Tokens = kTileTokens>
+template <size_t Bits, size_t Length, size_t Tokens = kFewTokens>
 NOINLINE void multiply_few(const Matrix& matrix, const Activations& activations, size_t first_row,
                            float* output) {
     if constexpr (Tokens > 1) {
@@ -117,7 +118,7 @@ private:
 template <size_t Bits, size_t Length>
 void multiply_as(const Matrix& matrix, const Activations& activations, size_t first_row,
                  float* output) {
-    if (activations.tokens <= kTileTokens) {
+    if (activations.tokens <= kFewTokens) {
         for (size_t row = first_row; row < least(first_row + kTileRows, matrix.rows);
              row += kLanes) {
             const bool is_lone = activations.tokens == 1 && Length == 32;

@@ -48,7 +48,7 @@ INLINE void read_values(const Table& table, size_t first, size_t stride, Ints* v
 }
 
 // How far prefetching runs ahead of what would be just in time.
-constexpr size_t kLeadBytes = 3072;
+constexpr size_t kLeadBytes = 8192;
 
 template <size_t Bits, size_t Count>
 INLINE void make_unsigned(Ints (&codes)[Count], bool is_signed) {
@@ -98,9 +98,8 @@ public:
         UNROLLED_FOR (size_t lane = 0; lane < kLanes; lane++) {
             square[lane] = load(codes + lane * stride);
         }
-        // `prefetch` brought these lines near, but few are still in the first-level cache.
         UNROLLED_FOR (size_t lane = 0; lane < kLanes; lane++) {
-            prefetch_bytes(codes, lane * stride + 2 * kCacheLine, 1);
+            prefetch_line_into_first_level(codes, lane * stride + 2 * kCacheLine);
         }
         transpose(square);
         make_unsigned<Bits>(square, is_signed_);

@@ -62,10 +62,9 @@ def matrix_behind(weights: ov.Output, locate: Locate) -> Matrix | None:
     zero_points = None
     if codes.get_type_name() == "Subtract":
         codes, zero_points = map(_before_converts, codes.input_values())
-    tables = [
-        _table(each, locate) if each else _NO_ZERO_POINTS for each in (codes, zero_points, scales)
-    ]
-    if None in tables or codes.get_element_type() not in _CODES:
+    code_table, scale_table = _table(codes, locate), _table(scales, locate)
+    zero_table = _table(zero_points, locate) if zero_points else _NO_ZERO_POINTS
+    if not (code_table and zero_table and scale_table) or code_table.type not in _CODES:
         return None
     *groups, group = list(codes.shape) or [0]
     is_by_rows = (
@@ -75,7 +74,7 @@ def matrix_behind(weights: ov.Output, locate: Locate) -> Matrix | None:
         return None
     if zero_points and math.prod(zero_points.shape) != 1 and zero_points.shape != scales.shape:
         return None
-    return Matrix(rows, width, group, *filter(None, tables))
+    return Matrix(rows, width, group, code_table, zero_table, scale_table)
 
 
 def _before_converts(output: ov.Output) -> ov.Node:

@@ -122,7 +122,8 @@ class CachedModel:
             if self._weights:
                 notes = read_notes(self._blob)
                 self._weights.multiplied = notes.multiplied
-                properties |= notes.default_properties | properties
+                for name, default in notes.default_properties.items():
+                    properties.setdefault(name, default)
             compiled = core().import_model(self._map(self._blob), self._order.device, properties)
             if any(SCORED in port.get_names() for port in compiled.inputs):
                 return compiled
