@@ -28,6 +28,8 @@ DATATYPES = {
     "BYTES": (T.string, object),
 }
 IMAGE = np.random.default_rng(0).random((1, 3, 224, 224), np.float32)
+IN_F32 = {"INFERENCE_PRECISION_HINT": "f32"}
+"""A CPU with bf16 would round pixels one way inside a graph, and another way before it."""
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +45,7 @@ def server():
         tensor_models.counter(home / "counter/1")
         resnet = str(tensor_models.resnet())
         photos = {"layout": "NHWC:NCHW", "color_format": "RGB:BGR", "mean": "[120,115,100]"}
+        photos["plugin_config"] = IN_F32
         entries = {
             "resnet": {"base_path": resnet, "nireq": 2, "plugin_config": {"NUM_STREAMS": 1}},
             "photos": {"base_path": resnet, **photos, "scale": 58, "batch_size": "1:4"},
@@ -291,12 +294,13 @@ def test_shapes_and_batch_sizes(server, model, shape, accepted):
         assert reply.status_code == 400 and f"got shape {shape}" in reply.json()["error"]
 
 
-def test_encoded_images_are_resized_laid_out_and_normalised(server, triton, direct):
+def test_encoded_images_are_resized_laid_out_and_normalised(server, triton):
     pixels = np.random.default_rng(1).integers(0, 256, (300, 260, 3), np.uint8)
     Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
     resized = np.asarray(Image.fromarray(pixels).resize((224, 224), Image.Resampling.BILINEAR))
     normalised = ((resized - np.array([120, 115, 100])) / 58).astype(np.float32)
-    expected = direct(normalised.transpose(2, 0, 1)[None])
+    direct = ov.compile_model(tensor_models.resnet() / "1/model.xml", "CPU", IN_F32)
+    expected = direct(normalised.transpose(2, 0, 1)[None])[0]
     logits = triton.ask("photos", image=np.array([file.getvalue()] * 2, object)).as_numpy("logits")
     assert logits.shape == (2, 1000) and np.allclose(logits, expected, atol=1e-3)
     body = {"instances": [{"b64": base64.b64encode(file.getvalue()).decode()}]}
