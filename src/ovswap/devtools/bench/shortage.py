@@ -1,6 +1,7 @@
 """The headline: two copies of the first model, with memory for only one."""
 
 import contextlib
+import re
 import shutil
 import statistics
 import time
@@ -37,6 +38,7 @@ def shortage(setting: Setting) -> Iterator[Figure]:
             announce(f"{count} switches in {show_size(limit)}")
             with _serving(setting, twins, cap, limit, ahead=False) as server:
                 ours, disk_reads, lost = _alternate(server, cap, count)
+                causes = _causes_of_losses(server)
             announce("turns with pauses in the same memory")
             with _serving(setting, twins, cap, limit, ahead=True) as server:
                 paused = waits_after_learning(server, setting.rounds, _PAUSE_SECONDS)
@@ -55,7 +57,7 @@ def shortage(setting: Setting) -> Iterator[Figure]:
     yield Figure("Switch when memory is short", "s", ours, "faster", 6, "native", native, note)
     yield Figure("Switch when memory is short", "s", ours, "cost", None, "no switch", stayed)
     yield Figure("The disk's speed", "GB/s", speeds, "limit", None)
-    yield Figure(f"Workers lost in {count} such switches", "", [lost], "limit", 0)
+    yield Figure(f"Workers lost in {count} such switches", "", [lost], "limit", 0, note=causes)
     yield Figure("Taking turns when memory is short", "s", paused, "cost", 1.2, "no switch", stayed)
 
 
@@ -81,6 +83,11 @@ def _alternate(server: Server, cap: MemoryCap | None, count: int) -> tuple[list[
         disk_reads.append(_bytes_read(server) - before)
     lost = sum(not s["pid"] or s["pid"] != pids[name] for name, s in server.models().items())
     return seconds, statistics.median(disk_reads), max(lost, cap.kills() if cap else 0)
+
+
+def _causes_of_losses(server: Server) -> str:
+    lines = server.log.read_text(encoding="utf-8", errors="replace").splitlines()
+    return " ".join(each for each in lines if re.search("WARNING|ERROR|unload", each))
 
 
 def _stay(server: Server, count: int) -> list[float]:
