@@ -125,6 +125,19 @@ def test_a_gpus_kv_cache_is_budgeted_as_it_is_asked_for(plan, given, precision, 
     assert more.profile.resident_bytes - less.profile.resident_bytes == elements * element_bytes
 
 
+def test_a_neighbour_can_still_park_after_a_model_measures_a_little_larger(tmp_path):
+    measurements, budget = Measurements(tmp_path / "measured.json"), 480 << 20
+    planner = Planner(Machine((CPU,)), Policy(), measurements)
+    model = ModelSpec(name="a"), SMOLLM, (), {"host": budget}, 1
+    fingerprint = planner.plan(*model).fingerprint
+    measurements.remember(fingerprint, Measurement(200 << 20, 1))
+    imported = planner.plan(*model)
+    assert 1024 < imported.load.kv_tokens < 8192
+    measurements.remember(fingerprint, Measurement(212 << 20, 1))
+    compiled = planner.plan(*model, running=imported).profile
+    assert compiled.resident_bytes + compiled.parked_bytes <= budget
+
+
 def test_an_integrated_gpus_own_limit_holds(plan):
     large = replace(SMOLLM, weight_bytes=700 << 20)
     assert plan(facts=large, device="GPU.0").context_length < 8192

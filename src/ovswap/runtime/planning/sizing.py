@@ -20,6 +20,8 @@ _MAX_TENANT_BYTES = 16 << 20
 _TENANT_BYTES = 2 << 20
 _PROCESS_BYTES = 130 << 20
 _WORKING_BYTES = 32 << 20
+_REMEASURING_BYTES = 32 << 20
+"""Loads of one model differ in size. With no room for that, a neighbour could never park."""
 _SPILL_SLICE_BYTES = 64 << 20
 _MIN_KV_TOKENS = 256
 _COMFORTABLE_KV_TOKENS = 1024
@@ -96,7 +98,8 @@ def choose_kv_tokens(
         stated, usual = (spec.context_length, *spec.guest_contexts), room.size // 3 // token_bytes
         longest = min(facts.context_length, max(each or usual for each in stated))
         wanted = max(longest, _DEFAULT_KV_TOKENS)
-    beside_parked = most - parked_neighbours * PARKED_BYTES // token_bytes
+    set_aside = parked_neighbours * PARKED_BYTES + _REMEASURING_BYTES if parked_neighbours else 0
+    beside_parked = most - set_aside // token_bytes
     return max(fewest, min(wanted, most, max(beside_parked, _COMFORTABLE_KV_TOKENS)))
 
 
