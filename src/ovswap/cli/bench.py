@@ -56,7 +56,10 @@ def bench(
     program = shutil.which(llama_server)
     if gguf and not program:
         raise ConfigError(f"--gguf needs llama.cpp, but {llama_server} was not found")
-    llama = Llama(Path(program), gguf, second_gguf or gguf) if gguf and program else None
+    llama = None
+    if gguf and program:
+        # The suites write these into configs, where a relative path would mean another file.
+        llama = Llama(*(Path(each).absolute() for each in (program, gguf, second_gguf or gguf)))
     folders = [pull(parse_model_argument(model), Repository.at(None)) for model in (first, second)]
     figures: list[Figure] = []
     failures: list[str] = []
