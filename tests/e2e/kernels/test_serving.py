@@ -128,14 +128,21 @@ def test_a_cut_or_changed_file_gives_no_answer_from_the_cached_graph(serve, smal
 
 @EITHER_ENGINE
 def test_a_conversation_stored_on_the_plugins_kernels_is_restored(serve, small, engine):
+    # Mid-sentence, only the stored text says what follows, and no two tokens are nearly tied.
+    prompt = 5 * PROSE + "The harbour"
     entry = {"path": small, "engine": engine}
     with_plugin = serve(config={"models": {"a": {**entry, "mappedWeights": False}}})
-    expected = complete(with_plugin, "a", 5 * PROSE)
+    (expected,) = complete(with_plugin, "a", prompt).choices
     with_plugin.stop()
     server = serve(config={"models": {"a": entry}})
-    reply = complete(server, "a", 5 * PROSE)
+    reply = complete(server, "a", prompt)
     assert reply.usage.prompt_tokens_details.cached_tokens == reply.usage.prompt_tokens - 1
-    assert reply.choices[0].text == expected.choices[0].text and MAPPED in server.log
+    (restored,) = reply.choices
+    assert restored.text == expected.text and MAPPED in server.log
+    assert restored.text.startswith(" master kept a ledger")
+    assert restored.logprobs.token_logprobs == pytest.approx(
+        expected.logprobs.token_logprobs, abs=ROUNDING
+    )
 
 
 @pytest.mark.parametrize(
