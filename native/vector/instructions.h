@@ -106,7 +106,12 @@ INLINE void transpose_parts(Ints* rows) {
 // kept in two 16-bit halves, which have room for a block's products with 4-bit codes.
 INLINE Ints add_products(Ints sums, Ints codes, Ints activations) {
 #if !VNNI
-    return MM(add_epi16)(sums, MM(maddubs_epi16)(codes, activations));
+    sums = MM(add_epi16)(sums, MM(maddubs_epi16)(codes, activations));
+#if defined(__GNUC__) && (VECTOR_BITS == 256 || defined(__AVX512BW__))
+    // Add it now. GCC would make all of a block's products first, and spill them to the stack.
+    __asm__("" : "+v"(sums));
+#endif
+    return sums;
 #elif VECTOR_BITS == 512
     return _mm512_dpbusd_epi32(sums, codes, activations);
 #else

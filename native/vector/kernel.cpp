@@ -14,9 +14,7 @@
 namespace ovswap {
 namespace {
 
-// A tile's sums, one in integers and one in floats for each vector and token, fill the registers.
-constexpr size_t kTileVectors = 2, kTileTokens = VECTOR_BITS == 512 ? 6 : 4;
-constexpr size_t kTileRows = kTileVectors * kLanes;
+constexpr size_t kTileVectors = 2, kTileRows = kTileVectors * kLanes;
 constexpr size_t kFewTokens = VECTOR_BITS == 512 ? 8 : 4;
 constexpr size_t kTokensAtOnce = 264;  // Their totals are on the stack.
 
@@ -71,6 +69,8 @@ public:
 
 private:
     using OwnRows = Rows<Bits, Length>;
+    // The sums for each vector, token and plane fill the registers.
+    static constexpr size_t kTileTokens = (VECTOR_BITS == 512 ? 6 : 4) / planes_of(Bits);
     static constexpr size_t kBlockVectors = OwnRows::kBlockVectors * kUnpackedPerVector<Bits>;
 
     void unpack_panel(size_t first_block, size_t blocks) {

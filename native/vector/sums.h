@@ -7,13 +7,13 @@
 namespace ovswap {
 namespace {
 
+// Without VNNI, products with 8-bit codes would overflow, so their halves are summed apart.
+constexpr size_t planes_of(size_t bits) { return bits == 8 && !VNNI ? 2 : 1; }
+
 // The sums of one segment, for some tokens and some vectors of rows. They live in registers.
 template <size_t Bits, size_t Length, size_t Tokens, size_t Vectors>
 class Sums {
 public:
-    // Without VNNI, products with 8-bit codes would overflow, so their halves are summed apart.
-    static constexpr size_t kPlanes = Bits == 8 && !VNNI ? 2 : 1;
-
     INLINE void begin(const Rows<Bits, Length>* rows, size_t group, const Block* inputs) {
         UNROLLED_FOR (size_t at = 0; at < kCount; at++) {
             const Floats negated_sum = MM(set1_ps)(inputs[at / Vectors * kPanelBlocks].negated_sum);
@@ -24,24 +24,24 @@ public:
     // `codes(index, vector)` gives the block's codes for one vector of rows, as `unpacked` does.
     template <class Codes>
     INLINE void add_block(const Codes& codes, const Block* inputs) {
-        Ints whole[kCount];
-        UNROLLED_FOR (size_t plane = 0; plane < kPlanes; plane++) {
-            Ints dots[kCount];
+        Ints dots[kCount][kPlanes], whole[kCount];
+        UNROLLED_FOR (size_t at = 0; at < kCount * kPlanes; at++) {
+            dots[at / kPlanes][at % kPlanes] = zeros();
+        }
+        UNROLLED_FOR (size_t step = 0; step < Length / 4; step++) {
             UNROLLED_FOR (size_t at = 0; at < kCount; at++) {
-                dots[at] = zeros();
-            }
-            UNROLLED_FOR (size_t step = 0; step < Length / 4; step++) {
-                UNROLLED_FOR (size_t at = 0; at < kCount; at++) {
-                    const Ints four =
-                        broadcast_4_bytes(inputs[at / Vectors * kPanelBlocks].codes + 4 * step);
-                    dots[at] =
-                        add_products(dots[at], codes(step * kPlanes + plane, at % Vectors), four);
+                const Ints four =
+                    broadcast_4_bytes(inputs[at / Vectors * kPanelBlocks].codes + 4 * step);
+                UNROLLED_FOR (size_t plane = 0; plane < kPlanes; plane++) {
+                    const Ints own = codes(step * kPlanes + plane, at % Vectors);
+                    dots[at][plane] = add_products(dots[at][plane], own, four);
                 }
             }
-            UNROLLED_FOR (size_t at = 0; at < kCount; at++) {
-                const Ints dot = widened(dots[at], plane);
-                whole[at] = plane ? MM(add_epi32)(whole[at], dot) : dot;
-            }
+        }
+        UNROLLED_FOR (size_t at = 0; at < kCount; at++) {
+            whole[at] = widened(dots[at][0], 0);
+            if constexpr (kPlanes == 2)
+                whole[at] = MM(add_epi32)(whole[at], widened(dots[at][1], 1));
         }
         add_dots(whole, inputs);
     }
@@ -60,7 +60,7 @@ public:
     }
 
 private:
-    static constexpr size_t kCount = Tokens * Vectors;
+    static constexpr size_t kCount = Tokens * Vectors, kPlanes = planes_of(Bits);
     Floats sums_[kCount];
 };
 
