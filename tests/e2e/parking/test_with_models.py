@@ -41,7 +41,9 @@ def test_a_bus_error_is_a_crash_like_any_other(serve, small):
     (spill,) = (fd for fd in Path(f"/proc/{pid}/fd").iterdir() if "spill" in os.readlink(fd))
     os.truncate(spill, 0)
     assert server.say("a") == expected
-    assert signal.SIGBUS.name in server.log and server.models()["a"]["pid"] != pid
+    # Python names the first fault, then dumps stacks from the lost memory, which can be a SIGSEGV.
+    assert signal.SIGBUS.name in server.log or "Fatal Python error: Bus error" in server.log
+    assert server.models()["a"]["pid"] != pid
 
 
 def test_a_home_in_memory_means_unloading_and_one_warning(serve, small):
