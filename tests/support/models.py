@@ -77,7 +77,7 @@ def with_infill_tokens(model, folder):
 
 
 def transformers():
-    from ovswap.tools.torch_imports import hide_broken_torchvision
+    from ovswap.programs.torch_imports import hide_broken_torchvision
 
     hide_broken_torchvision()
     import transformers

@@ -14,8 +14,6 @@ from support.models import CACHE, SMALL, SMOLVLM, building, run_ovswap, transfor
 
 REVISION = 1
 QWEN_VISION_TAGS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
-UNROUNDED = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-EXACT = {**UNROUNDED, "KV_CACHE_PRECISION": "f32"}
 DECODER = {
     "hidden_size": 64,
     "intermediate_size": 128,

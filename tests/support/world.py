@@ -7,14 +7,14 @@ from collections import Counter
 
 from ovswap.scheduler import commands
 from ovswap.scheduler.core import Scheduler
-from ovswap.scheduler.slot import Limits, Profile
+from ovswap.scheduler.slot import Limits, ModelProfile
 
 LOAD_SECONDS, SPILL_SECONDS, STOP_SECONDS = 2.0, 0.25, 0.125
 
 
 def profile(name, size=100, parks=True, **more):
     parked = 10 if parks else None
-    return Profile(
+    return ModelProfile(
         name=name, resident_bytes=size, parked_bytes=parked, spill_bytes=size // 2, **more
     )
 

@@ -19,7 +19,7 @@ from ovswap.protocol.text import Generate, Sampling, Tokens
 from ovswap.worker.text.decoding.draft import Draft
 from ovswap.worker.text.decoding.long_rope import LongRope
 from ovswap.worker.text.decoding.loop import DecodeLoop
-from ovswap.worker.text.decoding.sampler import Sampler, chance_of, log_softmax
+from ovswap.worker.text.decoding.sampler import Sampler, log_softmax, logprob_of
 from ovswap.worker.text.decoding.speculation import Speculator
 from ovswap.worker.text.paged.cache import PagedCache
 from ovswap.worker.text.stored.block_files import BlockFiles
@@ -96,7 +96,7 @@ def recomputed(job, rope=NO_ROPE):
     while not sampler.finish:
         tokens = job.prompt + sampler.generated
         logits = logits_after(tokens, rope.first_position(len(tokens)))
-        chances.append(chance_of(sampler.choose(logits), logits, 0))
+        chances.append(logprob_of(sampler.choose(logits), logits, 0))
     return sampler.generated, chances
 
 
@@ -168,7 +168,7 @@ def test_whatever_happens_each_reply_is_that_of_plain_recomputation(setup, actio
             if told and job.sampling.prompt_logprobs:
                 start = setup["rope"].first_position(len(job.prompt))
                 assert joined(reports, "prompt_logprobs") == [
-                    chance_of(token, logits_after(job.prompt[:at], start), 0)
+                    logprob_of(token, logits_after(job.prompt[:at], start), 0)
                     for at, token in enumerate(job.prompt[1:], 1)
                 ]
         worker.save()
@@ -294,7 +294,7 @@ def test_a_reply_that_can_be_guessed_takes_few_steps(speculation):
     again = worker.ask([0], max_tokens=200)
     assert joined(first) == joined(again) == recomputed(worker.jobs[0])[0]
     assert len(worker.model.steps) - before < 50
-    assert sum(each.accepted for each in again) == 200 - len(again)
+    assert sum(each.num_accepted_tokens for each in again) == 200 - len(again)
 
 
 def test_guesses_come_only_from_the_same_keys_replies():
@@ -380,7 +380,7 @@ def test_the_latest_conversation_is_recalled_whoever_owns_it(home):
         worker.ask([token] * 10, owner=owner)
         worker.save()
     worker = Worker(home)
-    worker.cache.recall()
+    worker.cache.restore_latest()
     shutil.rmtree(home / "a")
     assert worker.ask([1] * 11, owner="second")[0].cached_tokens == 10
 

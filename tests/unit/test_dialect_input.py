@@ -13,8 +13,8 @@ from ovswap.api.openai.audio import SpeechRequest
 from ovswap.api.openai.images import ImageRequest
 from ovswap.api.openai.responses_input import ResponsesRequest
 from ovswap.errors import BadRequest
-from ovswap.inference.conversation import Conversation
-from ovswap.inference.validation import validate
+from ovswap.inference.requests.conversation import Conversation
+from ovswap.inference.requests.validation import validate
 
 HI = {"role": "user", "content": "Hi"}
 TIDE = {"type": "function", "name": "tide", "parameters": {"type": "object"}}

@@ -52,7 +52,9 @@ class Front:
     def worker(self, slot, keys):
         """Gives a function that asks for room, and one that reports files."""
         answers = asyncio.Queue()
-        receive = self.disk.add_worker(slot, keys, answers.put_nowait, recalls=False)
+        receive = self.disk.add_worker(
+            slot, keys, answers.put_nowait, restore_latest_conversation=False
+        )
 
         def ask(size):
             receive(RoomWanted(size=size, for_conversation=True))

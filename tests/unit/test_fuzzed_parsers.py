@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ovswap.byte_strings import join_strings, split_strings
+from ovswap.chat.replies.events import Arguments, CallStart
+from ovswap.chat.replies.marks import filled
+from ovswap.chat.replies.named_parsers import TOOL_PARSERS
+from ovswap.chat.replies.parser import ReplyFormat, ReplyParser
 from ovswap.config.command_lines import split_command
 from ovswap.config.formats import read_config
 from ovswap.errors import ConfigError
-from ovswap.text.replies.events import Arguments, CallStart
-from ovswap.text.replies.marks import filled
-from ovswap.text.replies.named_parsers import TOOL_PARSERS
-from ovswap.text.replies.parser import ReplyFormat, ReplyParser
+from ovswap.protocol.byte_strings import join_strings, split_strings
 
 SCALE = int(os.environ.get("OVSWAP_FUZZ_SCALE", "1"))
 VALUES = st.recursive(

@@ -8,10 +8,10 @@ from gguf import GGMLQuantizationType as Kind
 from support.random_gguf import write_random_gguf
 
 from ovswap.errors import StoreError
+from ovswap.programs.gguf.__main__ import convert
+from ovswap.programs.gguf.reading import Unreadable
+from ovswap.programs.gguf.weights import matrix
 from ovswap.store.gguf_files import choose_files
-from ovswap.tools.gguf.__main__ import convert
-from ovswap.tools.gguf.reading import Unreadable
-from ovswap.tools.gguf.weights import matrix
 
 KEPT = [Kind.Q4_0, Kind.Q4_1, Kind.Q4_K, Kind.Q8_0]
 WIDENED = [Kind.Q2_K, Kind.Q3_K, Kind.Q5_0, Kind.Q5_K, Kind.Q6_K, Kind.IQ4_NL, Kind.IQ4_XS]

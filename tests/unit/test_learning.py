@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.call_styles import STYLES, sample_templates
 
-from ovswap.text.history import render_conversation
-from ovswap.text.learning.lesson import learn
-from ovswap.text.replies.events import Arguments, CallStart, Reasoning, Text
-from ovswap.text.replies.named_parsers import HERMES, TOOL_PARSERS
-from ovswap.text.replies.parser import ReplyFormat, ReplyParser
-from ovswap.text.replies.syntaxes import ReasoningSyntax
+from ovswap.chat.analysis.analyze import learn
+from ovswap.chat.history import render_conversation
+from ovswap.chat.replies.events import Arguments, CallStart, Reasoning, Text
+from ovswap.chat.replies.named_parsers import HERMES, TOOL_PARSERS
+from ovswap.chat.replies.parser import ReplyFormat, ReplyParser
+from ovswap.chat.replies.syntaxes import ReasoningSyntax
 
 TEMPLATES = {**STYLES, **sample_templates()}
 # The last needs a Jinja in which macros see their callers' variables. The rest never write a call.
@@ -54,7 +54,7 @@ CHATML = "{% for m in messages %}CHECK<|{{ m.role }}|>{{ m.content }}<|end|>{% e
 
 
 @functools.cache
-def traits_of(template, *tokens):
+def profile_of(template, *tokens):
     return learn(template, SPECIAL, tokens)
 
 
@@ -74,9 +74,11 @@ def calling(calls, text="", **fields):
     return turn("assistant", text, tool_calls=made, **fields)
 
 
-def render(template, messages, traits=None, **variables):
+def render(template, messages, profile=None, **variables):
     usual = {**SPECIAL, "tools": TOOLS, "add_generation_prompt": True}
-    return render_conversation(template, messages, usual | variables, traits or traits_of(template))
+    return render_conversation(
+        template, messages, usual | variables, profile or profile_of(template)
+    )
 
 
 def reply_written_by(template, message):
@@ -88,17 +90,17 @@ def reply_written_by(template, message):
     shared = len(list(itertools.takewhile(lambda p: p[0] == p[1], zip(header, text, strict=False))))
     if shared < len(header) and header.rfind("<", 0, shared) > header.rfind(">", 0, shared):
         shared = header.rfind("<", 0, shared)
-    end = traits_of(template).turn_end
+    end = profile_of(template).turn_end
     return text[shared:].partition(end)[0] if end else text[shared:]
 
 
 def parse(template, pieces, **options):
-    traits = traits_of(template)
+    profile = profile_of(template)
     form = ReplyFormat(
-        calls=traits.calls,
+        calls=profile.calls,
         tools=SCHEMAS,
-        reasoning=traits.reasoning,
-        around_text=traits.around_text,
+        reasoning=profile.reasoning,
+        around_text=profile.around_text,
         **options,
     )
     parser = ReplyParser(form)
@@ -126,9 +128,9 @@ def has_in_order(text, *words):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_templates_own_calls_parse_back_wherever_they_are_split(name):
     template = TEMPLATES[name]
-    traits = traits_of(template)
-    assert (traits.calls_from == "calls") == (name not in WRITE_NO_CALLS)
-    form = traits.history.past_calls
+    profile = profile_of(template)
+    assert (profile.calls_from == "calls") == (name not in WRITE_NO_CALLS)
+    form = profile.history.past_calls
     calls = CALLS[:1] if form and form.one_at_a_time else CALLS
     text = reply_written_by(template, calling(calls))
     splits = [[text], list(text), *([text[:at], text[at:]] for at in range(1, len(text), 7))]
@@ -204,18 +206,18 @@ def test_reasoning_marks_and_their_field_are_learned():
 
 def test_reasoning_that_a_template_only_cuts_away_is_known_too():
     template = CHATML.replace("m.content", "m.content.split('</my:think>')[-1]")
-    assert traits_of(template).reasoning == ReasoningSyntax("<my:think>", "</my:think>")
-    assert traits_of(CHATML).reasoning is None
+    assert profile_of(template).reasoning == ReasoningSyntax("<my:think>", "</my:think>")
+    assert profile_of(CHATML).reasoning is None
 
 
 def test_tools_inside_the_system_message_and_marks_from_the_tokenizer():
     template = CHATML.replace("CHECK", "{% if m.tools %}<|list|>{{ m.tools + '' }}{% endif %}")
-    traits = traits_of(template, "<|tool_call|>", "<|/tool_call|>")
-    prompt = render(template, [turn("user", "Hi"), calling(CALLS[1:])], traits)
+    profile = profile_of(template, "<|tool_call|>", "<|/tool_call|>")
+    prompt = render(template, [turn("user", "Hi"), calling(CALLS[1:])], profile)
     listed = json.dumps([tool["function"] for tool in TOOLS])
     call = '<|tool_call|>[{"name": "moor", "arguments": {"port": "Leith"}}]<|/tool_call|>'
     assert prompt == f"<|list|>{listed}<|system|><|end|><|user|>Hi<|end|><|assistant|>{call}<|end|>"
-    assert traits.turn_end == "<|end|>"
+    assert profile.turn_end == "<|end|>"
 
 
 def test_a_template_that_knows_nothing_of_tools_is_told_and_any_known_syntax_is_read():
@@ -228,8 +230,8 @@ def test_a_template_that_knows_nothing_of_tools_is_told_and_any_known_syntax_is_
 
 
 def test_a_named_parser_overrides_what_was_learned():
-    traits = traits_of(STYLES["object"]).overridden("mistral", "none")
-    assert (traits.calls, traits.reasoning) == (TOOL_PARSERS["mistral"], None)
+    profile = profile_of(STYLES["object"]).overridden("mistral", "none")
+    assert (profile.calls, profile.reasoning) == (TOOL_PARSERS["mistral"], None)
 
 
 def test_a_late_system_message_stays_in_place_even_in_a_strict_template():
@@ -265,10 +267,10 @@ def test_a_template_that_reads_only_parts_still_gets_the_text():
     ],
 )
 def test_a_template_that_cannot_be_asked_says_why(template, cause):
-    assert cause in traits_of(template).problem
+    assert cause in profile_of(template).problem
 
 
 def test_calls_that_cannot_be_understood_are_replaced_by_ones_that_can():
     template = STYLES["object"].replace("f.arguments | tojson", "f.arguments.values() | join(' ')")
-    assert traits_of(template).calls_from == "nothing"
+    assert profile_of(template).calls_from == "nothing"
     assert HERMES.write(CALLS[1:]) in render(template, [turn("user", "Hi"), calling(CALLS[1:])])

@@ -6,8 +6,8 @@ import pytest
 from support.world import LOAD_SECONDS, STOP_SECONDS, World, profile
 
 from ovswap.config.spec import Coexistence
-from ovswap.runtime.habits_file import HabitsFile
-from ovswap.scheduler.commands import Prefetch, Settle, Start, Wake
+from ovswap.runtime.usage_history_file import UsageHistoryFile
+from ovswap.scheduler.commands import LoadAheadOutcome, Prefetch, Start, Wake
 
 PAUSE = 15
 
@@ -34,7 +34,7 @@ def guesses(world):
 
 
 def outcomes(world):
-    return [each.was_right for each in world.history if isinstance(each, Settle)]
+    return [each.was_right for each in world.history if isinstance(each, LoadAheadOutcome)]
 
 
 @pytest.mark.parametrize("parks", [False, True])
@@ -50,7 +50,7 @@ def test_after_five_rounds_the_next_model_is_ready(cycle, parks):
 def test_a_costly_model_does_not_take_the_room_of_one_that_comes_first(by_group):
     each = {"a": {}, "b": {}, "c": {"load_seconds": 10}}
     for name, own in each.items() if by_group else ():
-        own["coexistence"] = Coexistence(rivals=frozenset(each) - {name})
+        own["coexistence"] = Coexistence(conflicts_with=frozenset(each) - {name})
     world = world_of("abc", each, max_resident=None if by_group else 1)
     waits(world, "abc" * 5)
     # The costly model is not worth throwing out on a guess, so the one after it waits.
@@ -131,7 +131,10 @@ def test_some_models_are_never_guessed(rule):
 
 def test_a_guess_keeps_to_pins_and_groups():
     rivals = {"b": "c", "c": "b"}
-    each = {name: {"coexistence": Coexistence(rivals=frozenset(r))} for name, r in rivals.items()}
+    each = {
+        name: {"coexistence": Coexistence(conflicts_with=frozenset(r))}
+        for name, r in rivals.items()
+    }
     world = world_of("abc", {"a": {"pinned": True}, **each}, max_resident=None)
     waits(world, "a")
     for name in "bc" * 8:
@@ -176,7 +179,7 @@ def test_a_model_that_was_just_loaded_on_purpose_is_not_the_victim():
 
 def saved_habits(file):
     world = world_of()
-    habits_file = HabitsFile(file, world.scheduler.forecast)
+    habits_file = UsageHistoryFile(file, world.scheduler.forecast)
     waits(world, "ab" * 6)
     habits_file.write(habits_file.unsaved())
     assert habits_file.unsaved() is None
@@ -186,7 +189,7 @@ def saved_habits(file):
 def test_habits_outlive_a_restart(tmp_path):
     saved_habits(tmp_path / "habits.json")
     world = world_of()
-    HabitsFile(tmp_path / "habits.json", world.scheduler.forecast)
+    UsageHistoryFile(tmp_path / "habits.json", world.scheduler.forecast)
     assert waits(world, "aba")[1:] == [0, 0]
 
 
@@ -213,7 +216,7 @@ def test_a_damaged_file_is_ignored_and_replaced(tmp_path, caplog, damage):
     saved_habits(file)
     file.write_text(damage(file.read_text()))
     world = world_of()
-    habits_file = HabitsFile(file, world.scheduler.forecast)
+    habits_file = UsageHistoryFile(file, world.scheduler.forecast)
     assert "is ignored, and will be replaced" in caplog.text
     assert min(waits(world, "ab")) >= LOAD_SECONDS
     habits_file.write(habits_file.unsaved())

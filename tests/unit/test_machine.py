@@ -274,7 +274,14 @@ def test_the_key_that_conversations_are_stored_under_never_changes():
 
 
 def test_every_setting_of_a_load_is_in_its_key_or_left_out_on_purpose():
-    left_out = {"kv_tokens", "fallbacks", "storage", "unhurried", "job_follows", "recalls"}
+    left_out = {
+        "kv_tokens",
+        "fallbacks",
+        "storage",
+        "is_prewarm",
+        "job_follows",
+        "restore_latest_conversation",
+    }
     assert set(Load.__struct_fields__) - set(CacheKey.__struct_fields__) == left_out
     assert set(Tuning.__struct_fields__) == set(TuningKey.__struct_fields__)
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ovswap.text.replies.events import Arguments, CallStart, Reasoning, Text
-from ovswap.text.replies.named_parsers import REASONING_PARSERS, TOOL_PARSERS
-from ovswap.text.replies.parser import ReplyFormat, ReplyParser
+from ovswap.chat.replies.events import Arguments, CallStart, Reasoning, Text
+from ovswap.chat.replies.named_parsers import REASONING_PARSERS, TOOL_PARSERS
+from ovswap.chat.replies.parser import ReplyFormat, ReplyParser
 
 TOOLS = {"tide": {"properties": {"port": {"type": "string"}, "days": {"type": "integer"}}}}
 ARGUMENTS = {"port": 'Oban "}" </x> é', "days": 2}

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from ovswap.inference.sampling import SamplingFields
-from ovswap.inference.validation import validate
+from ovswap.inference.requests.sampling import SamplingFields
+from ovswap.inference.requests.validation import validate
 from ovswap.protocol.text import Sampling
 from ovswap.worker.text.decoding.sampler import Sampler
 

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.families.vocabularies import TEXT, sentence_pieces, write_config
 
+from ovswap.chat.tokenizer import TokenizerCache
 from ovswap.errors import ModelUnavailable
-from ovswap.text.tokenizer import TokenizerCache
 
 WORDS = [*TEXT.split(), " ", "  ", "    ", "\n", "\t", "[REFERENCE]", "请", "🌊", "ß", "ﬁ", "2048"]
 

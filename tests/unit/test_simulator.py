@@ -2,8 +2,8 @@ from statistics import fmean
 
 import pytest
 
-from ovswap.devtools.bench import traces
-from ovswap.devtools.bench.simulator import with_foresight, with_lru, with_scheduler
+from ovswap.bench.suites import traces
+from ovswap.bench.suites.simulator import with_foresight, with_lru, with_scheduler
 
 
 def test_in_a_simulated_fleet_parking_shortens_the_waits():

@@ -4,11 +4,11 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
+from ovswap.chat.detokenizer import Detokenizer
+from ovswap.chat.markers import LineStops, StopStrings
+from ovswap.chat.templates import render_chat
+from ovswap.chat.tokenizer import Tokenizer
 from ovswap.errors import BadRequest
-from ovswap.text.detokenizer import Detokenizer
-from ovswap.text.markers import LineStops, StopStrings
-from ovswap.text.templates import render_chat
-from ovswap.text.tokenizer import Tokenizer
 
 TEXTS = st.text(st.sampled_from("ab é漢🙂\n👩‍👩‍👧"), max_size=30)
 

@@ -4,9 +4,9 @@ import pytest
 import tokenizers
 from tokenizers import models, pre_tokenizers, processors
 
+from ovswap.chat.tokenizer import Tokenizer
 from ovswap.inference.token_rows import special_tokens_around
 from ovswap.protocol.retrieval import TokenRow
-from ovswap.text.tokenizer import Tokenizer
 
 WORDS = ["<s>", "</s>", "<unk>", "tea", "oak"]
 TEMPLATE = processors.TemplateProcessing(

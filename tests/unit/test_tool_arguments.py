@@ -3,7 +3,7 @@ import json
 from ovswap.api.anthropic.messages import _block
 from ovswap.api.http.replies import json_reply
 from ovswap.api.openai.responses import _free_text
-from ovswap.inference.blocks import Block
+from ovswap.inference.output.reply_parts import Block
 
 
 def test_half_of_a_surrogate_pair_that_a_model_writes_can_be_sent():

@@ -44,10 +44,10 @@ def bench(
     """Measure switches and speed on this machine, beside plain OpenVINO."""
     import psutil
 
-    from ovswap.devtools.bench.baselines import has_native
-    from ovswap.devtools.bench.setting import Llama, Setting
-    from ovswap.devtools.bench.suites import SUITES
-    from ovswap.devtools.figures import HEADINGS, Figure
+    from ovswap.bench.figures import HEADINGS, Figure
+    from ovswap.bench.suites.baselines import has_native
+    from ovswap.bench.suites.registry import SUITES
+    from ovswap.bench.suites.setting import Llama, Setting
     from ovswap.store.pulling import pull
     from ovswap.store.repository import Repository
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
+from ovswap.chat.printable import printable
 from ovswap.cli.options import JsonOption, print_table
 from ovswap.config.spec import Config, RequestOptions, ServedName, WorkerOptions, WorkerSpec
 from ovswap.config.values import condensed
@@ -17,7 +18,6 @@ from ovswap.store.adapters import check_fits, inspect_adapter
 from ovswap.store.inspection import ModelFacts
 from ovswap.store.repository import Repository
 from ovswap.store.retrieval import check_retrieval
-from ovswap.text.printable import printable
 
 
 def check(
@@ -94,8 +94,8 @@ def _describe(spec: ServedName, config: Config) -> dict[str, Any]:
         "ttl": worker.ttl,
         "pin": worker.pin,
         "aliases": " ".join(spec.aliases),
-        "evicts": " ".join(sorted(worker.coexistence.rivals))
-        if not worker.coexistence.truces
+        "evicts": " ".join(sorted(worker.coexistence.conflicts_with))
+        if not worker.coexistence.allowed_sets
         else "by matrix",
         **{k: v for k, v in options.items() if v != usual[k]},
         **{k: v for k, v in msgspec.structs.asdict(worker.tensors).items() if v},
@@ -138,10 +138,10 @@ def _adapter_problem(spec: ServedName, repository: Repository) -> str | None:
 
 async def _learn_templates(spec: ServedName, facts: ModelFacts) -> dict[str, dict[str, str]]:
     """By the template's name, what a server would learn from it."""
+    from ovswap.chat.analysis.describe import describe
+    from ovswap.chat.tokenizer import TokenizerCache
     from ovswap.runtime.chat_templates import ChatTemplates, templates_of
     from ovswap.runtime.processes.rendering import Renderers
-    from ovswap.text.learning.account import account_of
-    from ovswap.text.tokenizer import TokenizerCache
 
     if facts.task != "text":
         return {}
@@ -154,7 +154,7 @@ async def _learn_templates(spec: ServedName, facts: ModelFacts) -> dict[str, dic
         for name in names:
             templates = ChatTemplates(renderers)
             chosen = await templates.choose(spec, facts, tokenizer, with_tools=name == "tool_use")
-            accounts[name] = account_of(chosen.traits)
+            accounts[name] = describe(chosen.profile)
     finally:
         await renderers.close()
     return accounts

@@ -11,13 +11,13 @@ from urllib.parse import quote
 
 import typer
 
+from ovswap.chat.printable import printable
 from ovswap.cli.connection import KeyOption, ServerOption, checked, connected
 from ovswap.cli.options import JsonOption, complete_model, print_table
 from ovswap.cli.piped_input import with_piped_input
 from ovswap.config.names import DEFAULT_ADDRESS
 from ovswap.config.quantities import show_size
 from ovswap.errors import OvswapError
-from ovswap.text.printable import printable
 
 if TYPE_CHECKING:
     import httpx

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ovswap.chat.printable import printable
 from ovswap.config.api_keys import read_key_file
 from ovswap.config.names import parse_address
 from ovswap.errors import OvswapError
-from ovswap.text.printable import printable
 
 if TYPE_CHECKING:
     import httpx

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from ovswap.chat.printable import printable
 from ovswap.cli.options import JsonOption, TrustOption, WeightsOption, complete_model, print_table
 from ovswap.config.names import parse_model_argument
 from ovswap.config.quantities import show_size
@@ -18,7 +19,6 @@ from ovswap.store.files import folder_bytes
 from ovswap.store.progress import say
 from ovswap.store.records import read_record
 from ovswap.store.repository import Repository
-from ovswap.text.printable import printable
 
 RepositoryOption = Annotated[
     Path | None, typer.Option(help="A folder of models to use instead of ovswap's own.")

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from ovswap.chat.printable import printable
 from ovswap.config.quantities import parse_size
 from ovswap.config.spec import WeightFormat
 from ovswap.store.repository import Repository
-from ovswap.text.printable import printable
 
 CONFIG_POLL_SECONDS = 1
 

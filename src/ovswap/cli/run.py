@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 import typer
 
+from ovswap.chat.printable import printable
 from ovswap.cli.client import (
     MaxTokensOption,
     PromptArgument,
@@ -27,7 +28,6 @@ from ovswap.config.spec import WeightFormat
 from ovswap.errors import OvswapError
 from ovswap.store.progress import say
 from ovswap.system import children, host
-from ovswap.text.printable import printable
 
 if TYPE_CHECKING:
     import httpx

@@ -36,8 +36,8 @@ def soak(
     as_json: JsonOption = False,
 ) -> None:
     """Run many clients against five models with room for two, while breaking things."""
-    from ovswap.devtools.figures import HEADINGS
-    from ovswap.devtools.soak import run
+    from ovswap.bench.figures import HEADINGS
+    from ovswap.bench.soak import run
 
     if fill and not fill.is_dir():
         raise ConfigError(f"{fill} is not a folder")

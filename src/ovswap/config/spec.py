@@ -119,9 +119,9 @@ class Rewrite:
 class Coexistence:
     """Who has to leave when the model is asked for, however much memory there is."""
 
-    rivals: frozenset[str] = frozenset()
-    truces: tuple[frozenset[str], ...] = ()
-    """Sets of rivals that may stay together. The one that is cheapest to keep to applies."""
+    conflicts_with: frozenset[str] = frozenset()
+    allowed_sets: tuple[frozenset[str], ...] = ()
+    """Sets of conflicting models that may stay together. The cheapest one to keep applies."""
     eviction_cost: int = 1
     protected: bool = False
     """Never evicted for room, though a rival or its idle timer can still end it."""

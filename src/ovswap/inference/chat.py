@@ -3,26 +3,30 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ovswap.chat.replies.parser import FINAL_CHANNEL, ReplyFormat
+from ovswap.chat.tokenizer import Tokenizer
 from ovswap.errors import ContextExceeded
-from ovswap.inference.calls import Call
-from ovswap.inference.chat_constraints import after_reasoning, answer_constraint
-from ovswap.inference.choices import Prompt, ThinkingBudget
-from ovswap.inference.conversation import Conversation
-from ovswap.inference.generation import Generation, stop_tokens
-from ovswap.inference.media import load_image
-from ovswap.inference.rendering import RenderedChat, render_chat
-from ovswap.inference.sampling import SamplingFields
-from ovswap.inference.tokenizing import tokenize
-from ovswap.inference.validation import validate
-from ovswap.text.replies.parser import FINAL_CHANNEL, ReplyFormat
-from ovswap.text.tokenizer import Tokenizer
+from ovswap.inference.output.choices import Prompt, ThinkingBudget
+from ovswap.inference.output.generation import Generation, stop_tokens
+from ovswap.inference.prompting.chat_constraints import after_reasoning, answer_constraint
+from ovswap.inference.prompting.images import load_image
+from ovswap.inference.prompting.rendering import RenderedChat, render_chat
+from ovswap.inference.prompting.tokenizing import tokenize
+from ovswap.inference.request_context import RequestContext
+from ovswap.inference.requests.conversation import Conversation
+from ovswap.inference.requests.sampling import SamplingFields
+from ovswap.inference.requests.validation import validate
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 _USUAL_REPLY_TOKENS = 512
 
 
 async def start_chat(
-    call: Call, chat: Conversation, *, drops_oldest: bool = False, before: Sequence[int] = ()
+    call: RequestContext,
+    chat: Conversation,
+    *,
+    drops_oldest: bool = False,
+    before: Sequence[int] = (),
 ) -> Generation:
     """With `drops_oldest`, a chat that is too long loses turns. `before` precedes its prompt."""
     prompt, reply = await (_latest_that_fit if drops_oldest else build_prompt)(call, chat, before)
@@ -45,7 +49,7 @@ async def start_chat(
     )
 
 
-async def count_prompt_tokens(call: Call, chat: Conversation) -> int:
+async def count_prompt_tokens(call: RequestContext, chat: Conversation) -> int:
     """Only the model knows how many tokens an image takes, so it has to read a chat with one."""
     prompt, _ = await build_prompt(call, chat)
     if not prompt.images:
@@ -57,7 +61,7 @@ async def count_prompt_tokens(call: Call, chat: Conversation) -> int:
 
 
 async def build_prompt(
-    call: Call, chat: Conversation, before: Sequence[int] = ()
+    call: RequestContext, chat: Conversation, before: Sequence[int] = ()
 ) -> tuple[Prompt, ReplyFormat]:
     rendered, facts = await render_chat(call, chat), call.model.usable().facts
     tokenizer = await call.runtime.tokenizer(call.model)
@@ -66,7 +70,7 @@ async def build_prompt(
         # llama.cpp adds the BOS token to a chat, so many files' templates leave it out.
         opening = tokenizer.encode("", add_special_tokens=True)
         ids = ids if ids[: len(opening)] == opening else opening + ids
-    prompt = Prompt(ids, turn_end=rendered.traits.turn_end)
+    prompt = Prompt(ids, turn_end=rendered.profile.turn_end)
     if facts.vision:
         # The vision pipeline adds the tokenizer's own opening tokens, whatever it is told.
         added = tokenizer.decode(tokenizer.encode("", add_special_tokens=True))
@@ -77,7 +81,7 @@ async def build_prompt(
 
 
 async def _latest_that_fit(
-    call: Call, chat: Conversation, before: Sequence[int]
+    call: RequestContext, chat: Conversation, before: Sequence[int]
 ) -> tuple[Prompt, ReplyFormat]:
     """Whole turns go, oldest first, until there is some room for a reply. System messages stay."""
     longest = call.model.usable().longest_prompt
@@ -103,22 +107,22 @@ async def _latest_that_fit(
 
 
 def _reply_format(chat: Conversation, rendered: RenderedChat, tokenizer: Tokenizer) -> ReplyFormat:
-    traits = rendered.traits
-    calls = tuple(each for each in traits.calls if chat.offered_tools or each.in_channels)
+    profile = rendered.profile
+    calls = tuple(each for each in profile.calls if chat.offered_tools or each.in_channels)
     tags = dict.fromkeys(tag for syntax in calls for tag in syntax.tags)
     is_off = (chat.thinking_variables | chat.chat_template_kwargs).get("enable_thinking") is False
-    has_reasoned = traits.reasoning and rendered.text.rstrip().endswith(traits.reasoning.closer)
+    has_reasoned = profile.reasoning and rendered.text.rstrip().endswith(profile.reasoning.closer)
     return ReplyFormat(
         calls=calls,
         tools={
             tool.function.name: tool.function.parameters or _NO_PARAMETERS for tool in chat.tools
         },
-        reasoning=traits.reasoning,
+        reasoning=profile.reasoning,
         starts_in_reasoning=rendered.is_reasoning,
         may_reason=not (is_off or has_reasoned or chat.continue_final_message),
         continues=chat.continue_final_message,
         has_one_call=not chat.parallel_tool_calls,
-        around_text=traits.around_text,
+        around_text=profile.around_text,
         control_tokens=tuple(tag for tag in tags if tokenizer.token_id(tag) is not None),
         streaming=chat.stream,
     )

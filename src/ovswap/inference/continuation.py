@@ -7,16 +7,16 @@ from typing import Any
 from pydantic import Field
 
 from ovswap.errors import BadRequest, ContextExceeded
-from ovswap.inference.calls import Call
 from ovswap.inference.chat import build_prompt
-from ovswap.inference.choices import Prompt
-from ovswap.inference.conversation import Conversation
-from ovswap.inference.generation import MAX_SEQUENCES, Generation
-from ovswap.inference.prompts import room_for_reply
-from ovswap.inference.sampling import SamplingFields
-from ovswap.inference.structured_outputs import CONSTRAINT_FIELDS
-from ovswap.inference.tokenizing import check_tokens, tokenize
-from ovswap.inference.validation import validate
+from ovswap.inference.output.choices import Prompt
+from ovswap.inference.output.generation import MAX_SEQUENCES, Generation
+from ovswap.inference.prompting.prompts import room_for_reply
+from ovswap.inference.prompting.tokenizing import check_tokens, tokenize
+from ovswap.inference.request_context import RequestContext
+from ovswap.inference.requests.conversation import Conversation
+from ovswap.inference.requests.sampling import SamplingFields
+from ovswap.inference.requests.structured_outputs import CONSTRAINT_FIELDS
+from ovswap.inference.requests.validation import validate
 
 DEFAULT_MAX_TOKENS = 128
 
@@ -46,7 +46,7 @@ def check_count(count: int, most: int = MAX_SEQUENCES) -> None:
 
 
 async def start_continuing(
-    call: Call, instances: Sequence[Instance], parameters: dict[str, Any]
+    call: RequestContext, instances: Sequence[Instance], parameters: dict[str, Any]
 ) -> Generation:
     check_count(len(instances))
     call.read_cache_fields(parameters, *(own for _, own in instances))
@@ -64,7 +64,7 @@ async def start_continuing(
 
 
 async def _prompt(
-    call: Call, text: Text | None, own: dict[str, Any], fields: _Parameters
+    call: RequestContext, text: Text | None, own: dict[str, Any], fields: _Parameters
 ) -> Prompt:
     if isinstance(text, list):
         check_tokens(call, await call.runtime.tokenizer(call.model), text, "input_ids")

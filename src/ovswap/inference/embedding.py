@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from ovswap.errors import BadRequest, ContextExceeded
-from ovswap.inference.calls import Call
+from ovswap.inference.request_context import RequestContext
 from ovswap.inference.retrying import perform
 from ovswap.inference.token_rows import make_rows, special_tokens_around
 from ovswap.protocol.retrieval import Encode, TokenRow
@@ -19,7 +19,7 @@ _OTHER_INPUT_TYPES = ("classification", "clustering")
 
 
 async def embed(
-    call: Call,
+    call: RequestContext,
     texts: list[str],
     *,
     truncate: bool | None = None,
@@ -81,7 +81,7 @@ def normalised(vector: list[float]) -> list[float]:
     return [value / norm for value in vector]
 
 
-def _choose_prompt(call: Call, prompt_name: str | None, input_type: str | None) -> str:
+def _choose_prompt(call: RequestContext, prompt_name: str | None, input_type: str | None) -> str:
     sentence = call.model.usable().facts.sentence
     if prompt_name:
         field, prompt = "prompt_name", sentence.prompts.get(prompt_name)

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ovswap.inference.calls import Call
 from ovswap.inference.continuation import Instance, start_continuing
+from ovswap.inference.request_context import RequestContext
 from ovswap.inference.retrying import retry_after_crash
 from ovswap.protocol.handlers import Postprocess, Postprocessed, Preprocess, Preprocessed
 
 
 async def continue_with_handler(
-    call: Call,
+    call: RequestContext,
     body: bytes,
     parameters: dict[str, Any],
     usual_instances: Callable[[], Sequence[Instance]],

@@ -3,11 +3,11 @@
 import re
 from typing import NamedTuple
 
+from ovswap.chat.template_jobs import Render
+from ovswap.chat.template_profile import TemplateProfile
 from ovswap.errors import ModelUnavailable
-from ovswap.inference.calls import Call
+from ovswap.inference.request_context import RequestContext
 from ovswap.runtime.chat_templates import templates_of
-from ovswap.text.template_jobs import Render
-from ovswap.text.traits import Traits
 
 _QWEN3_SYSTEM = (
     "Judge whether the Document meets the requirements based on the Query and the Instruct "
@@ -52,7 +52,7 @@ class RerankPrompt(NamedTuple):
         )
 
 
-async def prompt_of(call: Call, instruction: str | None) -> RerankPrompt | None:
+async def prompt_of(call: RequestContext, instruction: str | None) -> RerankPrompt | None:
     """None for a model that reads the pair between its tokenizer's special tokens."""
     spec, facts = call.model.spec, call.model.usable().facts
     instruction = instruction or facts.sentence.default_prompt
@@ -76,11 +76,11 @@ async def prompt_of(call: Call, instruction: str | None) -> RerankPrompt | None:
     return None
 
 
-async def _rendered(call: Call, template: str, instruction: str) -> RerankPrompt:
+async def _rendered(call: RequestContext, template: str, instruction: str) -> RerankPrompt:
     texts = {"system": instruction, "query": _QUERY, "document": _DOCUMENT}
     messages = [{"role": role, "content": text} for role, text in texts.items() if text]
     variables = {**call.model.usable().facts.special_tokens, "add_generation_prompt": True}
-    job = Render(template, messages, variables, Traits())
+    job = Render(template, messages, variables, TemplateProfile())
     parts = re.split(
         f"({_QUERY}|{_DOCUMENT})", (await call.runtime.renderers.perform(job)).decode()
     )

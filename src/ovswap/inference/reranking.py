@@ -4,15 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ovswap.chat.tokenizer import Tokenizer
 from ovswap.errors import BadRequest, ContextExceeded, ModelUnavailable
-from ovswap.inference.calls import Call
+from ovswap.inference.request_context import RequestContext
 from ovswap.inference.rerank_prompts import RerankPrompt, prompt_of
 from ovswap.inference.retrying import perform
 from ovswap.inference.token_rows import make_rows, special_tokens_around
 from ovswap.protocol.retrieval import Encode, TokenRow
 from ovswap.protocol.text import Numbers
 from ovswap.store.retrieval import check_retrieval
-from ovswap.text.tokenizer import Tokenizer
 
 
 class _Pair(NamedTuple):
@@ -42,7 +42,7 @@ _Pairing = Callable[[list[str]], list[_Pair]]
 
 
 async def score_documents(
-    call: Call,
+    call: RequestContext,
     query: str,
     documents: list[str],
     *,
@@ -77,7 +77,9 @@ async def score_documents(
     return [max(next(scores) for _ in chunks) for chunks in chunked], sum(map(len, rows))
 
 
-async def _between_special_tokens(call: Call, tokenizer: Tokenizer, query: str) -> _Pairing:
+async def _between_special_tokens(
+    call: RequestContext, tokenizer: Tokenizer, query: str
+) -> _Pairing:
     sentence = call.model.usable().facts.sentence
     (opening, middle, closing), types = special_tokens_around(tokenizer, pair=True)
 
@@ -111,7 +113,7 @@ def _in_prompt(tokenizer: Tokenizer, prompt: RerankPrompt, query: str) -> _Pairi
     return lambda documents: list(map(pair_with, documents))
 
 
-def _answers(call: Call, tokenizer: Tokenizer) -> tuple[int, ...]:
+def _answers(call: RequestContext, tokenizer: Tokenizer) -> tuple[int, ...]:
     facts = call.model.usable().facts
     no, yes = tokenizer.token_id("no"), tokenizer.token_id("yes")
     answers = facts.sentence.answer_ids or (() if no is None or yes is None else (no, yes))

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from ovswap.errors import ModelChanged, OvswapError
-from ovswap.inference.calls import Call
+from ovswap.inference.request_context import RequestContext
 from ovswap.protocol.base import Job
 from ovswap.protocol.tensors import Inferred
 from ovswap.runtime.processes.jobs import O
@@ -18,8 +18,8 @@ MAX_MODEL_CHANGES = 3
 async def retry_if_model_changed(attempt: Callable[[], Awaitable[T]]) -> T:
     """Start a request afresh when a reload replaces its model before the request has a lease.
 
-    `attempt` must begin at `runtime.find` and make a new `Call`, since the old prompt and token
-    ids are wrong for the new model. It must not raise ModelChanged once it has sent any output.
+    `attempt` must begin at `runtime.find` and make a new `RequestContext`, since the old prompt
+    is wrong for the new model. It must not raise ModelChanged once it has sent any output.
     """
     for _ in range(MAX_MODEL_CHANGES):
         with contextlib.suppress(ModelChanged):
@@ -27,7 +27,7 @@ async def retry_if_model_changed(attempt: Callable[[], Awaitable[T]]) -> T:
     return await attempt()
 
 
-async def retry_after_crash(call: Call, attempt: Callable[[], Awaitable[T]]) -> T:
+async def retry_after_crash(call: RequestContext, attempt: Callable[[], Awaitable[T]]) -> T:
     """Give a request one more try if its worker crashes. `attempt` must send nothing."""
     may_retry = not call.state.was_retried  # Read first: `attempt` may hold retries of its own.
     try:
@@ -39,7 +39,7 @@ async def retry_after_crash(call: Call, attempt: Callable[[], Awaitable[T]]) -> 
     return await attempt()
 
 
-async def perform(call: Call, job: Job, outcome: type[O]) -> O:
+async def perform(call: RequestContext, job: Job, outcome: type[O]) -> O:
     """Run a job that has a single outcome."""
 
     async def attempt() -> O:

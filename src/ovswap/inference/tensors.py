@@ -8,13 +8,13 @@ from typing import Any
 
 import msgspec
 
-from ovswap.byte_strings import join_strings, split_strings
 from ovswap.errors import BadRequest
-from ovswap.inference.calls import Call
 from ovswap.inference.continuation import Instance, check_count, start_continuing
 from ovswap.inference.embedding import embed
 from ovswap.inference.handling import continue_with_handler
+from ovswap.inference.request_context import RequestContext
 from ovswap.inference.retrying import perform
+from ovswap.protocol.byte_strings import join_strings, split_strings
 from ovswap.protocol.tensors import Infer, Inferred, Signature, TensorData, TensorSpec
 
 _TEXT_INPUT = TensorSpec("text_input", "BYTES", [-1])
@@ -22,7 +22,7 @@ _TEXT_OUTPUT = TensorSpec("text_output", "BYTES", [-1])
 _EMBEDDINGS = "embeddings"
 
 
-async def signature_of(call: Call) -> Signature:
+async def signature_of(call: RequestContext) -> Signature:
     """Loads nothing. It is empty for a model that `infer` cannot run."""
     match call.model.worker_plan and call.model.worker_plan.facts.task:
         case "tensors":
@@ -35,7 +35,7 @@ async def signature_of(call: Call) -> Signature:
     return Signature([], [])
 
 
-async def infer(call: Call, job: Infer, parameters: dict[str, Any]) -> Inferred:
+async def infer(call: RequestContext, job: Infer, parameters: dict[str, Any]) -> Inferred:
     task = call.require("tensors", "text", "embeddings")
     if call.model.spec.worker.handler and not job.body:
         raise BadRequest(f"{call.model.name} has a handler, which takes only JSON over REST")
@@ -56,7 +56,7 @@ async def infer(call: Call, job: Infer, parameters: dict[str, Any]) -> Inferred:
 
 
 async def infer_in_pieces(
-    call: Call, job: Infer, parameters: dict[str, Any]
+    call: RequestContext, job: Infer, parameters: dict[str, Any]
 ) -> AsyncGenerator[tuple[Inferred, bool], None]:
     """Each piece, and whether it is the last. Only text comes in more than one."""
     if call.require("tensors", "text", "embeddings") != "text" or call.model.spec.worker.handler:

@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Callable
 
+from ovswap.chat.tokenizer import Tokenizer
 from ovswap.errors import TooLarge
-from ovswap.inference.tokenizing import SLICE, run_tokenizer
+from ovswap.inference.prompting.tokenizing import SLICE, run_tokenizer
 from ovswap.protocol.retrieval import TokenRow
-from ovswap.text.tokenizer import Tokenizer
 
 _MAX_CHARACTERS = 1_000_000
 _MAX_TOKENS = 1 << 24

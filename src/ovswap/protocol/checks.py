@@ -2,7 +2,7 @@
 
 import msgspec
 
-from ovswap.constraints import Constraint
+from ovswap.protocol.constraints import Constraint
 from ovswap.protocol.loading import Load
 
 

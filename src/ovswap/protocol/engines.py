@@ -8,7 +8,7 @@ EngineName = Literal["paged", "batched", "stateful", "sequential"]
 
 
 @dataclass(frozen=True)
-class EngineTraits:
+class EngineCapabilities:
     implementation: str
     """The engine's class, within `ovswap.worker`."""
     batches: bool = False
@@ -32,7 +32,7 @@ class EngineTraits:
 
 
 ENGINES = {
-    "paged": EngineTraits(
+    "paged": EngineCapabilities(
         "text.paged.engine.PagedEngine",
         batches=True,
         has_vision=False,
@@ -44,15 +44,17 @@ ENGINES = {
         imports_cpu_blobs=False,
         fallbacks=("stateful", "batched", "sequential"),
     ),
-    "batched": EngineTraits(
-        "text.batched.BatchedEngine",
+    "batched": EngineCapabilities(
+        "text.genai.batched.BatchedEngine",
         batches=True,
         needs_tokenizer_ir=True,
         imports_cpu_blobs=False,
         fallbacks=("stateful", "sequential"),
     ),
-    "sequential": EngineTraits("text.sequential.SequentialEngine", needs_tokenizer_ir=True),
-    "stateful": EngineTraits(
+    "sequential": EngineCapabilities(
+        "text.genai.sequential.SequentialEngine", needs_tokenizer_ir=True
+    ),
+    "stateful": EngineCapabilities(
         "text.stateful.engine.StatefulEngine",
         has_vision=False,
         speculates=False,
@@ -62,16 +64,18 @@ ENGINES = {
         exports_own_blob=True,
         cpu_kv_precision="f16",
     ),
-    "embeddings": EngineTraits(
+    "embeddings": EngineCapabilities(
         "retrieval.encoders.EmbeddingEngine", batches=True, maps_weights=True
     ),
-    "rerank": EngineTraits("retrieval.encoders.RerankEngine", batches=True, maps_weights=True),
-    "transcription": EngineTraits("media.transcription.TranscriptionEngine"),
-    "speech": EngineTraits("media.speech.SpeechEngine"),
-    "images": EngineTraits("media.images.ImageEngine"),
-    "tensors": EngineTraits("tensors.engine.TensorEngine", batches=True),
+    "rerank": EngineCapabilities(
+        "retrieval.encoders.RerankEngine", batches=True, maps_weights=True
+    ),
+    "transcription": EngineCapabilities("media.transcription.TranscriptionEngine"),
+    "speech": EngineCapabilities("media.speech.SpeechEngine"),
+    "images": EngineCapabilities("media.images.ImageEngine"),
+    "tensors": EngineCapabilities("tensors.engine.TensorEngine", batches=True),
 }
 
 
-def traits_of(task: str, engine: str) -> EngineTraits:
+def capabilities_of(task: str, engine: str) -> EngineCapabilities:
     return ENGINES[engine if task == "text" else task]

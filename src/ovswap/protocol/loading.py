@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from ovswap.protocol.base import Job, Message, Outcome, Property, Task
-from ovswap.protocol.engines import EngineName, EngineTraits, traits_of
+from ovswap.protocol.engines import EngineCapabilities, EngineName, capabilities_of
 from ovswap.protocol.tensors import Signature, TensorOptions
 
 Pooling = Literal["cls", "mean", "last"]
@@ -70,25 +70,25 @@ class Load(Message, frozen=True, kw_only=True):
     handler: HandlerFile | None = None
     fallbacks: tuple[EngineName, ...] = ()
     storage: Storage | None = None
-    unhurried: bool = False
+    is_prewarm: bool = False
     """Nobody is waiting, so the warm-up may be thorough."""
-    recalls: bool = False
+    restore_latest_conversation: bool = False
     """A request is expected, which may well continue the latest conversation."""
     job_follows: bool = False
     """A job is waiting, which could serve as the warm-up."""
 
     @property
-    def traits(self) -> EngineTraits:
-        return traits_of(self.task, self.engine)
+    def capabilities(self) -> EngineCapabilities:
+        return capabilities_of(self.task, self.engine)
 
     @property
     def uses_compile_cache(self) -> bool:
         """On a CPU, OpenVINO's own cache does not make a load quicker."""
         if self.device == "CPU":
-            return self.traits.exports_own_blob and (
-                self.traits.imports_cpu_blobs or self.maps_weights
+            return self.capabilities.exports_own_blob and (
+                self.capabilities.imports_cpu_blobs or self.maps_weights
             )
-        return self.traits.exports_own_blob or "CACHE_DIR" not in self.properties
+        return self.capabilities.exports_own_blob or "CACHE_DIR" not in self.properties
 
 
 class Admit(Job, frozen=True, kw_only=True):

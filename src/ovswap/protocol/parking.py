@@ -17,7 +17,7 @@ class Spill(Message, frozen=True, kw_only=True):
 class Wake(Message, frozen=True, kw_only=True):
     """Read a parked model back."""
 
-    recalls: bool = False
+    restore_latest_conversation: bool = False
     """A request is expected but has not come, so there is time for its conversations too."""
 
 

@@ -4,8 +4,8 @@ from typing import Literal
 
 import msgspec
 
-from ovswap.constraints import Constraint
 from ovswap.protocol.base import Job, Outcome
+from ovswap.protocol.constraints import Constraint
 
 FinishReason = Literal["stop", "length"]
 
@@ -69,24 +69,24 @@ class Generate(Job, frozen=True, kw_only=True):
     adapter: Adapter | None = None
 
 
-class Chance(msgspec.Struct, frozen=True, array_like=True):
+class Logprob(msgspec.Struct, frozen=True, array_like=True):
     """How likely a token was."""
 
     logprob: float
-    best: list[tuple[int, float]] = []
+    top: list[tuple[int, float]] = []
     """The likeliest tokens in its place, with their logprobs. GenAI gives none."""
 
 
 class Tokens(Outcome, frozen=True, kw_only=True):
     ids: list[int]
-    logprobs: list[Chance] = []
-    prompt_logprobs: list[Chance] = []
+    logprobs: list[Logprob] = []
+    prompt_logprobs: list[Logprob] = []
     """In the first report, for each of the prompt's tokens but the first."""
     finish: FinishReason | None = None
     cached_tokens: int = 0
-    guessed: int = 0
-    accepted: int = 0
-    """How many of the guessed tokens were right."""
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+    """How many of the draft tokens were right."""
     prompt_tokens: int | None = None
     """Only where the front could not count them, because of images."""
 

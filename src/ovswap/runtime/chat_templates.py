@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import cachetools
 import msgspec
 
+from ovswap.chat.analysis.fallback import unlearned
+from ovswap.chat.replies.named_parsers import KNOWN_TAGS
+from ovswap.chat.template_jobs import Learn
+from ovswap.chat.template_profile import TemplateProfile
+from ovswap.chat.tokenizer import Tokenizer
 from ovswap.config.spec import ServedName
 from ovswap.errors import BadRequest, OvswapError
 from ovswap.runtime.processes.rendering import Renderers
 from ovswap.store.inspection import ModelFacts
-from ovswap.text.learning.fallback import unlearned
-from ovswap.text.replies.named_parsers import KNOWN_TAGS
-from ovswap.text.template_jobs import Learn
-from ovswap.text.tokenizer import Tokenizer
-from ovswap.text.traits import Traits
 
 log = logging.getLogger("ovswap")
 
@@ -26,7 +26,7 @@ _MAX_REMEMBERED = 256
 @dataclass(frozen=True)
 class ChatTemplate:
     source: str
-    traits: Traits
+    profile: TemplateProfile
 
 
 def templates_of(spec: ServedName, facts: ModelFacts) -> Mapping[str, str]:
@@ -39,8 +39,8 @@ class ChatTemplates:
 
     def __init__(self, renderers: Renderers) -> None:
         self._renderers = renderers
-        self._lessons: cachetools.LRUCache[object, asyncio.Task[Traits]] = cachetools.LRUCache(
-            _MAX_REMEMBERED
+        self._analyses: cachetools.LRUCache[object, asyncio.Task[TemplateProfile]] = (
+            cachetools.LRUCache(_MAX_REMEMBERED)
         )
 
     async def choose(
@@ -55,24 +55,24 @@ class ChatTemplates:
             )
         tags = [tag for tag in KNOWN_TAGS if tokenizer.token_id(tag) is not None]
         key = source, *facts.special_tokens.items(), *tags
-        if key not in self._lessons:
+        if key not in self._analyses:
             job = Learn(source, dict(facts.special_tokens), tags)
-            self._lessons[key] = asyncio.create_task(self._learn(spec.name, job))
+            self._analyses[key] = asyncio.create_task(self._learn(spec.name, job))
         try:
-            traits = await asyncio.shield(self._lessons[key])
+            profile = await asyncio.shield(self._analyses[key])
         except OvswapError:  # No process could be had, which says nothing of the template.
-            self._lessons.pop(key, None)
+            self._analyses.pop(key, None)
             raise
         options = spec.options
         return ChatTemplate(
-            source, traits.overridden(options.tool_parser, options.reasoning_parser)
+            source, profile.overridden(options.tool_parser, options.reasoning_parser)
         )
 
-    async def _learn(self, name: str, job: Learn) -> Traits:
+    async def _learn(self, name: str, job: Learn) -> TemplateProfile:
         try:
-            traits = msgspec.json.decode(await self._renderers.perform(job), type=Traits)
+            profile = msgspec.json.decode(await self._renderers.perform(job), type=TemplateProfile)
         except BadRequest as error:
-            traits = unlearned(job.template, str(error))
-        if traits.problem:
-            log.warning("%s: nothing was learned from its chat template: %s", name, traits.problem)
-        return traits
+            profile = unlearned(job.template, str(error))
+        if profile.problem:
+            log.warning("%s: nothing was learned from its chat template: %s", name, profile.problem)
+        return profile

@@ -6,6 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
+from ovswap.chat.tokenizer import Tokenizer
 from ovswap.config.quantities import show_size
 from ovswap.config.spec import Config, ModelSpec, Policy
 from ovswap.errors import BadRequest, ModelChanged, OvswapError, ShuttingDown, UnknownModel
@@ -27,14 +28,13 @@ from ovswap.runtime.processes.backend import Backend
 from ovswap.runtime.processes.checking import Checkers
 from ovswap.runtime.processes.jobs import Jobs
 from ovswap.runtime.processes.rendering import Renderers
-from ovswap.runtime.processes.tenants import Tenant
+from ovswap.runtime.processes.shared_worker import SharedWorkerModel
 from ovswap.runtime.processes.worker import Worker
 from ovswap.runtime.request_state import RequestState
 from ovswap.scheduler.slot import HOST, State
 from ovswap.store.claims import claim
 from ovswap.store.repository import Repository
 from ovswap.system import host
-from ovswap.text.tokenizer import Tokenizer
 
 log = logging.getLogger("ovswap")
 
@@ -226,7 +226,7 @@ class Runtime:
             if kept
             else self._dispatcher.lease(model, state, for_job=True)
         ) as worker:
-            assert isinstance(worker, Worker | Tenant)
+            assert isinstance(worker, Worker | SharedWorkerModel)
             try:
                 with worker.jobs() as jobs, state.stoppable(jobs.inbox.put_nowait):
                     jobs.on_outcome = state.heard_output

@@ -96,10 +96,17 @@ class DiskCache:
         self.prune_soon()
 
     def add_worker(
-        self, slot: int, keys: StorageKeys, allow: Callable[[bool], None], *, recalls: bool
+        self,
+        slot: int,
+        keys: StorageKeys,
+        allow: Callable[[bool], None],
+        *,
+        restore_latest_conversation: bool,
     ) -> Callable[[RoomWanted | FilesChanged], None]:
         """Gives the receiver of its reports. `allow` answers its requests for room."""
-        writer = self._writers[slot] = _Writer(keys, allow, has_seen_prompts=recalls)
+        writer = self._writers[slot] = _Writer(
+            keys, allow, has_seen_prompts=restore_latest_conversation
+        )
         if self._served is not None and keys not in self._served:
             self._serve({*self._served, keys})
         return partial(self._receive, writer)

@@ -19,7 +19,6 @@ from ovswap.errors import ModelChanged, ModelUnavailable, OvswapError, ShuttingD
 from ovswap.protocol.loading import Loaded
 from ovswap.protocol.parking import Spilled
 from ovswap.runtime.disk_cache import DiskCache
-from ovswap.runtime.habits_file import HabitsFile
 from ovswap.runtime.models.catalog import Catalog
 from ovswap.runtime.models.model import Model
 from ovswap.runtime.models.scan import Scan
@@ -34,14 +33,15 @@ from ovswap.runtime.processes.fleet import Fleet
 from ovswap.runtime.processes.loads import account_of_load, load_order
 from ovswap.runtime.processes.worker import Worker
 from ovswap.runtime.request_state import RequestState
+from ovswap.runtime.usage_history_file import UsageHistoryFile
 from ovswap.scheduler.commands import (
     Dismissed,
     Forget,
     Grant,
+    LoadAheadOutcome,
     Prefetch,
     Refusal,
     Refuse,
-    Settle,
     Start,
 )
 from ovswap.scheduler.core import Scheduler
@@ -57,7 +57,7 @@ class Dispatcher:
     def __init__(self, policy: Policy) -> None:
         self.measurements = Measurements(home.cache_folder() / "measurements.json")
         self.scheduler = Scheduler(Limits(budgets={}))
-        self.habits_file = HabitsFile(home.habits_file(), self.scheduler.forecast)
+        self.habits_file = UsageHistoryFile(home.habits_file(), self.scheduler.forecast)
         planner = Planner(Machine(()), policy, self.measurements)
         self.models = ServedModels(self.scheduler, planner, self.decide)
         self.fleet = Fleet(self, parking=self.policy.parking)
@@ -230,7 +230,7 @@ class Dispatcher:
                         self.models.forget(command.slot)
                 case Start():
                     self._start(command, model)
-                case Settle():
+                case LoadAheadOutcome():
                     self.fleet.timeline.settle(model.name, was_right=command.was_right)
                 case Prefetch():
                     # The page cache would otherwise push out the weights that are in use.
@@ -285,7 +285,7 @@ class Dispatcher:
             keys = [
                 each.worker_plan.storage for each in (loaded, *entry.models) if each.worker_plan
             ]
-            stores = loaded.worker_plan.load.traits.stores_conversations
+            stores = loaded.worker_plan.load.capabilities.stores_conversations
             self.disk.worker_loaded(slot, keys, stores_conversations=stores)
 
     def grew(self, slot: int, size: int) -> None:
@@ -368,14 +368,17 @@ class Dispatcher:
         waiting = self.scheduler.slots[start.slot].waiting
         order = load_order(
             model,
-            unhurried=start.prewarming,
-            recalls=bool(start.expectation),
+            is_prewarm=start.prewarming,
+            restore_latest_conversation=bool(start.expectation),
             job_follows=bool(waiting) and self._job_tickets.issuperset(waiting),
         )
         self.fleet.start(start, model, self.policy, order)
         if isinstance(worker := self.fleet.backends[start.slot], Worker) and model.worker_plan:
             worker.on_disk_report = self.disk.add_worker(
-                start.slot, model.worker_plan.storage, worker.allow, recalls=bool(start.expectation)
+                start.slot,
+                model.worker_plan.storage,
+                worker.allow,
+                restore_latest_conversation=bool(start.expectation),
             )
 
     def _explain(self, refuse: Refuse, model: Model) -> OvswapError:

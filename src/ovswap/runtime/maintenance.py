@@ -9,7 +9,7 @@ from ovswap.errors import OvswapError
 from ovswap.runtime.dispatcher import Dispatcher
 from ovswap.runtime.models.model import Model
 from ovswap.runtime.planning.machine import is_short_of_memory
-from ovswap.runtime.processes.tenants import Tenant
+from ovswap.runtime.processes.shared_worker import SharedWorkerModel
 from ovswap.scheduler.slot import State
 from ovswap.system import host
 
@@ -97,5 +97,5 @@ def _is_loading(dispatcher: Dispatcher) -> bool:
     return any(
         dispatcher.scheduler.slots[slot].state is State.LOADING or backend.awaits_first_answer
         for slot, backend in dispatcher.fleet.backends.items()
-        if not isinstance(backend, Tenant)
+        if not isinstance(backend, SharedWorkerModel)
     )

@@ -49,7 +49,7 @@ class Prefetch:
 
 
 @dataclass(frozen=True)
-class Settle:
+class LoadAheadOutcome:
     """It is now known whether bringing this model in ahead was right."""
 
     slot: int
@@ -120,5 +120,5 @@ Command = (
     | Dismissed
     | Forget
     | Prefetch
-    | Settle
+    | LoadAheadOutcome
 )

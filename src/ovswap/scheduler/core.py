@@ -7,9 +7,9 @@ from ovswap.scheduler.admission import admit
 from ovswap.scheduler.commands import Command, Forget, Refusal, Refuse
 from ovswap.scheduler.forecast import Forecast
 from ovswap.scheduler.idle_work import spill_victims, use_idle_time
-from ovswap.scheduler.load_ahead import Guesser
+from ovswap.scheduler.load_ahead import LoadAhead
 from ovswap.scheduler.room import usual_exit
-from ovswap.scheduler.slot import HOST, Dismissal, Limits, Process, Profile, Slot, State
+from ovswap.scheduler.slot import HOST, Dismissal, Limits, ModelProfile, Process, Slot, State
 from ovswap.scheduler.turn import Turn
 from ovswap.scheduler.upkeep import keep_up, relieve
 
@@ -24,7 +24,7 @@ class Scheduler:
         self.next_deadline = math.inf
         """When to call `decide` again if nothing else happens."""
         self.forecast = Forecast()
-        self._guesser = Guesser()
+        self._guesser = LoadAhead()
         self._slots: dict[int, Slot] = {}
         self._tickets: dict[int, Slot] = {}
         self._steps: dict[int, tuple[str, str]] = {}
@@ -43,7 +43,7 @@ class Scheduler:
         turn = Turn(self._slots.values(), self.limits, self.forecast, now)
         return slot_id in self._slots and turn.room_for(self._slots[slot_id]).is_free()
 
-    def configure(self, slot_id: int, profile: Profile) -> None:
+    def configure(self, slot_id: int, profile: ModelProfile) -> None:
         """Add a model, correct what is known of it, or take back its retirement."""
         slot = self._slots.setdefault(slot_id, Slot(slot_id, profile))
         slot.profile, slot.retired_at = profile, None

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ovswap.scheduler.habits import PAUSES, Habits
+from ovswap.scheduler.usage_history import PAUSES, UsageHistory
 
 HORIZON = PAUSES[-1]
 
-_DOUBT = 0.8
+_STAY_PRIOR = 0.8
 """Each context also counts as this many cases of staying on the same model."""
 _DEPTH = 4
 _MIN_CHANCE = 0.04
@@ -45,7 +45,9 @@ class _Client:
 class Outlook:
     """The forecast as it stands at one moment."""
 
-    def __init__(self, habits: Habits, date: float, trees: list[tuple[list[Step], float]]) -> None:
+    def __init__(
+        self, habits: UsageHistory, date: float, trees: list[tuple[list[Step], float]]
+    ) -> None:
         """Each tree is one client's next steps, with the seconds since they were foreseen."""
         self._surprises = habits.surprises
         self._date = date
@@ -97,7 +99,7 @@ class Forecast:
     """Follows each client from model to model, and learns from it."""
 
     def __init__(self) -> None:
-        self.habits = Habits()
+        self.habits = UsageHistory()
         self.date_offset = 0.0
         """What turns the scheduler's clock into the calendar's."""
         self.requests_seen = 0
@@ -111,7 +113,9 @@ class Forecast:
             foreseen = 0.0
             if client.path:
                 if successors := self.habits.after(name, client.path):
-                    foreseen = sum(successors.by_model.get(model, ())) / (successors.total + _DOUBT)
+                    foreseen = sum(successors.by_model.get(model, ())) / (
+                        successors.total + _STAY_PRIOR
+                    )
                 pause = 0 if client.requests else now - client.idle_since
                 self.habits.note_step(name, client.path, model, pause)
             self.habits.note_surprise(model, 1 - foreseen, now + self.date_offset)
@@ -126,7 +130,7 @@ class Forecast:
             client.idle_since, client.steps = now, None
 
     def forget(self) -> None:
-        self.habits = Habits()
+        self.habits = UsageHistory()
         self._clients.clear()
 
     def outlook(self, now: float) -> Outlook:
@@ -164,14 +168,14 @@ class Forecast:
         first = bisect.bisect(PAUSES, idle)
         waits = [max(idle, 0.75 * end) - idle for end in PAUSES[first:]]
         ruled_out = sum(sum(counts[:first]) for counts in successors.by_model.values())
-        scale = chance / (successors.total - ruled_out + _DOUBT)
+        scale = chance / (successors.total - ruled_out + _STAY_PRIOR)
         options = {}
         for model, counts in successors.by_model.items():
             if (count := sum(counts[first:])) * scale >= _MIN_CHANCE:
                 options[model] = count, _median(waits, counts[first:])
         if options:
             count, wait = options.get(path[-1]) or (0, min(w for _, w in options.values()))
-            options[path[-1]] = count + _DOUBT, wait
+            options[path[-1]] = count + _STAY_PRIOR, wait
         steps = []
         for model, (count, wait) in options.items():
             at, own = start + wait, count * scale

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ovswap.scheduler.commands import Prefetch, Settle
+from ovswap.scheduler.commands import LoadAheadOutcome, Prefetch
 from ovswap.scheduler.forecast import HORIZON
 from ovswap.scheduler.room import Evictions, Exit
 from ovswap.scheduler.slot import Slot, State
@@ -26,7 +26,7 @@ class _Guess(NamedTuple):
     reason: str
 
 
-class Guesser:
+class LoadAhead:
     """Makes one guess at a time, follows it up, and rests when its guesses keep being wrong."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class Guesser:
             was_right = bool(slot.waiting) and slot.is_active
             self._unsettled.remove(slot)
             slot.process.guessed = False
-            turn.commands.append(Settle(slot.id, was_right))
+            turn.commands.append(LoadAheadOutcome(slot.id, was_right))
             self._mistakes = 0 if was_right else self._mistakes + 1
             if was_right:
                 turn.freeze(slot, frozen=False)

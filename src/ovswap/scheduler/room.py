@@ -31,7 +31,7 @@ class Room:
             return False
         if self.target.state is State.RESIDENT:
             return True
-        if any(self.target.profile.name in s.profile.coexistence.rivals for s in promised):
+        if any(self.target.profile.name in s.profile.coexistence.conflicts_with for s in promised):
             return False
         coming = set(promised)
         rest = [slot for slot in self.others if slot not in coming]
@@ -56,7 +56,7 @@ class Room:
         return self._would_fit(dict.fromkeys(leaving, Exit.UNLOAD))
 
     def can_share_with(self, other: Slot) -> bool:
-        is_rival = other.profile.name in self.target.profile.coexistence.rivals
+        is_rival = other.profile.name in self.target.profile.coexistence.conflicts_with
         return not is_rival and self.beside([other]).could_be_free()
 
     def evictions(self) -> Evictions | None:
@@ -79,9 +79,11 @@ class Room:
         """Those that must leave however much memory there is."""
         present = [slot for slot in self.others if slot.is_present]
         rules = self.target.profile.coexistence
-        rivals = [slot for slot in present if slot.profile.name in rules.rivals]
-        if rivals and rules.truces:
-            choices = ([s for s in rivals if s.profile.name not in truce] for truce in rules.truces)
+        rivals = [slot for slot in present if slot.profile.name in rules.conflicts_with]
+        if rivals and rules.allowed_sets:
+            choices = (
+                [s for s in rivals if s.profile.name not in truce] for truce in rules.allowed_sets
+            )
             rivals = min(choices, key=_cost_of_evicting)
         if self.target.state is State.RESIDENT:
             return rivals

@@ -37,7 +37,7 @@ class Limits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Profile:
+class ModelProfile:
     """What a model costs, and the rules that it is scheduled by."""
 
     name: str
@@ -97,7 +97,7 @@ class Slot:
     """One model's place in the scheduler: its state, its process and its queue."""
 
     id: int
-    profile: Profile
+    profile: ModelProfile
     state: State = State.COLD
     process: Process = field(default_factory=Process)
     waiting: dict[int, float] = field(default_factory=dict)

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ovswap.adapter_files import AdapterFiles, read_adapter
 from ovswap.errors import ModelUnavailable
+from ovswap.model_files.adapter_files import AdapterFiles, read_adapter
 from ovswap.store.files import read_json
 from ovswap.store.inspection import ModelFacts, chat_templates_in, special_tokens_in
 

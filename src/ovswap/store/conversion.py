@@ -132,7 +132,7 @@ def _export(converter: Environment, source: Path, target: Path, arguments: list[
     config, needs = read_json(source / "config.json"), scratch / "needs.txt"
     model_type = str(config.get("model_type"))
     arguments = [model_type, str(needs), *arguments, str(target)]
-    if failure := _run(converter.command("ovswap.tools.convert", *arguments), scratch):
+    if failure := _run(converter.command("ovswap.programs.convert", *arguments), scratch):
         lacks_trust = "auto_map" in config and "--trust-remote-code" not in arguments
         hint = "; it comes with its own code, which runs only with --trust-remote-code"
         raise StoreError(f"{failure}{hint if lacks_trust else ''}")
@@ -146,7 +146,7 @@ def convert_gguf(file: Path, target: Path) -> None:
     refusal = target / "refusal.txt"
     parts = [str(file.with_name(name)) for name in parts_of(file.name)]
     refuse_unfinished(map(Path, parts))
-    command = children.command("ovswap.tools.gguf", str(target), str(refusal), *parts)
+    command = children.command("ovswap.programs.gguf", str(target), str(refusal), *parts)
     if failure := _run(command, target.parent):
         raise StoreError(f"{file} cannot be converted: {read_optional_text(refusal) or failure}")
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from ovswap.config.text_files import decode_text
 from ovswap.errors import ModelUnavailable
+from ovswap.model_files.tokenizer_files import tokenizer_folder
 from ovswap.store.contents import MARK, content_marks
 from ovswap.store.gguf_files import parts_of
 from ovswap.store.progress import say
-from ovswap.tokenizer_files import tokenizer_folder
 
 FileIdentity = tuple[tuple[str, int, int], ...]
 

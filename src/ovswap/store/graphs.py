@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ovswap.adapter_files import PROJECTION
 from ovswap.errors import ModelUnavailable
+from ovswap.model_files.adapter_files import PROJECTION
 
 # A graph is megabytes of XML, which these search many times faster than a parser reads it.
 _CONSTANT = re.compile(rb' offset="(\d{1,19})"(?: shape="[^"]*")? size="(\d{1,19})"')

@@ -21,9 +21,9 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     parse_ratelimit_headers,
 )
 
-from ovswap.adapter_files import CONFIG_FILE
 from ovswap.config.quantities import show_size
 from ovswap.errors import ModelUnavailable, StoreError
+from ovswap.model_files.adapter_files import CONFIG_FILE
 from ovswap.store.gguf_files import choose_files, models_among
 from ovswap.store.inspection import inspect_model
 from ovswap.store.progress import say
@@ -110,7 +110,7 @@ def look_up(tagged_id: str, revision: str | None = None) -> HubModel:
     tag = "" if tag == "latest" else tag
     with _plain_errors(model_id):
         try:
-            info = _patiently(
+            info = _retry_on_rate_limit(
                 lambda: huggingface_hub.model_info(
                     model_id, revision=revision, timeout=30, files_metadata=True
                 )
@@ -138,7 +138,7 @@ def _cached(model_id: str, revision: str | None) -> Path | None:
     return None
 
 
-def _patiently(ask: Callable[[], T]) -> T:
+def _retry_on_rate_limit(ask: Callable[[], T]) -> T:
     """Waits for as long as a hub that limits our rate says, since it does not last."""
     for attempt in range(_RATE_LIMIT_TRIES):
         try:
@@ -193,7 +193,7 @@ def download_files(model: HubModel, names: list[str], folder: Path) -> None:
                 shutil.copyfile(cached / name, target)
             else:
                 url = huggingface_hub.hf_hub_url(model.id, name, revision=model.revision)
-                _patiently(functools.partial(_download, url, target))
+                _retry_on_rate_limit(functools.partial(_download, url, target))
 
 
 def download_gguf(model: HubModel, folder: Path) -> Path:

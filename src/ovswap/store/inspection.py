@@ -7,6 +7,7 @@ from typing import Any
 
 from ovswap.config.spec import ModelSpec, WorkerOptions
 from ovswap.errors import ModelUnavailable
+from ovswap.model_files.tokenizer_files import tokenizer_file, tokenizer_folder
 from ovswap.protocol.base import Task
 from ovswap.protocol.loading import Pooling
 from ovswap.store.files import files_of_model, read_json, read_optional_text
@@ -15,7 +16,6 @@ from ovswap.store.graphs import Graph, read_graph
 from ovswap.store.sentence_files import SentenceFacts, read_sentence_facts, stated_pooling
 from ovswap.store.tasks import architecture_of, detect_task, has_vision, is_bare
 from ovswap.store.versions import MODEL_SUFFIXES, model_file
-from ovswap.tokenizer_files import tokenizer_file, tokenizer_folder
 
 _CONTEXT_KEYS = (
     "max_position_embeddings",

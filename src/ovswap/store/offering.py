@@ -4,10 +4,10 @@ import contextlib
 import json
 from pathlib import Path
 
-from ovswap.adapter_files import CONFIG_FILE as ADAPTER_CONFIG
 from ovswap.config.names import is_hub_id
 from ovswap.config.spec import Config, Conversion, ServedName, WorkerSpec
 from ovswap.errors import OvswapError
+from ovswap.model_files.adapter_files import CONFIG_FILE as ADAPTER_CONFIG
 from ovswap.store.files import locked, read_json, write_atomically
 from ovswap.store.records import Record, read_record
 from ovswap.store.repository import CONVERTED, Repository

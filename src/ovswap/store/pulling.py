@@ -5,9 +5,9 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from ovswap.adapter_files import CONFIG_FILE as ADAPTER_CONFIG
 from ovswap.config.spec import Conversion, ModelSpec
 from ovswap.errors import ModelUnavailable, StoreError
+from ovswap.model_files.adapter_files import CONFIG_FILE as ADAPTER_CONFIG
 from ovswap.protocol.base import Task
 from ovswap.store import hub
 from ovswap.store.adapters import inspect_adapter

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ovswap.errors import ModelUnavailable
+from ovswap.model_files.tokenizer_files import tokenizer_folder
 from ovswap.protocol.loading import Pooling
 from ovswap.store.files import read_json, read_optional_text
-from ovswap.tokenizer_files import tokenizer_folder
 
 POOLING_FILE = "1_Pooling/config.json"
 SETTINGS_FILE = "config_sentence_transformers.json"

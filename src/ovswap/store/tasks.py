@@ -4,11 +4,11 @@ from pathlib import Path, PureWindowsPath
 from typing import get_args
 
 from ovswap.errors import ModelUnavailable
+from ovswap.model_files.tokenizer_files import tokenizer_file
 from ovswap.protocol.base import Task
 from ovswap.store.files import read_json
 from ovswap.store.records import read_record
 from ovswap.store.sentence_files import POOLING_FILE, SETTINGS_FILE
-from ovswap.tokenizer_files import tokenizer_file
 
 _BY_ENDING: dict[str, Task] = {
     "WhisperForConditionalGeneration": "transcription",

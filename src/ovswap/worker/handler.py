@@ -14,10 +14,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ovswap.model_files.tokenizer_files import tokenizer_file, tokenizer_folder
 from ovswap.protocol.base import JobFailed
 from ovswap.protocol.loading import HandlerFile
 from ovswap.system import host
-from ovswap.tokenizer_files import tokenizer_file, tokenizer_folder
 from ovswap.worker.handler_imports import HandlerImports
 
 _MODULE = "ovswap_handler"
@@ -44,7 +44,7 @@ class HandledModel:
     def tokenizer(self) -> Any:
         from tokenizers import Tokenizer
 
-        from ovswap.tokenizer_definition import read_tokenizer_definition
+        from ovswap.model_files.tokenizer_definition import read_tokenizer_definition
 
         if not tokenizer_file(tokenizer_folder(self.path)).exists():
             return None

@@ -43,15 +43,15 @@ def _load(order: Load, fallback_causes: list[str]) -> tuple[Engine[Any], Loaded]
     with contextlib.nullcontext(order) if order.task == "text" else pipeline_files(order) as ready:
         engine = build_engine(ready)
         built = time.perf_counter()
-        warms_up = not (order.job_follows and engine.is_proven)
+        warms_up = not (order.job_follows and engine.can_skip_warm_up)
         if warms_up:
-            engine.warm_up(thorough=order.unhurried)
+            engine.warm_up(thorough=order.is_prewarm)
     phases = {"compile": built - began, "warm_up": time.perf_counter() - built}
     mapped_bytes = size_of(mapped_weights())
     private_bytes = host.private_bytes(os.getpid()) + mapped_bytes if warms_up else None
-    if order.recalls:
+    if order.restore_latest_conversation:
         began = time.perf_counter()
-        engine.recall()
+        engine.restore_latest()
         phases["restore"] = time.perf_counter() - began
     return engine, Loaded(
         private_bytes=private_bytes,

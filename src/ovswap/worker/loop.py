@@ -4,7 +4,7 @@ import os
 from typing import assert_never
 
 from ovswap.protocol.base import Cancel, Job, JobFailed, Outcome, Progress
-from ovswap.protocol.engines import traits_of
+from ovswap.protocol.engines import capabilities_of
 from ovswap.protocol.frames import Order, Report
 from ovswap.protocol.handlers import Postprocess, Preprocess
 from ovswap.protocol.loading import Fatal, Finish, Load, Open
@@ -41,7 +41,7 @@ class WorkerLoop:
             self._handler = TextHandler(order.handler, channel.send)
         with self._weights.loading():
             self._engine, loaded = load_engine(order)
-        self._takes_adapters = traits_of(order.task, loaded.engine).takes_adapters
+        self._takes_adapters = capabilities_of(order.task, loaded.engine).takes_adapters
         self._engine.send, self._engine.reloading = self._send, self._weights.loading
         channel.send([loaded])
 
@@ -52,17 +52,17 @@ class WorkerLoop:
                 self._obey(self._channel.receive())
             elif engine.busy and (engine.needs_steps or self._spill):
                 self._send(engine.step())
-            elif engine.has_chores and not self._parks_first():
+            elif engine.has_unsaved_state and not self._parks_first():
                 if self._spill or not self._channel.has_order(within=_QUIET_SECONDS):
                     self._check_weights()
-                    engine.do_a_chore()
+                    engine.save_some()
             elif self._spill:
                 self._channel.send([self._spill_slice(self._spill)])
             else:
                 self._obey(self._channel.receive())
 
     def _parks_first(self) -> bool:
-        return bool(self._spill and self._spill.park) and not self._engine.chores_delay_parking
+        return bool(self._spill and self._spill.park) and not self._engine.saving_delays_parking
 
     def _send(self, reports: list[Report]) -> None:
         self._check_weights()
@@ -97,11 +97,13 @@ class WorkerLoop:
             case Wake():
                 self._spill = None
                 if self._parking:
-                    self._waking = Waking(self._parking, everything=order.recalls)
+                    self._waking = Waking(
+                        self._parking, everything=order.restore_latest_conversation
+                    )
             case Finish():
-                while self._engine.has_chores:
+                while self._engine.has_unsaved_state:
                     self._check_weights()
-                    self._engine.do_a_chore()
+                    self._engine.save_some()
                 raise EOFError
             case Load() | Open():
                 raise RuntimeError("this worker already holds a model")

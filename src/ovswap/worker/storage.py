@@ -9,10 +9,10 @@ from pathlib import Path
 
 import msgspec
 
+from ovswap.model_files.tokenizer_files import tokenizer_folder
 from ovswap.protocol.loading import Load, Storage
 from ovswap.protocol.storage import UNFINISHED
 from ovswap.system import host, links
-from ovswap.tokenizer_files import tokenizer_folder
 from ovswap.worker.disk_room import DISK_ROOM
 
 

@@ -8,9 +8,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from ovswap.model_files.tokenizer_files import tokenizer_folder
 from ovswap.protocol.loading import Load
 from ovswap.system import children, host
-from ovswap.tokenizer_files import tokenizer_folder
 from ovswap.worker.storage import make_private, published
 
 _FILES = [
@@ -22,7 +22,7 @@ _FILES = [
 def folder_with_tokenizer(order: Load) -> Iterator[str]:
     """The model's folder, or a stand-in made of links that lasts for the load."""
     folder = Path(order.path)
-    if not order.traits.needs_tokenizer_ir or (folder / _FILES[-1]).exists():
+    if not order.capabilities.needs_tokenizer_ir or (folder / _FILES[-1]).exists():
         yield order.path
         return
     with tempfile.TemporaryDirectory(prefix="ovswap-", ignore_cleanup_errors=True) as name:
@@ -45,7 +45,7 @@ def folder_with_tokenizer(order: Load) -> Iterator[str]:
 def _convert(order: Load, target: Path) -> None:
     source = str(tokenizer_folder(Path(order.path)))
     result = subprocess.run(
-        children.command("ovswap.tools.tokenizer_ir", source, str(target)),
+        children.command("ovswap.programs.tokenizer_ir", source, str(target)),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         encoding="utf-8",

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from ovswap.model_files.tokenizer_files import tokenizer_folder
 from ovswap.protocol.loading import Load
 from ovswap.system.writers import refuse_unfinished
-from ovswap.tokenizer_files import tokenizer_folder
 from ovswap.worker.parking.base import REMAPPING
 
 if sys.platform == "linux":

@@ -10,8 +10,9 @@ from support.adapters import random_adapter
 from support.hub import local_hub
 from support.llama import small_gguf
 from support.models import SMALL, run_ovswap, scratch_folder, transformers
+from support.precision import EXACT
 from support.server import Server
-from support.tiny import EXACT, random_decoder
+from support.tiny import random_decoder
 
 PROMPT = "Paris lies on the Seine, and London on the Thames. " * 4
 ADAPTERS = {

@@ -8,9 +8,9 @@ import pytest
 from support.hub import local_hub
 from support.llama import llama_serving, needs_llama_server, run_llama_tool, small_gguf
 from support.models import run_ovswap, scratch_folder
+from support.precision import EXACT
 from support.random_gguf import TEXT, write_random_gguf
 from support.server import Server, ask
-from support.tiny import EXACT
 
 pytestmark = needs_llama_server
 

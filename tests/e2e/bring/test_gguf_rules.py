@@ -9,7 +9,7 @@ from support.models import run_ovswap, scratch_folder
 from support.random_gguf import TEMPLATE, write_random_gguf
 from support.server import Server, ask
 
-from ovswap.tools.gguf.__main__ import convert
+from ovswap.programs.gguf.__main__ import convert
 
 NORMAL, CONTROL, ADDED = gguf.TokenType.NORMAL, gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED
 ENDS = {

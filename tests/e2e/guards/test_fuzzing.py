@@ -16,7 +16,7 @@ from support.server import Server
 from support.tensor_models import adder, copier
 
 from ovswap.api.kserve.grpc_schema import message_class
-from ovswap.byte_strings import join_strings
+from ovswap.protocol.byte_strings import join_strings
 from ovswap.worker.tensors.datatypes import element_type_of
 
 SCALE = int(os.environ.get("OVSWAP_FUZZ_SCALE", "1"))

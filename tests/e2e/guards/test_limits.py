@@ -14,7 +14,7 @@ from support.server import Server, ask, eventually, peak_megabytes
 from support.tensor_models import adder
 
 from ovswap.api.kserve.grpc_schema import message_class
-from ovswap.byte_strings import join_strings
+from ovswap.protocol.byte_strings import join_strings
 
 LONG_NAME = "x" * 300_000
 TEMPLATES = {
@@ -120,7 +120,7 @@ def test_a_template_can_neither_run_code_nor_spin_nor_delay_another_model(server
     assert "did not finish" in messages["loops"] and "did not finish" in messages["powers"]
     assert "MemoryError" in messages["swells"] and "recursion" in messages["recurses"]
     for each in server.descendants():
-        if "ovswap.text.renderer" in each.cmdline():
+        if "ovswap.chat.renderer" in each.cmdline():
             psutil.Process(each.pid).kill()
     assert server.say("chat")
 

@@ -8,7 +8,7 @@ from support import models, tiny
 from support.server import Server, ask
 
 from ovswap.api.kserve.grpc_schema import message_class
-from ovswap.byte_strings import join_strings
+from ovswap.protocol.byte_strings import join_strings
 
 ALICE, BOB, ADMIN = ({"x-api-key": f"key-of-{name}"} for name in ("alice", "bob", "admin"))
 REMOTE, OTHER_REMOTE = ({"X-Forwarded-For": f"192.0.2.{number}"} for number in (7, 8))

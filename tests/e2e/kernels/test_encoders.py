@@ -8,12 +8,12 @@ import openvino_genai as genai
 import pytest
 from support import tiny
 from support.models import EMBEDDER, RERANKER, pulled
+from support.precision import UNROUNDED
 from support.retrieval_models import token_rows
-from support.tiny import UNROUNDED
 
+from ovswap.programs.torch_imports import hide_broken_torchvision
 from ovswap.protocol.loading import Load
 from ovswap.protocol.retrieval import Encode
-from ovswap.tools.torch_imports import hide_broken_torchvision
 from ovswap.worker.mapped.weights_file import mapped_weights
 from ovswap.worker.retrieval.encoders import EmbeddingEngine, RerankEngine
 

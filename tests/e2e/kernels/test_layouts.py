@@ -11,8 +11,8 @@ import pytest
 from gguf import GGMLQuantizationType as Kind
 from openvino.passes import ConstantFolding, Manager
 
-from ovswap.tools.gguf import weights
-from ovswap.tools.torch_imports import hide_broken_torchvision
+from ovswap.programs.gguf import weights
+from ovswap.programs.torch_imports import hide_broken_torchvision
 from ovswap.worker.devices import core
 from ovswap.worker.mapped.rewriting import WEIGHTS, map_weights
 from ovswap.worker.mapped.weights_file import KERNEL_PROPERTIES, WeightsFile

@@ -11,8 +11,8 @@ import openai
 import psutil
 import pytest
 from support.models import run_ovswap
+from support.precision import UNROUNDED
 from support.server import eventually, needs_parking
-from support.tiny import UNROUNDED
 
 from ovswap.system import host
 

@@ -16,10 +16,10 @@ import tokenizers
 from support.models import linked_copy, run_ovswap
 from support.server import eventually
 
-from ovswap.worker.text.decoding.proof import MAX_ERROR
+from ovswap.worker.text.decoding.self_test import MAX_ERROR
 from ovswap.worker.text.stateful.context import Context
 from ovswap.worker.text.stateful.engine import score_only_last_tokens
-from ovswap.worker.text.stateful.proof import measure_errors
+from ovswap.worker.text.stateful.self_test import measure_errors
 
 LEDGER = " ".join(f"Crate {number} holds {number * 7 % 23} pears." for number in range(40))
 STALLED_WRITE = """

@@ -12,13 +12,14 @@ from PIL import Image
 from support import masked_decoder, tiny
 from support.masked_decoder import TOKENS
 from support.models import scratch_folder
+from support.precision import EXACT
 
-from ovswap.constraints import Pattern
 from ovswap.protocol.base import JobFailed
+from ovswap.protocol.constraints import Pattern
 from ovswap.protocol.loading import Load, Tuning
 from ovswap.protocol.text import Generate, Sampling, Tokens
 from ovswap.worker.loading import load_engine
-from ovswap.worker.text import batched
+from ovswap.worker.text.genai import batched
 from ovswap.worker.tokenizer_ir import folder_with_tokenizer
 
 KINDS = ["causal", "window", "prompt_window"]
@@ -40,7 +41,7 @@ def root():
 
 
 def load(path, engine, device="CPU", **fields):
-    fields = {"kv_tokens": 2048, "properties": tiny.EXACT, **fields}
+    fields = {"kv_tokens": 2048, "properties": EXACT, **fields}
     return load_engine(Load(path=str(path), engine=engine, device=device, **fields))[0]
 
 

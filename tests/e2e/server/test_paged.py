@@ -10,8 +10,9 @@ import openai
 import openvino as ov
 import pytest
 from support.models import SMALL, run_ovswap, scratch_folder, transformers
+from support.precision import EXACT
 from support.server import Server, eventually
-from support.tiny import EXACT, random_decoder
+from support.tiny import random_decoder
 
 from ovswap.protocol.loading import Load
 from ovswap.worker.text.decoding.long_rope import LongRope

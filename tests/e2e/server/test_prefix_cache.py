@@ -16,7 +16,7 @@ from ovswap.protocol.base import JobFailed
 from ovswap.protocol.loading import Load, Tuning
 from ovswap.protocol.text import Generate, Sampling, Tokens
 from ovswap.worker.engines import build_engine
-from ovswap.worker.text import batched
+from ovswap.worker.text.genai import batched
 
 WORDS = ["river", "candle", "window", "tiger"]
 FILLER = " The weather was mild and the road was long."

@@ -23,7 +23,7 @@ def wait_while(name):
 
 if "serve" in sys.orig_argv:
     import psutil
-    from ovswap.text.tokenizer import Tokenizer
+    from ovswap.chat.tokenizer import Tokenizer
 
     encode, stat, memory = Tokenizer.encode, os.stat, psutil.virtual_memory
 

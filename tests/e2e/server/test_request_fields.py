@@ -5,9 +5,10 @@ import re
 import pytest
 from support import tiny
 from support.models import scratch_folder, transformers
+from support.precision import EXACT
 from support.server import Server
 
-from ovswap.constraints import Pattern
+from ovswap.protocol.constraints import Pattern
 from ovswap.protocol.text import Sampling
 from ovswap.worker.text.decoding import grammar
 from ovswap.worker.text.decoding.sampler import Samplers
@@ -18,7 +19,7 @@ ENGINES = ["paged", "batched"]
 
 @pytest.fixture(scope="module")
 def server():
-    model = {"path": tiny.random_decoder(), "properties": tiny.EXACT}
+    model = {"path": tiny.random_decoder(), "properties": EXACT}
     models = {engine: {**model, "engine": engine} for engine in ENGINES}
     with scratch_folder() as home, Server(home, config={"models": models}) as server:
         yield server

@@ -17,8 +17,8 @@ import pytest
 from ruamel.yaml import YAML
 from support import models
 from support.clients import kserve, triton_grpc, triton_http
+from support.precision import EXACT
 from support.server import Server, ask, eventually, needs_signals
-from support.tiny import EXACT
 
 from ovswap.app.server import DRAIN_SECONDS
 

@@ -13,7 +13,7 @@ from support import templates
 from support.models import scratch_folder
 from support.server import Server, ask
 
-from ovswap.text.replies.named_parsers import TOOL_PARSERS
+from ovswap.chat.replies.named_parsers import TOOL_PARSERS
 
 SCHEMA = {
     "type": "object",

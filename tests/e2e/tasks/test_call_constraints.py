@@ -6,15 +6,15 @@ import openvino_genai
 import pytest
 from support.call_styles import STYLES, sample_templates
 
-from ovswap.text.learning.lesson import learn
-from ovswap.text.replies.call_constraints import call_constraint
-from ovswap.text.replies.events import Arguments, CallStart
-from ovswap.text.replies.parser import ReplyFormat, ReplyParser
-from ovswap.text.tokenizer import TokenizerCache
+from ovswap.chat.analysis.analyze import learn
+from ovswap.chat.replies.call_constraints import call_constraint
+from ovswap.chat.replies.events import Arguments, CallStart
+from ovswap.chat.replies.parser import ReplyFormat, ReplyParser
+from ovswap.chat.tokenizer import TokenizerCache
 from ovswap.worker.text.decoding.grammar import Grammars
-from ovswap.worker.text.genai_settings import prompt_tensor
-from ovswap.worker.text.grammar_check import indifferent_pipeline
-from ovswap.worker.text.structural_tags import structured_output
+from ovswap.worker.text.genai.grammar_check import indifferent_pipeline
+from ovswap.worker.text.genai.settings import prompt_tensor
+from ovswap.worker.text.genai.structural_tags import structured_output
 
 END, MAX_TOKENS = 2, 600
 ARGUMENTS = {"port": "Née <1>", "days": 12, "boats": ["a"]}

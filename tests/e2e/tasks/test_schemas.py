@@ -13,11 +13,11 @@ from support.call_styles import STYLES
 from support.models import linked_copy, scratch_folder
 from support.server import Server, ask
 
-from ovswap.constraints import Pattern
+from ovswap.protocol.constraints import Pattern
 from ovswap.protocol.loading import Load
 from ovswap.protocol.text import Generate, Sampling, Tokens
-from ovswap.worker.text.batched import BatchedEngine
-from ovswap.worker.text.grammar_check import GrammarCheck
+from ovswap.worker.text.genai.batched import BatchedEngine
+from ovswap.worker.text.genai.grammar_check import GrammarCheck
 
 ENGINES = ["paged", "batched"]
 RED = {"const": "red"}

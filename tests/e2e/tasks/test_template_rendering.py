@@ -1,6 +1,6 @@
 from support.models import transformers
 
-from ovswap.text.templates import render_chat
+from ovswap.chat.templates import render_chat
 
 
 def test_templates_render_as_in_transformers(small):

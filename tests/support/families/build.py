@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from ovswap.tools.torch_imports import hide_broken_torchvision
+from ovswap.programs.torch_imports import hide_broken_torchvision
 
 hide_broken_torchvision()
 

@@ -78,7 +78,11 @@ def test_an_idle_timeout_swaps_by_group(tmp_path):
     groups = {"a": "rag", "b": "rag", "c": "other", "p": "permanent"}
     file = write_config(tmp_path, *({"name": n, "group_name": g} for n, g in groups.items()))
     a, _, c, p = read_ovms_config(file, idle_timeout=30).models
-    assert (a.worker.ttl, a.worker.coexistence.rivals, c.worker.coexistence.rivals) == (
+    assert (
+        a.worker.ttl,
+        a.worker.coexistence.conflicts_with,
+        c.worker.coexistence.conflicts_with,
+    ) == (
         30,
         {"c"},
         {"a", "b"},
@@ -118,6 +122,6 @@ def test_every_sample_file_is_understood(monkeypatch):
         assert not [m.problem for m in config.models if m.problem and file.suffix == ".pbtxt"]
         assert not [w for w in config.warnings if "unknown key" in w and ", ttl:" not in w]
     recipe = read_config(SAMPLES / "llama-swap/ovms_recipe.yaml").models
-    assert [(model.worker.launch, len(model.worker.coexistence.rivals)) for model in recipe] == [
-        (None, 3)
-    ] * 4
+    assert [
+        (model.worker.launch, len(model.worker.coexistence.conflicts_with)) for model in recipe
+    ] == [(None, 3)] * 4

@@ -15,7 +15,7 @@ from ovswap.api.http.replies import json_reply
 from ovswap.config.names import parse_hub_model
 from ovswap.config.spec import Conversion, WeightFormat
 from ovswap.errors import BadRequest, Forbidden, NotFound
-from ovswap.inference.validation import Body, validate
+from ovswap.inference.requests.validation import Body, validate
 from ovswap.runtime.core import Runtime
 from ovswap.runtime.models.model import Model
 from ovswap.runtime.models.pulls import Pull

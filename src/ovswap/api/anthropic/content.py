@@ -7,7 +7,7 @@ from typing import Any, Literal
 import pydantic
 
 from ovswap.errors import BadRequest
-from ovswap.inference.validation import Body
+from ovswap.inference.requests.validation import Body
 
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\s*")
 """It changes with every request, which would defeat the prefix cache."""

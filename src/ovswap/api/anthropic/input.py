@@ -5,8 +5,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from ovswap.api.anthropic.content import Part, Turn, messages_of
-from ovswap.inference.conversation import MAX_MESSAGES, Conversation, SingleReplyFields
-from ovswap.inference.validation import Body, Defaults, validate
+from ovswap.inference.requests.conversation import MAX_MESSAGES, Conversation, SingleReplyFields
+from ovswap.inference.requests.validation import Body, Defaults, validate
 
 
 class Tool(Body):

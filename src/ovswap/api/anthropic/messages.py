@@ -12,9 +12,9 @@ from ovswap.api.http.replies import EventStream, event, json_reply
 from ovswap.api.http.routing import Handler
 from ovswap.api.tool_arguments import parse_arguments
 from ovswap.errors import OvswapError
-from ovswap.inference.blocks import Block, Blocks, Change
-from ovswap.inference.calls import Call
 from ovswap.inference.chat import count_prompt_tokens, start_chat
+from ovswap.inference.output.reply_parts import Block, Blocks, Change
+from ovswap.inference.request_context import RequestContext
 from ovswap.runtime.request_state import Opening
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -25,12 +25,12 @@ _DELTAS = {
 }
 
 
-async def count_tokens(call: Call, body: MessagesRequest) -> Response:
+async def count_tokens(call: RequestContext, body: MessagesRequest) -> Response:
     count = await count_prompt_tokens(call, body.conversation(call.defaults))
     return json_reply({"input_tokens": count})
 
 
-async def messages(call: Call, body: MessagesRequest) -> Response:
+async def messages(call: RequestContext, body: MessagesRequest) -> Response:
     generation = await start_chat(call, body.conversation(call.defaults))
     reply = _Reply(body.model, Blocks(generation), call.state.opening)
     if body.stream:

@@ -4,7 +4,7 @@ from starlette.requests import Request
 from starlette.types import Scope
 
 from ovswap.api.http.callers import Caller
-from ovswap.inference.calls import Call
+from ovswap.inference.request_context import RequestContext
 from ovswap.runtime.core import Runtime
 from ovswap.runtime.models.model import Model
 from ovswap.runtime.monitoring.record import Record
@@ -44,7 +44,7 @@ def why_not_ready(request: Request, model: Model) -> str | None:
     return runtime.status(model).error or "loading again"
 
 
-async def call_to(request: Request, name: str, version: str = "") -> Call:
+async def call_to(request: Request, name: str, version: str = "") -> RequestContext:
     runtime, scope = runtime_of(request), request.scope
     model = await runtime.find(name, version, starts_work=caller_of(request).is_admitted)
-    return Call(runtime, model, name, state_of(scope), scope["path"])
+    return RequestContext(runtime, model, name, state_of(scope), scope["path"])

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from ovswap.api.http.context import record_of, state_of
 from ovswap.api.http.failures import as_ovswap_error
 from ovswap.errors import Cancelled, ModelChanged, OvswapError
-from ovswap.inference.calls import Call
+from ovswap.inference.request_context import RequestContext
 from ovswap.inference.retrying import retry_if_model_changed
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ def json_reply(content: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
-def envelope(prefix: str, kind: str, call: Call) -> dict[str, Any]:
+def envelope(prefix: str, kind: str, call: RequestContext) -> dict[str, Any]:
     identifier, created = f"{prefix}-{call.state.opening.identifier}", call.state.opening.created
     return {"id": identifier, "object": kind, "created": created, "model": call.model_name}
 

@@ -16,8 +16,8 @@ from ovswap.api.http.replies import ModelReply
 from ovswap.api.proxy.forwarding import ForwardedReply, Forwarding
 from ovswap.api.proxy.rewriting import rename_in_form, rewrite_fields
 from ovswap.errors import BadRequest
-from ovswap.inference.calls import Call
-from ovswap.inference.validation import Body, validate
+from ovswap.inference.request_context import RequestContext
+from ovswap.inference.requests.validation import Body, validate
 from ovswap.protocol.base import Task
 
 CHOSEN_MODEL = "ovswap.model"
@@ -33,7 +33,7 @@ _FORWARDED_BARE = re.compile(r"^/(v|audioapi|ollama)(?=/)")
 class Handler:
     """How a route answers for a model of our own that can do one of `tasks`."""
 
-    handle: Callable[[Call, Any], Awaitable[Response]]
+    handle: Callable[[RequestContext, Any], Awaitable[Response]]
     tasks: Sequence[Task]
     forward: Callable[[Forwarding, dict[str, Any]], Response | None] | None = None
     """Can give a reply of its own where another server answers for the model."""
@@ -93,7 +93,7 @@ async def _only_model(request: Request, handler: Handler | None) -> str | None:
     return None
 
 
-async def _forwarding(request: Request, call: Call, fields: dict[str, Any]) -> Forwarding:
+async def _forwarding(request: Request, call: RequestContext, fields: dict[str, Any]) -> Forwarding:
     spec = call.model.spec
     assert spec.worker.upstream is not None
     name, content = spec.worker.upstream.model_name, await request.body()

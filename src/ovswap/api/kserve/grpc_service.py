@@ -17,7 +17,7 @@ from ovswap.api.kserve import repository
 from ovswap.api.kserve.grpc_schema import METHODS, parse, serialize
 from ovswap.api.kserve.grpc_tensors import job_of, parameters_of, response_of
 from ovswap.errors import BadRequest, OvswapError, UnknownModel
-from ovswap.inference.calls import Call
+from ovswap.inference.request_context import RequestContext
 from ovswap.inference.retrying import retry_if_model_changed
 from ovswap.inference.tensors import infer, infer_in_pieces
 from ovswap.runtime.client_scope import ClientScope
@@ -120,7 +120,7 @@ class InferenceService:
             async with asyncio.timeout(self._runtime.policy.stall_timeout):
                 await context.write(serialize("StreamResponse", reply))
 
-        async def answer(call: Call, request: Any) -> None:
+        async def answer(call: RequestContext, request: Any) -> None:
             pieces = infer_in_pieces(call, job_of(request), parameters_of(request))
             async with contextlib.aclosing(pieces):
                 async for piece, is_last in pieces:
@@ -149,18 +149,18 @@ class InferenceService:
         address = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
         return identify(_headers_of(context), address, self._runtime.policy)
 
-    async def _call(self, request: Any, state: RequestState) -> Call:
+    async def _call(self, request: Any, state: RequestState) -> RequestContext:
         model = await self._runtime.find(request.model_name, request.model_version)
         if model.spec.worker.upstream:
             raise BadRequest(f"another server answers for {model.name}, and only over HTTP")
-        return Call(self._runtime, model, request.model_name, state, "ModelInfer")
+        return RequestContext(self._runtime, model, request.model_name, state, "ModelInfer")
 
     async def _tracked(
         self,
         method: str,
         request: Any,
         caller: _Caller,
-        answer: Callable[[Call, Any], Awaitable[Any]],
+        answer: Callable[[RequestContext, Any], Awaitable[Any]],
     ) -> Any:
         async def attempt() -> Any:
             call = await self._call(request, state)
@@ -187,7 +187,7 @@ def _headers_of(context: Context) -> Headers:
     return Headers(raw=[(key.encode(), value.encode()) for key, value in pairs])
 
 
-async def _infer(call: Call, request: Any) -> dict[str, Any]:
+async def _infer(call: RequestContext, request: Any) -> dict[str, Any]:
     return response_of(call, request.id, await infer(call, job_of(request), parameters_of(request)))
 
 

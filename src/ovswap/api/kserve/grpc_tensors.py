@@ -4,9 +4,9 @@ import array
 from typing import Any
 
 from ovswap.api.kserve.tensor_bodies import check_tensors
-from ovswap.byte_strings import join_strings
 from ovswap.errors import BadRequest
-from ovswap.inference.calls import Call
+from ovswap.inference.request_context import RequestContext
+from ovswap.protocol.byte_strings import join_strings
 from ovswap.protocol.tensors import Infer, Inferred, TensorData
 
 # For each datatype, the field that holds its values, and its type code for `array`.
@@ -57,7 +57,7 @@ def _packed(tensor: Any) -> bytes:
         raise BadRequest(f"{tensor.name[:100]}: a value does not fit {tensor.datatype}") from None
 
 
-def response_of(call: Call, identifier: str, result: Inferred) -> dict[str, Any]:
+def response_of(call: RequestContext, identifier: str, result: Inferred) -> dict[str, Any]:
     outputs = [{"name": t.name, "datatype": t.datatype, "shape": t.shape} for t in result.outputs]
     head = {"model_name": call.model_name, "model_version": str(call.model.version)}
     return {**head, "id": identifier, "outputs": outputs, "raw_outputs": result.buffers}

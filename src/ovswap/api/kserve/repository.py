@@ -6,7 +6,7 @@ import msgspec
 
 from ovswap import __version__
 from ovswap.errors import BadRequest, UnknownModel
-from ovswap.inference.calls import Call
+from ovswap.inference.request_context import RequestContext
 from ovswap.inference.tensors import signature_of
 from ovswap.runtime.core import Runtime
 
@@ -27,7 +27,7 @@ async def is_ready(runtime: Runtime) -> bool:
     return any(map(runtime.can_serve, found))
 
 
-async def model_metadata(call: Call) -> dict[str, Any]:
+async def model_metadata(call: RequestContext) -> dict[str, Any]:
     if not (call.model.plan or call.model.is_remote):
         raise UnknownModel(str(call.model.unavailable()))
     return {

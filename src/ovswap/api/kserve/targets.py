@@ -10,14 +10,14 @@ from starlette.responses import Response
 from ovswap.api.http.context import call_to, runtime_of
 from ovswap.api.http.replies import ModelReply
 from ovswap.api.proxy.forwarding import ForwardedReply, Forwarding
-from ovswap.inference.calls import Call
+from ovswap.inference.request_context import RequestContext
 
-Answer = Callable[[Request, Call], Awaitable[Response]]
+Answer = Callable[[Request, RequestContext], Awaitable[Response]]
 
 _VERSIONED = re.compile(r"(.+)/versions/([^/]*)", re.DOTALL)
 
 
-async def call_to_target(request: Request, target: str) -> Call:
+async def call_to_target(request: Request, target: str) -> RequestContext:
     match = _VERSIONED.fullmatch(target)
     if match and not runtime_of(request).knows(target):
         return await call_to(request, match[1], match[2])

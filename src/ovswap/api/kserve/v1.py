@@ -13,10 +13,10 @@ from ovswap.api.http.replies import json_reply
 from ovswap.api.kserve.targets import add_inference_route
 from ovswap.api.kserve.tensor_bodies import check_tensor_json, parameters_in
 from ovswap.errors import BadRequest
-from ovswap.inference.calls import Call
 from ovswap.inference.continuation import check_count
 from ovswap.inference.embedding import MAX_TEXTS, embed
 from ovswap.inference.handling import continue_with_handler
+from ovswap.inference.request_context import RequestContext
 from ovswap.inference.tensors import infer
 from ovswap.protocol.tensors import Infer
 
@@ -26,7 +26,7 @@ class _Unparsed(msgspec.Struct):
     inputs: msgspec.Raw = msgspec.Raw()
 
 
-async def predict(request: Request, call: Call) -> Response:
+async def predict(request: Request, call: RequestContext) -> Response:
     task = call.require("text", "embeddings", "tensors")
     content = await read_content(request)
     check_tensor_json(content, len(content))

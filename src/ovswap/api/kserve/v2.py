@@ -23,10 +23,10 @@ from ovswap.api.kserve.tensor_bodies import (
 )
 from ovswap.errors import UnknownModel
 from ovswap.inference import tensors
-from ovswap.inference.calls import Call
 from ovswap.inference.continuation import start_continuing
-from ovswap.inference.generation import Generation
-from ovswap.inference.validation import Body, validate
+from ovswap.inference.output.generation import Generation
+from ovswap.inference.request_context import RequestContext
+from ovswap.inference.requests.validation import Body, validate
 
 
 class GenerateRequest(Body):
@@ -35,7 +35,7 @@ class GenerateRequest(Body):
     id: str | None = None
 
 
-async def infer(request: Request, call: Call) -> Response:
+async def infer(request: Request, call: RequestContext) -> Response:
     content, json_length = await read_content(request), request.headers.get(JSON_LENGTH)
     body, job = read_inference(content, json_length)
     if call.model.spec.worker.handler and all(each.is_json for each in job.inputs):
@@ -45,13 +45,13 @@ async def infer(request: Request, call: Call) -> Response:
     return inference_reply(_head(call, body.id or request.scope[REQUEST_ID]), result)
 
 
-async def generate(request: Request, call: Call) -> Response:
+async def generate(request: Request, call: RequestContext) -> Response:
     head, generation = await _start(request, call)
     (whole,) = await generation.whole()
     return json_reply({**head, "text_output": whole.text})
 
 
-async def generate_stream(request: Request, call: Call) -> Response:
+async def generate_stream(request: Request, call: RequestContext) -> Response:
     head, generation = await _start(request, call)
 
     async def events() -> AsyncGenerator[bytes, None]:
@@ -125,7 +125,7 @@ async def repository_unload(request: Request, name: str) -> Response:
     return json_reply({"name": name, "unload": True})
 
 
-async def _start(request: Request, call: Call) -> tuple[dict[str, Any], Generation]:
+async def _start(request: Request, call: RequestContext) -> tuple[dict[str, Any], Generation]:
     call.require("text")
     fields = await read_json(request)
     body = validate(GenerateRequest, fields)
@@ -133,6 +133,6 @@ async def _start(request: Request, call: Call) -> tuple[dict[str, Any], Generati
     return _head(call, body.id), generation
 
 
-def _head(call: Call, identifier: str | None) -> dict[str, Any]:
+def _head(call: RequestContext, identifier: str | None) -> dict[str, Any]:
     head = {"model_name": call.model_name, "model_version": str(call.model.version)}
     return head if identifier is None else {**head, "id": identifier}

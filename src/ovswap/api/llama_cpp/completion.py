@@ -11,16 +11,16 @@ from starlette.responses import Response
 from ovswap.api.http.replies import EventStream, event, json_reply
 from ovswap.api.llama_cpp.envelope import error_body
 from ovswap.api.openai.envelope import timings_of
-from ovswap.inference.calls import Call
-from ovswap.inference.choices import Piece, Prompt
+from ovswap.chat.markers import LineStops, StopStrings
+from ovswap.chat.tokenizer import Tokenizer
 from ovswap.inference.continuation import check_count
-from ovswap.inference.generation import Generation
-from ovswap.inference.infill import infill_prompt
-from ovswap.inference.structured_outputs import ConstrainedFields
-from ovswap.inference.tokenizing import tokenize, tokenize_mixed
-from ovswap.inference.validation import Body
-from ovswap.text.markers import LineStops, StopStrings
-from ovswap.text.tokenizer import Tokenizer
+from ovswap.inference.output.choices import Piece, Prompt
+from ovswap.inference.output.generation import Generation
+from ovswap.inference.prompting.infill import infill_prompt
+from ovswap.inference.prompting.tokenizing import tokenize, tokenize_mixed
+from ovswap.inference.request_context import RequestContext
+from ovswap.inference.requests.structured_outputs import ConstrainedFields
+from ovswap.inference.requests.validation import Body
 
 _MAX_FILES = 1000
 
@@ -90,7 +90,7 @@ class InfillRequest(_Options):
     prompt: str = ""
 
 
-async def native_completion(call: Call, body: NativeCompletionRequest) -> Response:
+async def native_completion(call: RequestContext, body: NativeCompletionRequest) -> Response:
     check_count(len(body.prompts))
     prompts = [
         Prompt(await tokenize_mixed(call, parts, "prompt", add_special_tokens=True))
@@ -99,13 +99,13 @@ async def native_completion(call: Call, body: NativeCompletionRequest) -> Respon
     return await _answer(call, body, prompts)
 
 
-async def infill(call: Call, body: InfillRequest) -> Response:
+async def infill(call: RequestContext, body: InfillRequest) -> Response:
     others = [(each.filename, each.text) for each in body.input_extra]
     prompt = await infill_prompt(call, body.input_prefix, body.input_suffix, others, body.prompt)
     return await _answer(call, body, [prompt])
 
 
-async def _answer(call: Call, body: _Options, prompts: list[Prompt]) -> Response:
+async def _answer(call: RequestContext, body: _Options, prompts: list[Prompt]) -> Response:
     tokenizer = await call.runtime.tokenizer(call.model)
     for text, bias in body.text_bias.items():
         body.logit_bias |= dict.fromkeys(await tokenize(call, text, add_special_tokens=False), bias)

@@ -16,10 +16,10 @@ from ovswap.api.http.replies import json_reply
 from ovswap.api.http.routing import Handler, add_model_route
 from ovswap.api.llama_cpp.completion import infill, native_completion
 from ovswap.api.openai.retrieval import EmbeddingRequest, embed_as_asked, embeddings
-from ovswap.inference.calls import Call
-from ovswap.inference.sampling import SamplingFields
-from ovswap.inference.tokenizing import check_tokens, tokenize_mixed
-from ovswap.inference.validation import Body, validate
+from ovswap.inference.prompting.tokenizing import check_tokens, tokenize_mixed
+from ovswap.inference.request_context import RequestContext
+from ovswap.inference.requests.sampling import SamplingFields
+from ovswap.inference.requests.validation import Body, validate
 from ovswap.protocol.base import Task
 from ovswap.runtime.chat_templates import templates_of
 from ovswap.runtime.core import Runtime
@@ -42,7 +42,7 @@ class NativeTokenizeRequest(ModelRequest):
     with_pieces: bool = False
 
 
-async def native_tokenize(call: Call, body: NativeTokenizeRequest) -> Response:
+async def native_tokenize(call: RequestContext, body: NativeTokenizeRequest) -> Response:
     parts = [body.content] if isinstance(body.content, str) else body.content
     ids = await tokenize_mixed(call, parts, "content", add_special_tokens=body.add_special)
     if not body.with_pieces:
@@ -63,7 +63,7 @@ class DetokenizeRequest(ModelRequest):
     tokens: list[StrictInt] = Field([], max_length=_MAX_TOKENS)
 
 
-async def detokenize(call: Call, body: DetokenizeRequest) -> Response:
+async def detokenize(call: RequestContext, body: DetokenizeRequest) -> Response:
     tokenizer = await call.runtime.tokenizer(call.model)
     check_tokens(call, tokenizer, body.tokens, "tokens")
     return json_reply({"content": await asyncio.to_thread(tokenizer.decode, body.tokens)})
@@ -77,14 +77,14 @@ class NativeEmbeddingRequest(EmbeddingRequest):
     content: Any = None
 
 
-async def native_embeddings(call: Call, body: NativeEmbeddingRequest) -> Response:
+async def native_embeddings(call: RequestContext, body: NativeEmbeddingRequest) -> Response:
     if body.content is None and call.path.endswith("s"):
         return await embeddings(call, body)
     vectors, _ = await embed_as_asked(call, body)
     return json_reply([{"index": at, "embedding": [row]} for at, row in enumerate(vectors)])
 
 
-async def properties(call: Call, body: ModelRequest) -> Response:
+async def properties(call: RequestContext, body: ModelRequest) -> Response:
     plan = call.model.usable()
     usual = validate(SamplingFields, {}, call.defaults).sampling(
         plan.facts.generation_defaults,

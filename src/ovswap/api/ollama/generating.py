@@ -14,18 +14,18 @@ from ovswap.api.http.replies import json_reply
 from ovswap.api.ollama.envelope import durations, line, nanoseconds, stream_lines, timestamp
 from ovswap.api.ollama.input import OllamaChatRequest, OllamaGenerateRequest, TextRequest
 from ovswap.api.tool_arguments import parse_arguments
+from ovswap.chat.replies.events import Arguments, CallStart
 from ovswap.errors import BadRequest
-from ovswap.inference.blocks import new_call_id
-from ovswap.inference.calls import Call
 from ovswap.inference.chat import start_chat
-from ovswap.inference.choices import Piece, Prompt
-from ovswap.inference.generation import Generation
-from ovswap.inference.infill import infill_prompt
-from ovswap.inference.structured_outputs import ConstrainedFields
-from ovswap.inference.tokenizing import check_tokens, tokenize
-from ovswap.inference.validation import validate
+from ovswap.inference.output.choices import Piece, Prompt
+from ovswap.inference.output.generation import Generation
+from ovswap.inference.output.reply_parts import new_call_id
+from ovswap.inference.prompting.infill import infill_prompt
+from ovswap.inference.prompting.tokenizing import check_tokens, tokenize
+from ovswap.inference.request_context import RequestContext
+from ovswap.inference.requests.structured_outputs import ConstrainedFields
+from ovswap.inference.requests.validation import validate
 from ovswap.runtime.chat_templates import templates_of
-from ovswap.text.replies.events import Arguments, CallStart
 
 Content = Callable[[Piece], dict[str, Any]]
 """The fields in which a route gives a piece of its reply."""
@@ -35,7 +35,7 @@ class _PlainFields(ConstrainedFields):
     max_tokens: int | None = Field(None, ge=1)
 
 
-async def ollama_chat(call: Call, body: OllamaChatRequest) -> Response:
+async def ollama_chat(call: RequestContext, body: OllamaChatRequest) -> Response:
     calls = itertools.count()
 
     def content(piece: Piece) -> dict[str, Any]:
@@ -56,7 +56,7 @@ async def ollama_chat(call: Call, body: OllamaChatRequest) -> Response:
     return await _answer(call, body, generation, content)
 
 
-async def ollama_generate(call: Call, body: OllamaGenerateRequest) -> Response:
+async def ollama_generate(call: RequestContext, body: OllamaGenerateRequest) -> Response:
     def content(piece: Piece) -> dict[str, Any]:
         fields: dict[str, Any] = {"response": piece.text}
         if piece.finish and not (body.raw or body.suffix):
@@ -71,7 +71,7 @@ async def ollama_generate(call: Call, body: OllamaGenerateRequest) -> Response:
     return await _answer(call, body, generation, content)
 
 
-async def _start_generating(call: Call, body: OllamaGenerateRequest) -> Generation:
+async def _start_generating(call: RequestContext, body: OllamaGenerateRequest) -> Generation:
     tokenizer = await call.runtime.tokenizer(call.model)
     check_tokens(call, tokenizer, body.context, "context")
     has_template = templates_of(call.model.spec, call.model.usable().facts)
@@ -97,7 +97,7 @@ async def _start_generating(call: Call, body: OllamaGenerateRequest) -> Generati
     )
 
 
-async def _load_or_unload(call: Call, body: TextRequest, content: Content) -> Response:
+async def _load_or_unload(call: RequestContext, body: TextRequest, content: Content) -> Response:
     if body.keep_alive == 0:
         await call.runtime.unload(call.model)
     else:
@@ -109,7 +109,7 @@ async def _load_or_unload(call: Call, body: TextRequest, content: Content) -> Re
 
 
 async def _answer(
-    call: Call, body: TextRequest, generation: Generation, content: Content
+    call: RequestContext, body: TextRequest, generation: Generation, content: Content
 ) -> Response:
     call.state.keep_alive = body.keep_alive
 
@@ -133,17 +133,17 @@ async def _answer(
     return json_reply(shown(whole))
 
 
-def _head(call: Call) -> dict[str, str]:
+def _head(call: RequestContext) -> dict[str, str]:
     return {"model": call.model_name, "created_at": timestamp(time.time())}
 
 
-def _totals(call: Call, generation: Generation, last: Piece) -> dict[str, Any]:
+def _totals(call: RequestContext, generation: Generation, last: Piece) -> dict[str, Any]:
     return {
         "done_reason": "length" if last.finish == "length" else "stop",
         **durations(call.record),
         "prompt_eval_count": generation.prompt_tokens,
         "prompt_eval_cached_count": generation.cached_tokens,
-        "prompt_eval_duration": nanoseconds(generation.pace.reading_seconds),
+        "prompt_eval_duration": nanoseconds(generation.pace.prefill_seconds),
         "eval_count": generation.completion_tokens,
         "eval_duration": max(1, nanoseconds(generation.pace.generating_seconds)),  # A divisor.
     }

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, StrictInt
 
 from ovswap.config.quantities import parse_seconds
-from ovswap.inference.conversation import MAX_MESSAGES, Conversation
-from ovswap.inference.sampling import SamplingFields
-from ovswap.inference.validation import Body, Defaults, validate
+from ovswap.inference.requests.conversation import MAX_MESSAGES, Conversation
+from ovswap.inference.requests.sampling import SamplingFields
+from ovswap.inference.requests.validation import Body, Defaults, validate
 
 _OPTIONS = {*SamplingFields.model_fields, *SamplingFields.unsupported, "repeat_penalty"}
 """The rest, such as `num_ctx` and `num_gpu`, are about loading, which is not a request's to say."""

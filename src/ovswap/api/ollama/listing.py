@@ -14,12 +14,12 @@ from ovswap.api.http.context import runtime_of
 from ovswap.api.http.replies import json_reply
 from ovswap.api.ollama.envelope import timestamp
 from ovswap.api.ollama.input import NamedModel
-from ovswap.inference.validation import validate
+from ovswap.chat.analysis.fallback import mentioned_reasoning
+from ovswap.chat.infill_tokens import infill_tokens
+from ovswap.inference.requests.validation import validate
 from ovswap.runtime.chat_templates import templates_of
 from ovswap.runtime.core import Runtime
 from ovswap.runtime.models.model import Model
-from ovswap.text.infill_tokens import infill_tokens
-from ovswap.text.learning.fallback import mentioned_reasoning
 
 _FOR_EVER_SECONDS = 100 * 365 * 86400
 _THINKING = re.compile("reasoning_content|(?<!enable_)thinking", re.IGNORECASE)
@@ -120,7 +120,7 @@ async def _capabilities(runtime: Runtime, model: Model) -> list[str]:
     able = {"completion": True, "vision": facts.vision}
     able["insert"] = infill_tokens(await runtime.tokenizer(model)) is not None
     if "default" in templates_of(model.spec, facts):
-        traits = (await runtime.chat_template(model, with_tools=True)).traits
-        able["tools"] = bool(traits.calls)
-        able["thinking"] = bool(traits.reasoning) or any(c.in_channels for c in traits.calls)
+        profile = (await runtime.chat_template(model, with_tools=True)).profile
+        able["tools"] = bool(profile.calls)
+        able["thinking"] = bool(profile.reasoning) or any(c.in_channels for c in profile.calls)
     return [name for name, is_able in able.items() if is_able]

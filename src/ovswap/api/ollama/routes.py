@@ -13,8 +13,8 @@ from ovswap.api.http.routing import Handler
 from ovswap.api.ollama import generating, listing, store
 from ovswap.api.ollama.envelope import durations
 from ovswap.api.ollama.input import LoadingRequest
-from ovswap.inference.calls import Call
 from ovswap.inference.embedding import MAX_TEXTS, embed, normalised
+from ovswap.inference.request_context import RequestContext
 from ovswap.protocol.base import Task
 
 PREFIXES = ("", "/ollama")
@@ -28,7 +28,7 @@ class OllamaEmbedRequest(LoadingRequest):
     dimensions: int | None = Field(None, ge=0)
 
 
-async def ollama_embed(call: Call, body: OllamaEmbedRequest) -> Response:
+async def ollama_embed(call: RequestContext, body: OllamaEmbedRequest) -> Response:
     texts = [body.input] if isinstance(body.input, str) and body.input else list(body.input)
     vectors, tokens = await _embed(call, body, texts, body.truncate, body.dimensions or None)
     reply = {"model": call.model_name, "embeddings": list(map(normalised, vectors))}
@@ -39,13 +39,17 @@ class OllamaEmbeddingsRequest(LoadingRequest):
     prompt: str = ""
 
 
-async def ollama_embeddings(call: Call, body: OllamaEmbeddingsRequest) -> Response:
+async def ollama_embeddings(call: RequestContext, body: OllamaEmbeddingsRequest) -> Response:
     vectors, _ = await _embed(call, body, [body.prompt] if body.prompt else [], True, None)
     return json_reply({"embedding": vectors[0] if vectors else []})
 
 
 async def _embed(
-    call: Call, body: LoadingRequest, texts: list[str], truncate: bool, dimensions: int | None
+    call: RequestContext,
+    body: LoadingRequest,
+    texts: list[str],
+    truncate: bool,
+    dimensions: int | None,
 ) -> tuple[list[list[float]], int]:
     """With no texts, it only loads the model."""
     call.state.keep_alive = body.keep_alive

@@ -17,7 +17,7 @@ from ovswap.api.ollama.envelope import line, stream_lines
 from ovswap.api.ollama.input import NamedModel
 from ovswap.config.names import parse_hub_model
 from ovswap.errors import StoreError, UnknownModel
-from ovswap.inference.validation import validate
+from ovswap.inference.requests.validation import validate
 from ovswap.runtime.models.pulls import Pull
 
 _POLL_SECONDS = 0.1

@@ -9,10 +9,10 @@ from starlette.responses import PlainTextResponse, Response
 
 from ovswap.api.http.replies import event, json_reply
 from ovswap.errors import BadRequest
-from ovswap.inference.calls import Call
+from ovswap.inference.request_context import RequestContext
+from ovswap.inference.requests.sampling import LOWEST_TEMPERATURE
+from ovswap.inference.requests.validation import Body
 from ovswap.inference.retrying import perform
-from ovswap.inference.sampling import LOWEST_TEMPERATURE
-from ovswap.inference.validation import Body
 from ovswap.protocol.media import Files, Speak, Transcribe, Transcript
 
 _MEDIA_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg"}
@@ -35,15 +35,17 @@ class TranscriptionRequest(Body):
     stream: bool = False
 
 
-async def transcriptions(call: Call, body: TranscriptionRequest) -> Response:
+async def transcriptions(call: RequestContext, body: TranscriptionRequest) -> Response:
     return await _transcribe(call, body, translate=False)
 
 
-async def translations(call: Call, body: TranscriptionRequest) -> Response:
+async def translations(call: RequestContext, body: TranscriptionRequest) -> Response:
     return await _transcribe(call, body, translate=True)
 
 
-async def _transcribe(call: Call, body: TranscriptionRequest, *, translate: bool) -> Response:
+async def _transcribe(
+    call: RequestContext, body: TranscriptionRequest, *, translate: bool
+) -> Response:
     words = "word" in body.timestamp_granularities
     if words and not call.model.spec.worker.options.word_timestamps:
         raise BadRequest(
@@ -110,11 +112,11 @@ class SpeechRequest(VoicesRequest):
     response_format: Literal["wav", "mp3", "pcm", "flac", "opus", "aac"] | None = None
 
 
-async def voices(call: Call, body: VoicesRequest) -> Response:
+async def voices(call: RequestContext, body: VoicesRequest) -> Response:
     return json_reply({"voices": list(_voices(call))})
 
 
-async def speech(call: Call, body: SpeechRequest) -> Response:
+async def speech(call: RequestContext, body: SpeechRequest) -> Response:
     slowest, fastest = call.model.spec.options.speed_range
     if not slowest <= body.speed <= fastest:
         raise BadRequest(f"speed must be between {slowest:g} and {fastest:g}", "speed")
@@ -137,6 +139,6 @@ async def speech(call: Call, body: SpeechRequest) -> Response:
     return Response(content, media_type=_MEDIA_TYPES.get(audio_format, f"audio/{audio_format}"))
 
 
-def _voices(call: Call) -> dict[str, Path]:
+def _voices(call: RequestContext) -> dict[str, Path]:
     own = sorted(call.model.usable().facts.folder.glob("voices/*.bin"))
     return {**{file.stem: file for file in own}, **call.model.spec.options.voices}

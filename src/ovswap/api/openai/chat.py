@@ -16,14 +16,14 @@ from ovswap.api.openai.envelope import (
 )
 from ovswap.api.openai.load_progress import wants_progress, with_progress
 from ovswap.api.proxy.forwarding import Forwarding
-from ovswap.inference.blocks import new_call_id
-from ovswap.inference.calls import Call
+from ovswap.chat.replies.events import Arguments, CallStart
 from ovswap.inference.chat import count_prompt_tokens, start_chat
-from ovswap.inference.choices import Piece
-from ovswap.inference.conversation import Conversation
-from ovswap.inference.read_ahead import read_ahead
-from ovswap.inference.rendering import render_chat
-from ovswap.text.replies.events import Arguments, CallStart
+from ovswap.inference.output.buffering import read_ahead
+from ovswap.inference.output.choices import Piece
+from ovswap.inference.output.reply_parts import new_call_id
+from ovswap.inference.prompting.rendering import render_chat
+from ovswap.inference.request_context import RequestContext
+from ovswap.inference.requests.conversation import Conversation
 
 
 class ChatRequest(Conversation, CompletionFields):
@@ -34,16 +34,16 @@ class TemplateRequest(Conversation):
     model: str
 
 
-async def apply_template(call: Call, body: TemplateRequest) -> Response:
+async def apply_template(call: RequestContext, body: TemplateRequest) -> Response:
     return json_reply({"prompt": (await render_chat(call, body)).text})
 
 
-async def input_tokens(call: Call, body: TemplateRequest) -> Response:
+async def input_tokens(call: RequestContext, body: TemplateRequest) -> Response:
     count = await count_prompt_tokens(call, body)
     return json_reply({"input_tokens": count})
 
 
-async def chat_completions(call: Call, body: ChatRequest) -> Response:
+async def chat_completions(call: RequestContext, body: ChatRequest) -> Response:
     generation = await start_chat(call, body)
     introduced = {0} if call.state.opening.was_sent else set()
     calls_so_far: Counter[int] = Counter()

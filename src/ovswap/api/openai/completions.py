@@ -9,13 +9,13 @@ from starlette.responses import Response
 from ovswap.api.http.replies import json_reply
 from ovswap.api.openai.envelope import Choice, CompletionFields, head_of, stream_choices, totals
 from ovswap.errors import BadRequest
-from ovswap.inference.calls import Call
-from ovswap.inference.chances import TokenChance
-from ovswap.inference.choices import Piece, Prompt
 from ovswap.inference.continuation import check_count
-from ovswap.inference.generation import Generation
-from ovswap.inference.infill import infill_prompt
-from ovswap.inference.tokenizing import tokenize_mixed
+from ovswap.inference.output.choices import Piece, Prompt
+from ovswap.inference.output.generation import Generation
+from ovswap.inference.output.logprobs import TokenLogprob
+from ovswap.inference.prompting.infill import infill_prompt
+from ovswap.inference.prompting.tokenizing import tokenize_mixed
+from ovswap.inference.request_context import RequestContext
 
 
 class CompletionRequest(CompletionFields):
@@ -35,7 +35,7 @@ class CompletionRequest(CompletionFields):
         return self.prompt
 
 
-async def completions(call: Call, body: CompletionRequest) -> Response:
+async def completions(call: RequestContext, body: CompletionRequest) -> Response:
     if body.suffix and body.echo:
         raise BadRequest("echo cannot be combined with a suffix", "echo")
     scores_prompt = body.echo and body.logprobs is not None
@@ -78,7 +78,7 @@ async def completions(call: Call, body: CompletionRequest) -> Response:
     return json_reply({**head, "choices": choices, **totals(generation)})
 
 
-async def _prompt(call: Call, given: str | list[int], body: CompletionRequest) -> Prompt:
+async def _prompt(call: RequestContext, given: str | list[int], body: CompletionRequest) -> Prompt:
     if body.suffix:
         if not isinstance(given, str):
             raise BadRequest("a suffix needs a prompt that is text", "suffix")
@@ -103,7 +103,7 @@ class _TextOffsets:
             in_prompt = [max(0, offset - added) for offset in in_prompt]
         return in_prompt + [self._prompt_length + each for each in self._advance(piece.chances)]
 
-    def _advance(self, chances: list[TokenChance]) -> list[int]:
+    def _advance(self, chances: list[TokenLogprob]) -> list[int]:
         offsets = []
         for chance in chances:
             offsets.append(self._length)
@@ -111,7 +111,7 @@ class _TextOffsets:
         return offsets
 
 
-def _logprobs(chances: list[TokenChance], offsets: list[int]) -> dict[str, Any]:
+def _logprobs(chances: list[TokenLogprob], offsets: list[int]) -> dict[str, Any]:
     return {
         "tokens": [chance.text for chance in chances],
         "token_logprobs": [chance.logprob for chance in chances],
@@ -120,9 +120,9 @@ def _logprobs(chances: list[TokenChance], offsets: list[int]) -> dict[str, Any]:
     }
 
 
-def _best(chance: TokenChance) -> dict[str, float | None]:
+def _best(chance: TokenLogprob) -> dict[str, float | None]:
     """The chosen token is always among them. Of two with the same text, the likelier stays."""
     best: dict[str, float | None] = {}
-    for each in *chance.best, chance:
+    for each in *chance.top, chance:
         best.setdefault(each.text, each.logprob)
     return best

@@ -12,11 +12,11 @@ from ovswap.api.http.failures import ERROR_TYPES
 from ovswap.api.http.replies import EventStream, envelope, event
 from ovswap.api.openai.load_progress import wants_progress, with_progress
 from ovswap.errors import OvswapError
-from ovswap.inference.calls import Call
-from ovswap.inference.choices import Piece
-from ovswap.inference.generation import Generation
-from ovswap.inference.structured_outputs import ConstrainedFields
-from ovswap.inference.validation import Body
+from ovswap.inference.output.choices import Piece
+from ovswap.inference.output.generation import Generation
+from ovswap.inference.request_context import RequestContext
+from ovswap.inference.requests.structured_outputs import ConstrainedFields
+from ovswap.inference.requests.validation import Body
 
 Choice = dict[str, Any]
 
@@ -51,7 +51,7 @@ def error_event(error: OvswapError) -> bytes:
     return event(error_body(error))
 
 
-def head_of(prefix: str, kind: str, call: Call) -> dict[str, Any]:
+def head_of(prefix: str, kind: str, call: RequestContext) -> dict[str, Any]:
     return {**envelope(prefix, kind, call), "system_fingerprint": f"ovswap-{__version__}"}
 
 
@@ -71,8 +71,8 @@ def timings_of(generation: Generation) -> dict[str, float]:
     pace, cached = generation.pace, generation.cached_tokens
     timings: dict[str, float] = {"cache_n": cached}
     for name, tokens, timed_tokens, seconds in (
-        ("prompt", (read := generation.prompt_tokens - cached), read, pace.reading_seconds),
-        ("predicted", generation.completion_tokens, pace.later_tokens, pace.generating_seconds),
+        ("prompt", (read := generation.prompt_tokens - cached), read, pace.prefill_seconds),
+        ("predicted", generation.completion_tokens, pace.decode_tokens, pace.generating_seconds),
     ):
         timings |= {
             f"{name}_n": tokens,
@@ -80,8 +80,8 @@ def timings_of(generation: Generation) -> dict[str, float]:
             f"{name}_per_token_ms": 1000 * seconds / timed_tokens if timed_tokens else 0,
             f"{name}_per_second": timed_tokens / seconds if seconds else 0,
         }
-    drafts = {"draft_n": pace.guessed, "draft_n_accepted": pace.accepted}
-    return timings | drafts if pace.guessed else timings
+    drafts = {"draft_n": pace.num_draft_tokens, "draft_n_accepted": pace.num_accepted_tokens}
+    return timings | drafts if pace.num_draft_tokens else timings
 
 
 def stream_choices(
@@ -89,7 +89,7 @@ def stream_choices(
     generation: Generation,
     body: CompletionFields,
     as_choice: Callable[[Piece], Choice],
-    announce: Call | None = None,
+    announce: RequestContext | None = None,
 ) -> EventStream:
     wants_usage = bool(body.stream_options and body.stream_options.include_usage)
     unfinished = {0}

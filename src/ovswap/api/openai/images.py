@@ -10,10 +10,10 @@ from starlette.responses import Response
 
 from ovswap.api.http.replies import json_reply
 from ovswap.errors import BadRequest
-from ovswap.inference.calls import Call
-from ovswap.inference.media import image_size
+from ovswap.inference.prompting.images import image_size
+from ovswap.inference.request_context import RequestContext
+from ovswap.inference.requests.validation import Body
 from ovswap.inference.retrying import perform
-from ovswap.inference.validation import Body
 from ovswap.protocol.media import Draw, Files
 
 
@@ -50,11 +50,11 @@ class EditRequest(ImageRequest):
     mask: StrictBytes | None = None
 
 
-async def generations(call: Call, body: ImageRequest) -> Response:
+async def generations(call: RequestContext, body: ImageRequest) -> Response:
     return await _draw(call, body, None, None)
 
 
-async def edits(call: Call, body: EditRequest) -> Response:
+async def edits(call: RequestContext, body: EditRequest) -> Response:
     if body.mask:
         image_size(body.mask)
     return await _draw(
@@ -63,7 +63,7 @@ async def edits(call: Call, body: EditRequest) -> Response:
 
 
 async def _draw(
-    call: Call, body: ImageRequest, image: bytes | None, mask: bytes | None
+    call: RequestContext, body: ImageRequest, image: bytes | None, mask: bytes | None
 ) -> Response:
     options, own = call.model.spec.options, call.model.spec.worker.options
     own_size = image_size(image) if image else None

@@ -11,7 +11,7 @@ from ovswap.api.http.context import runtime_of
 from ovswap.api.http.replies import json_reply
 from ovswap.api.kserve.repository import model_metadata
 from ovswap.api.kserve.targets import call_to_target
-from ovswap.inference.calls import Call
+from ovswap.inference.request_context import RequestContext
 from ovswap.runtime.models.model import Model
 
 _TENSORFLOW_TYPES = {
@@ -45,7 +45,7 @@ async def retrieve_model(request: Request, name: str) -> Response:
     return json_reply({**readiness, **_entry(request, model), **status_by_version(request, model)})
 
 
-async def _signature(call: Call) -> Response:
+async def _signature(call: RequestContext) -> Response:
     """As TensorFlow Serving describes a model."""
     described = await model_metadata(call)
     signature = {

@@ -6,13 +6,13 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from ovswap.api.http.replies import event
-from ovswap.inference.calls import Call
+from ovswap.inference.request_context import RequestContext
 
 _REFUSAL_SECONDS = 0.05
 """A full queue refuses at once, and that must remain a real 429."""
 
 
-def wants_progress(call: Call) -> bool:
+def wants_progress(call: RequestContext) -> bool:
     spec = call.model.spec
     return spec.announce_loading and call.runtime.status(call.model).state in (
         "cold",
@@ -22,7 +22,7 @@ def wants_progress(call: Call) -> bool:
 
 
 async def with_progress(
-    call: Call, head: dict[str, Any], events: AsyncGenerator[bytes, None]
+    call: RequestContext, head: dict[str, Any], events: AsyncGenerator[bytes, None]
 ) -> AsyncGenerator[bytes, None]:
     def news(text: str) -> bytes:
         delta = {"role": "assistant", "reasoning_content": text}

@@ -10,9 +10,9 @@ from ovswap.api.http.replies import EventStream, event, json_reply
 from ovswap.api.openai.responses_input import ResponsesRequest
 from ovswap.api.tool_arguments import parse_arguments
 from ovswap.errors import ContextExceeded, OvswapError
-from ovswap.inference.blocks import Block, Blocks, Change
-from ovswap.inference.calls import Call
 from ovswap.inference.chat import start_chat
+from ovswap.inference.output.reply_parts import Block, Blocks, Change
+from ovswap.inference.request_context import RequestContext
 from ovswap.runtime.request_state import Opening
 
 _STREAMED_AS = {
@@ -23,7 +23,7 @@ _STREAMED_AS = {
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 
 
-async def responses(call: Call, body: ResponsesRequest) -> Response:
+async def responses(call: RequestContext, body: ResponsesRequest) -> Response:
     chat = body.conversation(call.defaults)
     generation = await start_chat(call, chat, drops_oldest=body.truncation == "auto")
     reply = _Reply(body, Blocks(generation), call.state.opening)

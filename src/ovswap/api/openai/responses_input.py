@@ -7,8 +7,8 @@ from pydantic import Field
 
 from ovswap.api.openai.responses_items import Item, messages_of, whole_name
 from ovswap.errors import BadRequest
-from ovswap.inference.conversation import MAX_MESSAGES, Conversation, SingleReplyFields
-from ovswap.inference.validation import Body, Defaults, validate
+from ovswap.inference.requests.conversation import MAX_MESSAGES, Conversation, SingleReplyFields
+from ovswap.inference.requests.validation import Body, Defaults, validate
 
 _LOGPROBS = "message.output_text.logprobs"
 

@@ -6,7 +6,7 @@ from typing import Any
 import pydantic
 
 from ovswap.errors import BadRequest
-from ovswap.inference.validation import Body
+from ovswap.inference.requests.validation import Body
 
 _MEDIA_TYPES = {
     "input_image": "image_url",

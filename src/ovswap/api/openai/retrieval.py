@@ -10,11 +10,11 @@ from starlette.responses import Response
 
 from ovswap.api.http.replies import envelope, json_reply
 from ovswap.errors import TooLarge
-from ovswap.inference.calls import Call
 from ovswap.inference.embedding import MAX_TEXTS, embed
+from ovswap.inference.prompting.tokenizing import tokenize
+from ovswap.inference.request_context import RequestContext
+from ovswap.inference.requests.validation import Body
 from ovswap.inference.reranking import score_documents
-from ovswap.inference.tokenizing import tokenize
-from ovswap.inference.validation import Body
 
 _MAX_TOKENIZED = 1 << 24
 _CUTS_FROM_THE_END = {"truncate_prompt_tokens": (), "truncation_direction": ("right", "Right")}
@@ -53,7 +53,9 @@ class EmbeddingRequest(Body):
         return given
 
 
-async def embed_as_asked(call: Call, body: EmbeddingRequest) -> tuple[list[list[float]], int]:
+async def embed_as_asked(
+    call: RequestContext, body: EmbeddingRequest
+) -> tuple[list[list[float]], int]:
     return await embed(
         call,
         [body.input] if isinstance(body.input, str) else body.input,
@@ -65,7 +67,7 @@ async def embed_as_asked(call: Call, body: EmbeddingRequest) -> tuple[list[list[
     )
 
 
-async def embeddings(call: Call, body: EmbeddingRequest) -> Response:
+async def embeddings(call: RequestContext, body: EmbeddingRequest) -> Response:
     vectors, tokens = await embed_as_asked(call, body)
     data = []
     for index, vector in enumerate(vectors):
@@ -98,7 +100,7 @@ class RerankRequest(Body):
     texts: list[Any] | None = None
 
 
-async def rerank(call: Call, body: RerankRequest) -> Response:
+async def rerank(call: RequestContext, body: RerankRequest) -> Response:
     documents = [each if isinstance(each, str) else each.text for each in body.documents]
     scores, tokens = await score_documents(
         call,
@@ -135,7 +137,7 @@ class TokenizeRequest(Body):
     add_special_tokens: bool = True
 
 
-async def tokenize_text(call: Call, body: TokenizeRequest) -> Response:
+async def tokenize_text(call: RequestContext, body: TokenizeRequest) -> Response:
     texts = [body.text] if isinstance(body.text, str) else body.text
     width = (body.max_length or 0) if body.pad_to_max_length else 0
     if max(width * len(texts), sum(map(len, texts))) > _MAX_TOKENIZED:

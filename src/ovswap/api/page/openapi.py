@@ -17,7 +17,7 @@ from ovswap.api.kserve.v2 import GenerateRequest
 from ovswap.api.llama_cpp.routes import ModelRequest
 from ovswap.api.ollama.input import NamedModel
 from ovswap.api.ollama.store import OllamaPullRequest
-from ovswap.inference.validation import Body
+from ovswap.inference.requests.validation import Body
 
 Schema = dict[str, Any]
 

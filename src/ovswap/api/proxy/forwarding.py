@@ -20,8 +20,8 @@ from ovswap.api.proxy.credentials import (
     query_without,
 )
 from ovswap.errors import UpstreamFailed
-from ovswap.inference.calls import Call
-from ovswap.inference.read_ahead import read_ahead
+from ovswap.inference.output.buffering import read_ahead
+from ovswap.inference.request_context import RequestContext
 from ovswap.runtime.processes.upstream_client import client_for
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ _HOP_BY_HOP = {
 @dataclass(frozen=True)
 class Forwarding:
     request: Request
-    call: Call
+    call: RequestContext
     path: str
     """Percent-encoded, as it arrived."""
     content: bytes

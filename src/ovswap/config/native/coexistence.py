@@ -67,7 +67,9 @@ def _from_groups(
         if group.exclusive:
             rivals.update(*(g.members for g in groups if g is not group and not g.persistent))
         for name in group.members:
-            rules[name] = Coexistence(rivals=frozenset(rivals - {name}), protected=group.persistent)
+            rules[name] = Coexistence(
+                conflicts_with=frozenset(rivals - {name}), protected=group.persistent
+            )
     return rules
 
 
@@ -87,8 +89,8 @@ def _from_matrix(
         _warn_if_unknown(name, sets, names, section.warnings)
     return {
         name: Coexistence(
-            rivals=governed - {name},
-            truces=tuple(each for each in combinations if name in each),
+            conflicts_with=governed - {name},
+            allowed_sets=tuple(each for each in combinations if name in each),
             eviction_cost=cost_of.get(name, 1),
         )
         for name in governed

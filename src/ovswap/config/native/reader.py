@@ -130,7 +130,9 @@ def _models(top: Section, macros: Macros, policy: Policy, files: list[Path]) -> 
     rules = read_coexistence(top, entries, with_command)
     pinned = {name for name, model in models.items() if model.worker.pin}
     return [
-        models[name].with_worker(coexistence=replace(rule, rivals=rule.rivals - pinned))
+        models[name].with_worker(
+            coexistence=replace(rule, conflicts_with=rule.conflicts_with - pinned)
+        )
         for name in entries
         for rule in [rules.get(name, Coexistence())]
     ]

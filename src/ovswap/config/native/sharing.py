@@ -16,7 +16,7 @@ def share_equal_workers(names: list[ServedName]) -> list[ServedName]:
     for worker in workers:
         if not worker.upstream:
             evictors = tuple(
-                each.name for each in workers if worker.name in each.coexistence.rivals
+                each.name for each in workers if worker.name in each.coexistence.conflicts_with
             )
             alike = candidates[worker.source, worker.path, evictors]
             alike.append(worker)

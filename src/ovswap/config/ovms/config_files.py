@@ -103,4 +103,4 @@ def _scheduled(model: ServedName, groups: dict[str, str], *, swapping: bool) -> 
     if group == _ALWAYS_LOADED:
         return model.with_worker(pin=True)
     rivals = (name for name, other in groups.items() if other not in (group, _ALWAYS_LOADED))
-    return model.with_worker(coexistence=Coexistence(rivals=frozenset(rivals)))
+    return model.with_worker(coexistence=Coexistence(conflicts_with=frozenset(rivals)))

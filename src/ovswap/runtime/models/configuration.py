@@ -225,7 +225,8 @@ class Configuration:
             spec.with_worker(
                 pin=self._pins.get(spec.worker.name, spec.worker.pin),
                 coexistence=replace(
-                    spec.worker.coexistence, rivals=spec.worker.coexistence.rivals - pinned
+                    spec.worker.coexistence,
+                    conflicts_with=spec.worker.coexistence.conflicts_with - pinned,
                 ),
             )
             if self._pins

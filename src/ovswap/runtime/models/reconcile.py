@@ -15,17 +15,17 @@ from dataclasses import dataclass, replace
 from ovswap.config.spec import ServedName
 from ovswap.errors import ModelUnavailable
 from ovswap.runtime.models.catalog import Catalog, Entry
-from ovswap.runtime.models.guests import guest_entry, plan_for
+from ovswap.runtime.models.derived_entries import derived_entry, plan_for
 from ovswap.runtime.models.model import Model
 from ovswap.runtime.models.scan import ModelFiles, Scan, cause_of
 from ovswap.runtime.planning.planner import Plan, Planner
-from ovswap.scheduler.slot import HOST, Profile, Slot, State
+from ovswap.scheduler.slot import HOST, ModelProfile, Slot, State
 
 
 @dataclass(frozen=True)
 class ReloadPlan:
     catalog: Catalog
-    profiles: Mapping[int, Profile]
+    profiles: Mapping[int, ModelProfile]
     """The slots to add to the scheduler, or to correct."""
     retired: Mapping[int, bool]
     """The slots that are no longer wanted, and whether each has been replaced for good."""
@@ -53,7 +53,7 @@ def reconcile(
     plan = draft.finish()
     own = plan.catalog.entries
     entries = {
-        name: guest_entry(scan, own[scan.spec.base]) if scan.spec.base else own[name]
+        name: derived_entry(scan, own[scan.spec.base]) if scan.spec.base else own[name]
         for name, scan in scans.items()
     }
     return replace(plan, catalog=replace(plan.catalog, entries=entries))
@@ -77,7 +77,7 @@ class _Draft:
         """Each budget, less what is pinned."""
         self._unclaimed = {slot: m for slot, m in old.by_slot.items() if m.name not in kept}
         self._by_slot = dict(old.by_slot)
-        self._profiles: dict[int, Profile] = {}
+        self._profiles: dict[int, ModelProfile] = {}
         self._next_slot = old.next_slot
         for entry in kept.values():
             self._set_aside_room(entry.served)
@@ -214,7 +214,7 @@ class _Draft:
     def _slot(self, model: Model) -> Slot:
         """What the scheduler knows of a model, which is nothing if the model is new."""
         slot = None if model.slot is None else self._slots.get(model.slot)
-        return slot or Slot(-1, Profile(name=model.name, resident_bytes=0))
+        return slot or Slot(-1, ModelProfile(name=model.name, resident_bytes=0))
 
 
 def _has_lost_its_files(model: Model, scan: Scan) -> bool:

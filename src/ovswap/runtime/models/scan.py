@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ovswap.adapter_files import AdapterFiles
 from ovswap.config.spec import ModelSpec, Policy, ServedName, WorkerSpec
 from ovswap.errors import ModelUnavailable, OvswapError
-from ovswap.runtime.planning.storage import Surroundings, surroundings_of
+from ovswap.model_files.adapter_files import AdapterFiles
+from ovswap.runtime.planning.storage import DiskFacts, surroundings_of
 from ovswap.store.adapters import inspect_adapter
 from ovswap.store.files import FileIdentity, file_identity
 from ovswap.store.inspection import ModelFacts, inspect_as_configured, inspect_draft
@@ -46,7 +46,7 @@ class Scan:
     """The folder of numbered versions, if it has one."""
     intact: tuple[ModelFiles, ...] = ()
     """The versions above, and any files from earlier scans that have not changed since."""
-    surroundings: Surroundings = field(default_factory=Surroundings)
+    surroundings: DiskFacts = field(default_factory=DiskFacts)
 
     @property
     def default(self) -> ModelFiles:
@@ -92,7 +92,7 @@ def scan_model(
             for number, each in folders.items()
         }
     except Exception as error:
-        versions, surroundings = {1: ModelFiles(problem=cause_of(error))}, Surroundings()
+        versions, surroundings = {1: ModelFiles(problem=cause_of(error))}, DiskFacts()
     earlier_only = [files for files in intact if files not in versions.values()]
     return Scan(spec, versions, base, (*versions.values(), *earlier_only), surroundings)
 

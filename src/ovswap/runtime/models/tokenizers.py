@@ -4,9 +4,9 @@ import asyncio
 
 import cachetools
 
+from ovswap.chat.tokenizer import Tokenizer, TokenizerCache
 from ovswap.errors import ModelChanged
 from ovswap.runtime.models.model import Model
-from ovswap.text.tokenizer import Tokenizer, TokenizerCache
 
 
 class Tokenizers:

@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
+from ovswap.chat.printable import printable
 from ovswap.config.secrets import hide
-from ovswap.text.printable import printable
 
 SECRETS: set[str] = set()
 """Those of every config that has been in force. Like logging itself, this is process-wide."""

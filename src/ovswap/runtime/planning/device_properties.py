@@ -2,7 +2,7 @@
 
 from ovswap.config.spec import WorkerSpec
 from ovswap.protocol.base import Property
-from ovswap.protocol.engines import EngineTraits
+from ovswap.protocol.engines import EngineCapabilities
 from ovswap.runtime.planning.placement import Placement
 from ovswap.store.inspection import ModelFacts
 
@@ -26,7 +26,7 @@ def configured_properties(spec: WorkerSpec, device: str) -> dict[str, Property]:
 
 
 def properties_for(
-    spec: WorkerSpec, facts: ModelFacts, placement: Placement, engine: EngineTraits
+    spec: WorkerSpec, facts: ModelFacts, placement: Placement, engine: EngineCapabilities
 ) -> dict[str, Property]:
     properties = configured_properties(spec, placement.name)
     if placement.replaces:

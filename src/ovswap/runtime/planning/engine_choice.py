@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ovswap.config.spec import WorkerSpec
 from ovswap.errors import ModelUnavailable
-from ovswap.protocol.engines import ENGINES, EngineName, traits_of
+from ovswap.protocol.engines import ENGINES, EngineName, capabilities_of
 from ovswap.runtime.planning.placement import Placement
 from ovswap.store.inspection import ModelFacts
 
@@ -45,7 +45,7 @@ def choose_engine(spec: WorkerSpec, facts: ModelFacts, placement: Placement) -> 
 
 def fallbacks_of(engine: EngineName, spec: WorkerSpec, facts: ModelFacts) -> tuple[EngineName, ...]:
     """Only those with the same context, since prompts are checked before the load."""
-    listed, context = traits_of(facts.task, engine).fallbacks, context_limit(facts, engine)
+    listed, context = capabilities_of(facts.task, engine).fallbacks, context_limit(facts, engine)
     usable = tuple(each for each in listed if context_limit(facts, each) == context)
     if facts.is_recurrent:  # Not every recurrent export can read a prompt in chunks.
         usable = tuple(each for each in usable if each != "stateful")
@@ -53,9 +53,9 @@ def fallbacks_of(engine: EngineName, spec: WorkerSpec, facts: ModelFacts) -> tup
 
 
 def _suits(engine: EngineName, spec: WorkerSpec, facts: ModelFacts) -> bool:
-    traits, asks_for_speculation = ENGINES[engine], spec.draft or spec.tuning.prompt_lookup
-    return (traits.has_vision or not facts.vision) and (
-        traits.speculates or not asks_for_speculation
+    capabilities, asks_for_speculation = ENGINES[engine], spec.draft or spec.tuning.prompt_lookup
+    return (capabilities.has_vision or not facts.vision) and (
+        capabilities.speculates or not asks_for_speculation
     )
 
 

@@ -1,7 +1,7 @@
 """Choose between the native kernels and the CPU plugin's. docs/kernels.md has the reasons."""
 
 from ovswap.config.spec import WorkerSpec
-from ovswap.protocol.engines import EngineTraits
+from ovswap.protocol.engines import EngineCapabilities
 from ovswap.runtime.planning.placement import Placement
 from ovswap.store.inspection import ModelFacts
 
@@ -11,7 +11,7 @@ _NARROWEST_ENCODER = 512
 
 
 def suits_native_kernels(
-    spec: WorkerSpec, facts: ModelFacts, placement: Placement, engine: EngineTraits
+    spec: WorkerSpec, facts: ModelFacts, placement: Placement, engine: EngineCapabilities
 ) -> bool:
     if not (spec.mapped_weights and placement.name == "CPU" and engine.maps_weights):
         return False

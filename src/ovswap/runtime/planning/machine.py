@@ -97,7 +97,7 @@ async def list_devices() -> tuple[tuple[Device, ...], str | None]:
     """The devices, or the CPU alone and what went wrong."""
     only_cpu = (_UNKNOWN_CPU,)
     try:
-        output = await run_probe("ovswap.tools.devices", _PROBE_SECONDS)
+        output = await run_probe("ovswap.programs.devices", _PROBE_SECONDS)
     except ProbeFailed as failure:
         return only_cpu, str(failure)
     for line in reversed(output.splitlines()):  # Drivers print there too.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from ovswap.config.spec import Launch, Policy, WorkerSpec
-from ovswap.protocol.engines import EngineName, traits_of
+from ovswap.protocol.engines import EngineName, capabilities_of
 from ovswap.protocol.loading import HandlerFile, Load, Tuning
 from ovswap.runtime.planning import sizing
 from ovswap.runtime.planning.cache_key import fingerprint_of, load_fingerprint
@@ -25,15 +25,15 @@ from ovswap.runtime.planning.engine_choice import (
 from ovswap.runtime.planning.kernel_choice import suits_native_kernels
 from ovswap.runtime.planning.machine import Machine
 from ovswap.runtime.planning.placement import Placement, place
-from ovswap.runtime.planning.storage import StorageKeys, Surroundings, storage_keys
-from ovswap.scheduler.slot import Profile
+from ovswap.runtime.planning.storage import DiskFacts, StorageKeys, storage_keys
+from ovswap.scheduler.slot import ModelProfile
 from ovswap.store.files import FileIdentity
 from ovswap.store.inspection import ModelFacts
 from ovswap.store.measurements import Measurement, Measurements
 
 _LOAD_BYTES_PER_SECOND = 150 << 20
 _MAX_PARKED_NEIGHBOURS = 4
-_NOTHING_AROUND = Surroundings()
+_NOTHING_AROUND = DiskFacts()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ class Plan:
 
     fingerprint: str
     """The same for the same files and settings, whatever the model is called."""
-    profile: Profile
+    profile: ModelProfile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +90,7 @@ class Planner:
         rooms: dict[str, int],
         neighbours: int,
         running: WorkerPlan | None = None,
-        surroundings: Surroundings = _NOTHING_AROUND,
+        surroundings: DiskFacts = _NOTHING_AROUND,
     ) -> WorkerPlan:
         """`rooms` is each budget less what is pinned. A `running` process keeps its choices."""
         placement = place(self.machine, spec, facts.task)
@@ -102,7 +102,7 @@ class Planner:
         if running:
             choice = Choice(running.load.engine, running.engine_reason)
         kv_tokens = running.load.kv_tokens if running else None
-        engine = traits_of(facts.task, choice.engine)
+        engine = capabilities_of(facts.task, choice.engine)
         properties = properties_for(spec, facts, placement, engine)
         longest = context_limit(facts, choice.engine)
         max_length = min(spec.options.max_length or longest, longest)
@@ -165,7 +165,9 @@ class Planner:
         )
         keys = storage_keys(spec.name, filed_under, placement, maps_weights=load.maps_weights)
         mapped_bytes = (
-            facts.graph.quantized_bytes if load.maps_weights and actual.traits.maps_weights else 0
+            facts.graph.quantized_bytes
+            if load.maps_weights and actual.capabilities.maps_weights
+            else 0
         )
         profile = replace(
             _profile(spec),
@@ -177,7 +179,7 @@ class Planner:
             mapped_bytes=mapped_bytes,
             needs_compiling=load.uses_compile_cache and keys.compiled not in surroundings.compiled,
             load_seconds=_load_seconds(facts, measured),
-            max_running=spec.tuning.max_sequences if actual.traits.batches else 1,
+            max_running=spec.tuning.max_sequences if actual.capabilities.batches else 1,
         )
         return WorkerPlan(
             facts=facts,
@@ -190,7 +192,7 @@ class Planner:
         )
 
     def plan_command(
-        self, spec: WorkerSpec, launch: Launch, room: int, surroundings: Surroundings
+        self, spec: WorkerSpec, launch: Launch, room: int, surroundings: DiskFacts
     ) -> Plan:
         fingerprint = fingerprint_of(launch, spec.upstream)
         measured = self.measurements.get(fingerprint)
@@ -237,8 +239,8 @@ def _conversations_key(
     return load_fingerprint(filed, spec.kv_cache, identity, fallback)
 
 
-def _profile(spec: WorkerSpec) -> Profile:
-    return Profile(
+def _profile(spec: WorkerSpec) -> ModelProfile:
+    return ModelProfile(
         name=spec.name,
         resident_bytes=0,
         ttl=None if spec.pin else spec.ttl,

@@ -71,7 +71,7 @@ def estimate(
 def _token_bytes(facts: ModelFacts, load: Load, device: Device) -> int:
     usual = "f16"
     if device.kind == "CPU":
-        usual = load.traits.cpu_kv_precision or facts.graph.kv_precision or "u8"
+        usual = load.capabilities.cpu_kv_precision or facts.graph.kv_precision or "u8"
     both = load.properties.get("KV_CACHE_PRECISION", usual)
     precisions = (load.properties.get(f"{half}_CACHE_PRECISION", both) for half in ("KEY", "VALUE"))
     pair_bytes = sum(_KV_ELEMENT_BYTES.get(str(each).lower(), 2) for each in precisions)

@@ -31,7 +31,7 @@ class StorageKeys(NamedTuple):
         return f"{CONVERSATIONS}/{self.conversations.as_posix()}"
 
 
-class Surroundings(NamedTuple):
+class DiskFacts(NamedTuple):
     """What planning needs to know of the disk, beside the model's own files."""
 
     compiled: frozenset[Path] = frozenset()
@@ -52,12 +52,12 @@ def storage_keys(
     )
 
 
-def surroundings_of(spec: WorkerSpec, draft: ModelFacts | None = None) -> Surroundings:
+def surroundings_of(spec: WorkerSpec, draft: ModelFacts | None = None) -> DiskFacts:
     compiled = home.compiled_folder()
     blobs = _blobs_of(spec.name)
     arguments = spec.launch.arguments[1:] if spec.launch else ()
     files = [argument.rpartition("=")[2] for argument in arguments]
-    return Surroundings(
+    return DiskFacts(
         compiled=frozenset(Path(*blob.relative_to(compiled).parts[:2]) for blob in blobs),
         named_bytes=sum(os.path.getsize(file) for file in files if os.path.isfile(file)),
         draft=draft,

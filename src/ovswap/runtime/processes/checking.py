@@ -9,7 +9,7 @@ from cachetools import LRUCache
 from ovswap.config import home
 from ovswap.errors import BadRequest
 from ovswap.protocol.checks import Check, CheckJson, TryLlguidance, TryXgrammar
-from ovswap.protocol.engines import traits_of
+from ovswap.protocol.engines import capabilities_of
 from ovswap.protocol.text import Sampling
 from ovswap.runtime.planning.planner import WorkerPlan
 from ovswap.runtime.processes.sandbox import SandboxDied, Sandboxes, SandboxTooSlow
@@ -51,7 +51,10 @@ class Checkers:
         constraint = sampling.constraint
         assert constraint is not None
         # Idefics has our own sampler, whatever its engine is called.
-        if traits_of("text", engine).needs_tokenizer_ir and plan.facts.model_type != "idefics3":
+        if (
+            capabilities_of("text", engine).needs_tokenizer_ir
+            and plan.facts.model_type != "idefics3"
+        ):
             folder = str(home.compiled_folder() / plan.storage.compiled)
             trial = TryXgrammar(constraint, sampling.stop_token_ids, plan.load, folder)
             await self._check_once(trial, client)

@@ -9,7 +9,7 @@ from ovswap.runtime.models.model import Model
 from ovswap.runtime.monitoring.timeline import Timeline
 from ovswap.runtime.processes.backend import Backend, Observer
 from ovswap.runtime.processes.external_server import ExternalServer
-from ovswap.runtime.processes.tenants import SharedWorker, Tenant
+from ovswap.runtime.processes.shared_worker import SharedWorker, SharedWorkerModel
 from ovswap.runtime.processes.worker import Worker
 from ovswap.scheduler.commands import Park, Spill, Start, Stop, Suspend, Wake
 
@@ -25,7 +25,7 @@ class Fleet:
         self._spare: Worker | None = None
         self._spare_devices: list[str] = []
         self._shared: SharedWorker | None = None
-        self._loners: set[str] = set()
+        self._needs_own_worker: set[str] = set()
         """Small models that were loading when the shared worker died, and so may be the cause."""
 
     def expect(self, devices: set[str], *, parking: bool) -> None:
@@ -46,10 +46,16 @@ class Fleet:
 
     def start(self, command: Start, model: Model, policy: Policy, load: Load | None) -> None:
         slot = command.slot
-        if load and model.usable().is_tenant and model.usable().fingerprint not in self._loners:
+        if (
+            load
+            and model.usable().is_tenant
+            and model.usable().fingerprint not in self._needs_own_worker
+        ):
             if not (self._shared and self._shared.worker.is_alive):
                 self._shared = SharedWorker(self._take_spare(), policy)
-            self.backends[slot] = Tenant(slot, model.name, load, self._shared, self._observer)
+            self.backends[slot] = SharedWorkerModel(
+                slot, model.name, load, self._shared, self._observer
+            )
         elif load:
             backend = self._take_spare()
             backend.assign(slot, model.name, load, policy, self._observer)
@@ -76,7 +82,7 @@ class Fleet:
                 backend.freeze(frozen=command.frozen)
             case Wake() if isinstance(backend, Worker):
                 is_ahead = bool(command.expectation)
-                backend.wake(recalls=is_ahead)
+                backend.wake(restore_latest_conversation=is_ahead)
                 self.timeline.arriving(
                     model.name, "woken", backend.pid, command.expectation, ahead=is_ahead
                 )
@@ -91,8 +97,8 @@ class Fleet:
 
     def remove(self, slot: int, model: Model) -> Backend:
         backend = self.backends.pop(slot)
-        if isinstance(backend, Tenant) and backend.crashed_while_loading:
-            self._loners.add(model.usable().fingerprint)
+        if isinstance(backend, SharedWorkerModel) and backend.crashed_while_loading:
+            self._needs_own_worker.add(model.usable().fingerprint)
         return backend
 
     def watch(self) -> None:

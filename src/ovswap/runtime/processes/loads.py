@@ -8,15 +8,17 @@ from ovswap.runtime.models.model import Model
 from ovswap.runtime.planning.storage import storage_for
 
 
-def load_order(model: Model, *, unhurried: bool, recalls: bool, job_follows: bool) -> Load | None:
+def load_order(
+    model: Model, *, is_prewarm: bool, restore_latest_conversation: bool, job_follows: bool
+) -> Load | None:
     """None for a command."""
     if (worker_plan := model.worker_plan) is None:
         return None
     return msgspec.structs.replace(
         worker_plan.load,
         storage=storage_for(worker_plan.storage, worker_plan.facts.weight_bytes),
-        unhurried=unhurried,
-        recalls=recalls,
+        is_prewarm=is_prewarm,
+        restore_latest_conversation=restore_latest_conversation,
         job_follows=job_follows,
     )
 

@@ -1,8 +1,8 @@
 """The processes that render chat templates; see text/renderer.py."""
 
+from ovswap.chat.template_jobs import Learn, Render
 from ovswap.errors import BadRequest, ModelUnavailable
 from ovswap.runtime.processes.sandbox import SandboxDied, Sandboxes, SandboxTooSlow
-from ovswap.text.template_jobs import Learn, Render
 
 MAX_SECONDS = 5
 
@@ -11,7 +11,7 @@ class Renderers(Sandboxes):
     """A template uses one process at a time, so one that spins delays only its own requests."""
 
     def __init__(self) -> None:
-        super().__init__("ovswap.text.renderer", max_seconds=MAX_SECONDS)
+        super().__init__("ovswap.chat.renderer", max_seconds=MAX_SECONDS)
 
     async def perform(self, job: Learn | Render) -> bytes:
         """Raises BadRequest if the template refuses or spins."""

@@ -15,7 +15,7 @@ from ovswap.config import home
 from ovswap.config.spec import Policy
 from ovswap.errors import WorkerFailed
 from ovswap.protocol.base import Cancel, Job, Message, Outcome
-from ovswap.protocol.engines import traits_of
+from ovswap.protocol.engines import capabilities_of
 from ovswap.protocol.frames import FRAME_HEADER, Report, decode_reports, frame, frame_order
 from ovswap.protocol.handlers import Handling
 from ovswap.protocol.loading import Fatal, Finish, Load, Loaded, Open, Started
@@ -119,10 +119,10 @@ class Worker(Backend):
             )
         )
 
-    def wake(self, *, recalls: bool) -> None:
+    def wake(self, *, restore_latest_conversation: bool) -> None:
         self._awaited_spill = None
         self._wake_listeners = []
-        self._send(Wake(recalls=recalls))
+        self._send(Wake(restore_latest_conversation=restore_latest_conversation))
 
     def when_awake(self, listener: Callable[[float], None]) -> None:
         """It is given the seconds of the wake that is under way, if one is."""
@@ -269,7 +269,7 @@ class Worker(Backend):
                 self.stop(report.cause)
             case Loaded() if self._observer:
                 self._loading = False
-                self._stores = traits_of(self._task, report.engine).stores_conversations
+                self._stores = capabilities_of(self._task, report.engine).stores_conversations
                 self._observer.loaded(self._slot, report)
             case Spilled() if self._observer and report.serial == self._awaited_spill:
                 self._awaited_spill = None

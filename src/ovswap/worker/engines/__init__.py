@@ -10,12 +10,12 @@ import openvino_genai  # noqa: F401  A spare worker has done the slow import alr
 from ovswap.protocol.loading import Load
 from ovswap.worker.engines.base import Engine
 
-_BY_ARCHITECTURE = {"idefics3": "text.idefics.IdeficsEngine"}
+_BY_ARCHITECTURE = {"idefics3": "text.idefics.engine.IdeficsEngine"}
 """Our own engines for the architectures that GenAI has no pipeline for."""
 
 
 def build_engine(order: Load) -> Engine[Any]:
-    implementation = order.traits.implementation
+    implementation = order.capabilities.implementation
     if order.task == "text":
         config = json.loads(Path(order.path, "config.json").read_bytes())
         implementation = _BY_ARCHITECTURE.get(config.get("model_type"), implementation)

@@ -47,19 +47,19 @@ class Engine(ABC, Generic[J]):
         """A small job to warm up with."""
 
     @property
-    def has_chores(self) -> bool:
+    def has_unsaved_state(self) -> bool:
         """Whether there is something to store, in idle time or before the worker ends."""
         return False
 
     @property
-    def chores_delay_parking(self) -> bool:
+    def saving_delays_parking(self) -> bool:
         """False if they are as cheap to do afterwards, when nobody is waiting for the memory."""
         return True
 
-    def do_a_chore(self) -> None:
+    def save_some(self) -> None:
         raise NotImplementedError
 
-    def recall(self) -> None:
+    def restore_latest(self) -> None:
         """Bring the latest stored conversation into memory, if this engine can."""
 
     @property
@@ -67,7 +67,7 @@ class Engine(ABC, Generic[J]):
         return None
 
     @property
-    def is_proven(self) -> bool:
+    def can_skip_warm_up(self) -> bool:
         """Whether the same compiled model has passed a warm-up before."""
         return False
 

@@ -12,7 +12,7 @@ from ovswap.protocol.media import Draw, Files
 from ovswap.worker.engines.base import BadJob
 from ovswap.worker.engines.threaded import ThreadedEngine
 from ovswap.worker.media.pictures import as_tensor, encode_image, open_image
-from ovswap.worker.text.genai_settings import refusal
+from ovswap.worker.text.genai.settings import refusal
 
 _SIZE_STEP = 16
 _PIPELINES = {

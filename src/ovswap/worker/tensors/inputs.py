@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import openvino as ov
 
-from ovswap.byte_strings import split_strings
+from ovswap.protocol.byte_strings import split_strings
 from ovswap.protocol.tensors import NON_FINITE, Infer, TensorData
 from ovswap.worker.engines.base import BadJob
 from ovswap.worker.handler import HandlerFailed

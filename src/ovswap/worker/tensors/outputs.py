@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ovswap.byte_strings import join_strings
+from ovswap.protocol.byte_strings import join_strings
 from ovswap.protocol.tensors import NON_FINITE, Infer, Inferred, TensorData
 from ovswap.worker.engines.base import BadJob
 from ovswap.worker.tensors.datatypes import Array, to_numbers

@@ -13,7 +13,7 @@ import lm_eval
 from lm_eval.api.registry import get_model
 from lm_eval.tasks import TaskManager
 
-from ovswap.tools.torch_imports import hide_broken_torchvision
+from ovswap.programs.torch_imports import hide_broken_torchvision
 
 QUESTIONS = [
     ("What is the capital of France?", ["Paris.", "Rome.", "The capital of France is Paris."], 0),

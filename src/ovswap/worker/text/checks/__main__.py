@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import psutil
 
-from ovswap.constraints import Unenforceable
 from ovswap.protocol.checks import Check, CheckJson, TryLlguidance, TryXgrammar
+from ovswap.protocol.constraints import Unenforceable
 from ovswap.protocol.sandbox import Answer, answer_questions
 from ovswap.system import host
 from ovswap.worker.text.checks.json_schema import Misfit, check_json

@@ -6,7 +6,7 @@ which llguidance limits by itself.
 
 from llguidance import LLTokenizer
 
-from ovswap.constraints import Constraint
+from ovswap.protocol.constraints import Constraint
 from ovswap.worker.text.decoding.lark import check, new_matcher
 
 _BYTES = LLTokenizer("byte")

@@ -8,13 +8,20 @@ import numpy as np
 import openvino_genai as genai
 from msgspec.structs import replace
 
-from ovswap.constraints import Constraint, JsonValue, OneOf, Repeated, Series, Unenforceable
 from ovswap.protocol.checks import TryXgrammar
+from ovswap.protocol.constraints import (
+    Constraint,
+    JsonValue,
+    OneOf,
+    Repeated,
+    Series,
+    Unenforceable,
+)
 from ovswap.worker.engines.threaded import TokenWatcher
 from ovswap.worker.text.checks.llguidance_trial import try_llguidance
-from ovswap.worker.text.genai_settings import prompt_tensor, refusal
-from ovswap.worker.text.grammar_check import indifferent_pipeline, read_ir
-from ovswap.worker.text.structural_tags import structured_output
+from ovswap.worker.text.genai.grammar_check import indifferent_pipeline, read_ir
+from ovswap.worker.text.genai.settings import prompt_tensor, refusal
+from ovswap.worker.text.genai.structural_tags import structured_output
 from ovswap.worker.tokenizer_ir import folder_with_tokenizer
 
 _WALK_TOKENS = 128

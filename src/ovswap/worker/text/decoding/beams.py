@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ovswap.protocol.text import Chance, Sampling
+from ovswap.protocol.text import Logprob, Sampling
 from ovswap.worker.text.decoding.cache import Logits
-from ovswap.worker.text.decoding.sampler import best_tokens, chance_of, log_softmax
+from ovswap.worker.text.decoding.sampler import best_tokens, log_softmax, logprob_of
 from ovswap.worker.text.decoding.sequence import Sequence
 
 
@@ -15,7 +15,7 @@ class Beam:
     sequence: Sequence
     total: float = 0
     """The sum of its tokens' logprobs."""
-    chances: tuple[Chance, ...] = ()
+    chances: tuple[Logprob, ...] = ()
 
 
 class BeamSearch:
@@ -26,7 +26,7 @@ class BeamSearch:
         self._sampling: Sampling = first.job.sampling
         self._beams = {first: Beam(first)}
         self._scored = 0
-        self._candidates: list[tuple[float, Beam, int, Chance]] = []
+        self._candidates: list[tuple[float, Beam, int, Logprob]] = []
         self._finished: list[Beam] = []
 
     @property
@@ -41,7 +41,9 @@ class BeamSearch:
         # Enough to fill the next round even if every stop token is among them.
         tokens = best_tokens(scores, sampling.beams + len(sampling.stop_token_ids))
         for token in tokens[np.isfinite(scores[tokens])].tolist():
-            chance = chance_of(token, logits, sampling.top_logprobs) if sampling.logprobs else _NONE
+            chance = (
+                logprob_of(token, logits, sampling.top_logprobs) if sampling.logprobs else _NONE
+            )
             self._candidates.append((beam.total + float(scores[token]), beam, token, chance))
         self._scored += 1
         return self._scored == len(self._beams)
@@ -80,4 +82,4 @@ class BeamSearch:
         return float(beam.total / np.exp(np.clip(length_term, -600, 600)))
 
 
-_NONE = Chance(0)
+_NONE = Logprob(0)

@@ -23,7 +23,7 @@ from ovswap.worker.storage import discard, make_private, published
 from ovswap.worker.text.attention.check import AttentionCheck
 from ovswap.worker.text.decoding.angles import with_precise_angles
 from ovswap.worker.text.decoding.long_rope import LongRope
-from ovswap.worker.text.genai_settings import device_properties
+from ovswap.worker.text.genai.settings import device_properties
 
 SCORED = "scored"
 """The input that says which tokens get logits."""

@@ -14,7 +14,7 @@ from ovswap.worker.text.decoding.cache import Cache
 from ovswap.worker.text.decoding.compiling import CachedModel
 from ovswap.worker.text.decoding.long_rope import LongRope
 from ovswap.worker.text.decoding.loop import DecodeLoop
-from ovswap.worker.text.genai_settings import trial_generation
+from ovswap.worker.text.genai.settings import trial_generation
 from ovswap.worker.text.stored.segments import OlderConversations
 
 
@@ -31,14 +31,14 @@ class DecodingEngine(Engine[Generate]):
         return self._loop.busy
 
     @property
-    def has_chores(self) -> bool:
+    def has_unsaved_state(self) -> bool:
         return self._cache.is_unsaved or self._model.is_unsaved
 
     @property
-    def is_proven(self) -> bool:
+    def can_skip_warm_up(self) -> bool:
         return self._model.was_imported
 
-    def do_a_chore(self) -> None:
+    def save_some(self) -> None:
         (self._cache if self._cache.is_unsaved else self._model).save()
 
     def trial_job(self, *, thorough: bool) -> Generate:

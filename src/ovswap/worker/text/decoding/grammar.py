@@ -9,13 +9,13 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
-from ovswap.constraints import Constraint, Unenforceable
-from ovswap.tokenizer_definition import read_tokenizer_definition
+from ovswap.model_files.tokenizer_definition import read_tokenizer_definition
+from ovswap.protocol.constraints import Constraint, Unenforceable
 from ovswap.worker.engines.base import BadJob
 from ovswap.worker.text.decoding.lark import check, new_matcher
 
 
-class Guide:
+class GrammarMatcher:
     """Follows one reply through its grammar, and says which tokens may come next."""
 
     def __init__(
@@ -48,8 +48,8 @@ class Guide:
         known = list(itertools.takewhile(lambda token: token < size, tokens))
         return known[: self._matcher.validate_tokens(known)]
 
-    def fork(self) -> "Guide":
-        return Guide(self._matcher.deep_copy(), self._tokenizer, self._stop_tokens)
+    def fork(self) -> "GrammarMatcher":
+        return GrammarMatcher(self._matcher.deep_copy(), self._tokenizer, self._stop_tokens)
 
 
 class Grammars:
@@ -66,11 +66,11 @@ class Grammars:
         self._latest: tuple[Constraint, LLMatcher] | None = None
         """All the choices of a request have the same constraint."""
 
-    def guide(self, constraint: Constraint, stop_tokens: tuple[int, ...]) -> Guide:
+    def guide(self, constraint: Constraint, stop_tokens: tuple[int, ...]) -> GrammarMatcher:
         if not self._latest or self._latest[0] != constraint:
             with _blaming_the_job():
                 self._latest = constraint, new_matcher(self._tokenizer, constraint)
-        return Guide(self._latest[1].deep_copy(), self._tokenizer, stop_tokens)
+        return GrammarMatcher(self._latest[1].deep_copy(), self._tokenizer, stop_tokens)
 
 
 @contextlib.contextmanager

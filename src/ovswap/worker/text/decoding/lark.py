@@ -6,7 +6,7 @@ import re
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from ovswap.constraints import (
+from ovswap.protocol.constraints import (
     Constraint,
     Exactly,
     Grammar,

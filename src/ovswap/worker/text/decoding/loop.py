@@ -8,12 +8,12 @@ from typing import Any
 from ovswap.protocol.base import JobFailed, Progress
 from ovswap.protocol.frames import Report
 from ovswap.protocol.loading import Tuning
-from ovswap.protocol.text import Adapter, Chance, FinishReason, Generate, Sampling, Tokens
+from ovswap.protocol.text import Adapter, FinishReason, Generate, Logprob, Sampling, Tokens
 from ovswap.worker.engines.base import BadJob
 from ovswap.worker.text.decoding.beams import BeamSearch
 from ovswap.worker.text.decoding.cache import Cache, Logits, Row, Scope
 from ovswap.worker.text.decoding.long_rope import LongRope
-from ovswap.worker.text.decoding.sampler import Sampler, chance_of
+from ovswap.worker.text.decoding.sampler import Sampler, logprob_of
 from ovswap.worker.text.decoding.sequence import Sequence
 from ovswap.worker.text.decoding.speculation import Speculator
 from ovswap.worker.text.decoding.step_plan import plan_step
@@ -162,7 +162,7 @@ class DecodeLoop:
             alternatives = sequence.job.sampling.top_logprobs
             del sequence.prompt_chances[sequence.held :]  # It may have been preempted.
             sequence.prompt_chances += [
-                chance_of(token, each, alternatives)
+                logprob_of(token, each, alternatives)
                 for token, each in zip(following, logits, strict=False)
             ]
         self._cache.commit(sequence.handle, read)
@@ -174,11 +174,11 @@ class DecodeLoop:
 
     def _sample(self, sequence: Sequence, guesses: list[int], logits: Logits) -> Tokens:
         sampling, sampler = sequence.job.sampling, sequence.sampler
-        ids, chances = list[int](), list[Chance]()
+        ids, chances = list[int](), list[Logprob]()
         while not sampler.finish and len(ids) < len(logits) and ids == guesses[: len(ids)]:
             own = logits[len(ids)]
             ids.append(token := sampler.choose(own))
-            chances += [chance_of(token, own, sampling.top_logprobs)] if sampling.logprobs else []
+            chances += [logprob_of(token, own, sampling.top_logprobs)] if sampling.logprobs else []
             if sequence.lookup:
                 sequence.lookup.append(token)
         self._cache.commit(sequence.handle, ids[:-1])
@@ -247,7 +247,7 @@ def _will_read_for(reader: Sequence, newcomer: Sequence) -> bool:
 def _report(
     sequence: Sequence,
     ids: list[int],
-    chances: list[Chance],
+    chances: list[Logprob],
     finish: FinishReason | None,
     guessed: int,
 ) -> Tokens:
@@ -259,6 +259,6 @@ def _report(
         prompt_logprobs=prompt_chances,
         finish=finish,
         cached_tokens=sequence.cached_tokens or 0,
-        guessed=guessed,
-        accepted=len(ids) - 1 if guessed else 0,
+        num_draft_tokens=guessed,
+        num_accepted_tokens=len(ids) - 1 if guessed else 0,
     )

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from ovswap.protocol.text import Chance, FinishReason, Sampling
+from ovswap.protocol.text import FinishReason, Logprob, Sampling
 from ovswap.worker.text.decoding.cache import Logits
 
 if TYPE_CHECKING:
-    from ovswap.worker.text.decoding.grammar import Grammars, Guide
+    from ovswap.worker.text.decoding.grammar import GrammarMatcher, Grammars
 
 _LIKELY_ENOUGH = 1e-9
 
@@ -19,7 +19,9 @@ _LIKELY_ENOUGH = 1e-9
 class Sampler:
     """One reply's tokens so far, and the rules for its next one."""
 
-    def __init__(self, sampling: Sampling, prompt: list[int], guide: "Guide | None") -> None:
+    def __init__(
+        self, sampling: Sampling, prompt: list[int], guide: "GrammarMatcher | None"
+    ) -> None:
         self.generated: list[int] = []
         self.guide = guide
         self._sampling = sampling
@@ -126,9 +128,9 @@ def log_softmax(logits: Logits) -> Logits:
     return logprobs
 
 
-def chance_of(token: int, logits: Logits, alternatives: int) -> Chance:
+def logprob_of(token: int, logits: Logits, alternatives: int) -> Logprob:
     """As the model sees it, before any penalty, bias or temperature."""
     logprobs = log_softmax(logits)
     best = best_tokens(logprobs, alternatives) if alternatives else ()
     own = float(logprobs[token]) if token < len(logprobs) else -np.inf
-    return Chance(own, [(int(each), float(logprobs[each])) for each in best])
+    return Logprob(own, [(int(each), float(logprobs[each])) for each in best])

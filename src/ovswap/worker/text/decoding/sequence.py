@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ovswap.protocol.text import Chance, Generate
+from ovswap.protocol.text import Generate, Logprob
 from ovswap.worker.text.decoding.cache import Handle, Scope
 from ovswap.worker.text.decoding.lookup import Lookup
 from ovswap.worker.text.decoding.sampler import Sampler
@@ -20,7 +20,7 @@ class Sequence:
     handle: Handle | None = None
     cached_tokens: int | None = None
     """How much of the prompt was found when it first started."""
-    prompt_chances: list[Chance] = field(default_factory=list)
+    prompt_chances: list[Logprob] = field(default_factory=list)
     """Of the prompt's tokens after the first, until they are reported."""
 
     @property

@@ -9,7 +9,13 @@ import openvino as ov
 import openvino.opset13 as ops
 from numpy.typing import NDArray
 
-from ovswap.adapter_files import PROJECTION, WEIGHTS_FILE, StoredMatrix, read_adapter, stamp_of
+from ovswap.model_files.adapter_files import (
+    PROJECTION,
+    WEIGHTS_FILE,
+    StoredMatrix,
+    read_adapter,
+    stamp_of,
+)
 from ovswap.protocol.loading import HELD_ADAPTER_BYTES
 from ovswap.protocol.text import Adapter
 from ovswap.system.writers import refuse_unfinished

@@ -117,7 +117,7 @@ class PagedCache(Cache[BlockTable]):
         for block in self._pool.idle_blocks_of(owner):
             self._drop(block)
 
-    def recall(self) -> None:
+    def restore_latest(self) -> None:
         """Restore the latest conversation. That is not a use, so its files expire as before."""
         scope, tokens = self._files.latest()
         table = BlockTable(scope, [], self._files.root(scope))

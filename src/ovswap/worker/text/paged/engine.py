@@ -11,14 +11,14 @@ from ovswap.worker.text.decoding.draft import Draft
 from ovswap.worker.text.decoding.engine import DecodingEngine, older_conversations
 from ovswap.worker.text.decoding.long_rope import LongRope, read_long_rope
 from ovswap.worker.text.decoding.loop import DecodeLoop
-from ovswap.worker.text.decoding.proof import Proof
 from ovswap.worker.text.decoding.sampler import Samplers
+from ovswap.worker.text.decoding.self_test import CacheSelfTest
 from ovswap.worker.text.decoding.speculation import Speculator
 from ovswap.worker.text.paged.cache import PagedCache
 from ovswap.worker.text.paged.interface import Span
 from ovswap.worker.text.paged.migration import Migration
 from ovswap.worker.text.paged.model import PagedModel
-from ovswap.worker.text.paged.proof import measure_errors
+from ovswap.worker.text.paged.self_test import measure_errors
 from ovswap.worker.text.stored.block_files import BlockFiles
 
 _MIN_BLOCKS_FOR_PROOF = 6
@@ -42,11 +42,11 @@ class PagedEngine(DecodingEngine):
         super().__init__(model.cached, cache, loop)
 
     @property
-    def is_proven(self) -> bool:
-        return super().is_proven and (self._on_cpu or self._proof.verdict is not None)
+    def can_skip_warm_up(self) -> bool:
+        return super().can_skip_warm_up and (self._on_cpu or self._proof.verdict is not None)
 
     @property
-    def chores_delay_parking(self) -> bool:
+    def saving_delays_parking(self) -> bool:
         return False
 
     def warm_up(self, *, thorough: bool) -> None:
@@ -54,17 +54,17 @@ class PagedEngine(DecodingEngine):
         is_due = self._proof.verdict is None and (thorough or not self._on_cpu)
         if is_due and self._paged.block_count >= _MIN_BLOCKS_FOR_PROOF:
             self._proof.judge(measure_errors(self._paged))
-            self._heed_verdict()
+            self._raise_if_failed()
         super().warm_up(thorough=thorough)
 
-    def recall(self) -> None:
-        self._blocks.recall()
+    def restore_latest(self) -> None:
+        self._blocks.restore_latest()
 
     def _read_proof(self, order: Load, check: PagedCheck) -> None:
-        self._proof = Proof(order.storage, check.marked("paged"))
-        self._heed_verdict()
+        self._proof = CacheSelfTest(order.storage, check.marked("paged"))
+        self._raise_if_failed()
 
-    def _heed_verdict(self) -> None:
+    def _raise_if_failed(self) -> None:
         if self._proof.verdict and (problem := self._proof.verdict.problem):
             raise RuntimeError(f"on this device, {problem}")
 

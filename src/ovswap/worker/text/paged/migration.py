@@ -14,7 +14,7 @@ import openvino.opset13 as ops
 
 from ovswap.worker.devices import core
 from ovswap.worker.text.decoding.compiling import named_input
-from ovswap.worker.text.decoding.proof import MAX_ERROR, error_of
+from ovswap.worker.text.decoding.self_test import MAX_ERROR, error_of
 from ovswap.worker.text.paged.cache import BlockTable
 from ovswap.worker.text.paged.interface import Span
 from ovswap.worker.text.paged.model import PagedModel, attention_nodes, inputs_for

@@ -10,10 +10,10 @@ import numpy as np
 
 from ovswap.protocol.loading import Storage
 from ovswap.worker.text.decoding.cache import Cache, Handle, Logits, Row, Scope, common_length
-from ovswap.worker.text.decoding.proof import Proof
+from ovswap.worker.text.decoding.self_test import CacheSelfTest
 from ovswap.worker.text.stateful.context import Context
-from ovswap.worker.text.stateful.proof import measure_errors
 from ovswap.worker.text.stateful.saved_states import SavedStates
+from ovswap.worker.text.stateful.self_test import measure_errors
 from ovswap.worker.text.stored.block_files import MIN_STORED, Damaged
 from ovswap.worker.text.stored.segments import Halves, OlderConversations
 
@@ -29,11 +29,11 @@ class StatefulCache(Cache[Handle]):
         self._context = context
         self._saved = SavedStates(storage, context)
         self._older = older
-        self._proof = Proof(storage, "restore")
+        self._proof = CacheSelfTest(storage, "restore")
         self._scope = Scope("")
         self._saved_length = 0
         self._seconds_per_token: float | None = None
-        self._heed_verdict()
+        self._raise_if_failed()
 
     def open(self, scope: Scope, reusable: list[int], length: int) -> Handle:
         context = self._context
@@ -118,9 +118,9 @@ class StatefulCache(Cache[Handle]):
         if self._context.is_editable and self._proof.verdict is None:
             with self._or_recompute():
                 self._proof.judge(measure_errors(self._context))
-            self._heed_verdict()
+            self._raise_if_failed()
 
-    def _heed_verdict(self) -> None:
+    def _raise_if_failed(self) -> None:
         if self._proof.verdict and (problem := self._proof.verdict.problem):
             self._context.is_editable = False
             news = f"Conversations will be read again, not restored: on this device, {problem}"

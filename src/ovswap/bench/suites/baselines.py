@@ -1,0 +1,90 @@
+"""The processes that run the baselines; see programs/baselines.py."""
+
+import contextlib
+import importlib.util
+import json
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ovswap.bench.server import Server, free_port, started
+from ovswap.bench.suites.setting import Setting, fresh_prompt
+from ovswap.errors import OvswapError
+from ovswap.system import children, host
+
+ROUTER = "llama.cpp's router"
+QUICK_START = ("--ctx-size", "8192", "--no-warmup")
+
+
+def has_native() -> bool:
+    return importlib.util.find_spec("optimum") is not None
+
+
+class Baseline:
+    def __init__(self, process: subprocess.Popen[str], log: Path) -> None:
+        self.process = process
+        self._log = log
+
+    def run(self, method: str, **arguments: object) -> Any:
+        assert self.process.stdin and self.process.stdout
+        print(json.dumps([method, arguments], default=str), file=self.process.stdin, flush=True)
+        if not (answer := self.process.stdout.readline()):
+            ending = host.describe_exit(self.process.wait())
+            raise OvswapError(f"the baseline {ending}: {self._log.read_text()[-2000:]}")
+        return json.loads(answer)
+
+
+@contextlib.contextmanager
+def baseline(kind: str, scratch: Path) -> Iterator[Baseline]:
+    """Gives it with its imports done, since no figure includes those."""
+    log = scratch / f"baseline-{kind}.log"
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(
+            children.command("ovswap.bench.programs.baselines", kind),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            env=children.environment(),
+            text=True,
+        ) as process,
+    ):
+        try:
+            running = Baseline(process, log)
+            running.run("ready")
+            yield running
+        finally:
+            process.kill()
+
+
+def llama_server(setting: Setting, *flags: str) -> contextlib.AbstractContextManager[Server]:
+    assert setting.llama
+    return _llama(setting, "--model", str(setting.llama.model), *flags)
+
+
+def llama_router(setting: Setting) -> contextlib.AbstractContextManager[Server]:
+    """It serves `first` and `second`, with room for one."""
+    assert setting.llama
+    files = {"first": setting.llama.model, "second": setting.llama.second_model}
+    presets = setting.scratch / "llama-models.ini"
+    sections = (f"[{name}]\nmodel = {file.resolve()}\n" for name, file in files.items())
+    presets.write_text("".join(sections), encoding="utf-8")
+    return _llama(setting, "--models-preset", str(presets), "--models-max", "1", *QUICK_START)
+
+
+def router_switch(router: Server) -> float:
+    """Seconds from the second model to the first one's first token."""
+    router.generate("second", fresh_prompt())
+    return router.first_token("first", fresh_prompt())
+
+
+def _llama(setting: Setting, *flags: str) -> contextlib.AbstractContextManager[Server]:
+    """With a thread for each core, as OpenVINO has."""
+    assert setting.llama
+    port, threads = free_port(), psutil.cpu_count(logical=False)
+    arguments = ["--port", str(port), "--threads", str(threads), *flags]
+    arguments += ["--cache-ram", "0"]  # It would copy each finished conversation aside.
+    return started(arguments, port, setting.scratch, program=[str(setting.llama.program)])

@@ -1,0 +1,59 @@
+"""The first model as a GGUF file, beside the same model as IR."""
+
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from ovswap.bench.figures import Figure
+from ovswap.bench.memory_samples import memory_samples
+from ovswap.bench.server import serving
+from ovswap.bench.suites import workloads
+from ovswap.bench.suites.setting import Setting, announce, fresh_prompt
+from ovswap.bench.suites.switching import MB
+from ovswap.errors import OvswapError
+from ovswap.system import children
+
+_SIDES = "GGUF", "IR"
+
+
+def gguf(setting: Setting) -> Iterator[Figure]:
+    if not setting.llama:
+        return
+    yield _conversion(setting, setting.llama.model)
+    paths = zip(_SIDES, (setting.llama.model, setting.first), strict=True)
+    models = {name: {"path": path, "speculation": False} for name, path in paths}
+    with serving({"maxResident": 1, "models": models}, setting.scratch) as server:
+        announce("a GGUF model's switches and replies")
+        switches: dict[str, list[float]] = {name: [] for name in _SIDES}
+        rates: dict[str, list[float]] = {name: [] for name in _SIDES}
+        questions = workloads.open_questions()
+        for name in _SIDES * (setting.rounds + 1):
+            switches[name].append(server.first_token(name, fresh_prompt()))
+            reply = server.generate(name, workloads.messages(next(questions).request), 24)
+            rates[name].append(23 / (reply.seconds - reply.first_token_seconds))
+    ours, theirs = (each[1:] for each in switches.values())
+    yield Figure("GGUF, a switch", "s", ours, "cost", 1.15, "IR", theirs)
+    yield Figure("GGUF, one stream", "tokens/s", rates["GGUF"], "rate", 0.87, "IR", rates["IR"])
+
+    announce("a GGUF model's second start")
+    starts: dict[str, list[float]] = {name: [] for name in _SIDES}
+    for name in _SIDES * setting.rounds:
+        began = time.perf_counter()
+        with serving({"models": {name: models[name]}}, setting.scratch) as server:
+            server.first_token(name, fresh_prompt())
+            starts[name].append(time.perf_counter() - began)
+    yield Figure("GGUF, a second start", "s", starts["GGUF"], "cost", 1.15, "IR", starts["IR"])
+
+
+def _conversion(setting: Setting, file: Path) -> Figure:
+    announce("a GGUF file's conversion")
+    with tempfile.TemporaryDirectory(dir=setting.scratch) as folder:
+        arguments = [folder, f"{folder}/refusal.txt", str(file)]
+        process = subprocess.Popen(children.command("ovswap.programs.gguf", *arguments))
+        with memory_samples(process.pid) as samples:
+            if process.wait():
+                raise OvswapError(f"{file} cannot be converted")
+    peak, size = [max(samples) / MB], [file.stat().st_size / MB]
+    return Figure("Converting GGUF, peak private memory", "MB", peak, "cost", 2.5, "the file", size)

@@ -1,0 +1,186 @@
+"""ResNet-18 over gRPC and binary REST, and a repository of many small models."""
+
+import array
+import contextlib
+import http.client
+import importlib.util
+import json
+import os
+import random
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from ovswap.api.kserve.grpc_schema import message_class
+from ovswap.api.kserve.tensor_bodies import JSON_LENGTH
+from ovswap.bench.figures import Figure
+from ovswap.bench.server import Server, free_port, serving, started
+from ovswap.bench.suites.baselines import baseline
+from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.suites.switching import MB
+from ovswap.errors import OvswapError
+from ovswap.system import children, host
+
+_CLIENTS = 4
+_SECONDS = 5
+_SHAPE = [1, 3, 224, 224]
+_BUDGET = 400 << 20
+
+Client = Callable[[], None]
+
+
+def build_samples(*arguments: object) -> None:
+    command = children.command("ovswap.bench.programs.sample_models", *map(str, arguments))
+    result = subprocess.run(command, env=children.environment(), capture_output=True, check=False)
+    if result.returncode:
+        raise OvswapError(f"a model could not be built: {result.stderr.decode()[-500:]}")
+
+
+def tensors(setting: Setting) -> Iterator[Figure]:
+    announce("ResNet-18")
+    build_samples("resnet18", setting.scratch / "resnet")
+    file, grpc_port = setting.scratch / "resnet/1/model.xml", free_port()
+    model = {"path": file.parents[1], "properties": {"PERFORMANCE_HINT": "THROUGHPUT"}}
+    with contextlib.ExitStack() as stack:
+        environment = {"OVSWAP_GRPC_LISTEN": f"127.0.0.1:{grpc_port}"}
+        config = {"models": {"resnet": model}}
+        server = stack.enter_context(serving(config, setting.scratch, environment))
+        server.change("load", "resnet")
+        bare = stack.enter_context(baseline("tensors", setting.scratch))
+        bare.run("load", file=file)
+        wrapper = stack.enter_context(_wrapper(file))
+        time.sleep(3)  # The spare worker starts.
+        for name, connect, at in ("binary REST", _rest_client, 0), ("gRPC", _grpc_client, 1):
+            ours, possible, wrapped = [], [], []
+            for _ in range(setting.rounds):
+                rate, share_left = _throughput(connect, (server.port, grpc_port)[at])
+                ours.append(rate)
+                possible.append(bare.run("rate", seconds=_SECONDS) * share_left)
+                wrapped += [_throughput(connect, wrapper[at])[0]] if wrapper else []
+            measure = f"ResNet-18, {name}"
+            yield Figure(measure, "a second", ours, "rate", 0.85, "in process", possible)
+            yield Figure(measure, "a second", ours, "rate", 1, "kserve.Model", wrapped)
+
+
+def _throughput(connect: Callable[[int, bytes], Client], port: int) -> tuple[float, float]:
+    """Answers a second, and the share of the machine's time that the clients left."""
+    image = array.array("f", (random.random() for _ in range(3 * 224 * 224))).tobytes()
+    clients = [connect(port, image) for _ in range(_CLIENTS)]
+    for infer in clients:
+        infer()
+    began, cpu_before = time.perf_counter(), time.process_time()
+
+    def keep_asking(infer: Client) -> int:
+        count = 0
+        while time.perf_counter() - began < _SECONDS:
+            infer()
+            count += 1
+        return count
+
+    with ThreadPoolExecutor(_CLIENTS) as threads:
+        count = sum(threads.map(keep_asking, clients))
+    seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_before
+    return count / seconds, 1 - cpu_seconds / (seconds * (os.cpu_count() or 1))
+
+
+def _rest_client(port: int, image: bytes) -> Client:
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    tensor = {"name": "image", "datatype": "FP32", "shape": _SHAPE}
+    inputs = [{**tensor, "parameters": {"binary_data_size": len(image)}}]
+    head = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
+    headers = {JSON_LENGTH: str(len(head)), "Content-Type": "application/octet-stream"}
+
+    def infer() -> None:
+        connection.request("POST", "/v2/models/resnet/infer", head + image, headers)
+        reply = connection.getresponse()
+        if len(content := reply.read()) < 4000 or reply.status != 200:
+            raise OvswapError(f"an inference failed: {content[:300]!r}")
+
+    return infer
+
+
+def _grpc_client(port: int, image: bytes) -> Client:
+    import grpc
+
+    channel = grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
+    tensor = {"name": "image", "datatype": "FP32", "shape": _SHAPE}
+    request = message_class("InferRequest")(
+        model_name="resnet", inputs=[tensor], raw_inputs=[image]
+    )
+
+    def infer() -> None:
+        method = "/inference.GRPCInferenceService/ModelInfer"
+        reply: bytes = channel.unary_unary(method)(request.SerializeToString())
+        if len(reply) < 4000:
+            raise OvswapError(f"an inference failed: {reply[:300]!r}")
+
+    return infer
+
+
+@contextlib.contextmanager
+def _wrapper(file: Path) -> Iterator[tuple[int, int] | None]:
+    """Its two ports, or None without the kserve package."""
+    if importlib.util.find_spec("kserve") is None:
+        yield None
+        return
+    ports = free_port(), free_port()
+    arguments = [str(file), "--http_port", str(ports[0]), "--grpc_port", str(ports[1])]
+    log = file.with_name("wrapper.log")
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            children.command("ovswap.bench.programs.kserve_wrapper", *arguments),
+            stdout=output,
+            stderr=output,
+            env=children.environment(),
+        )
+    try:
+        Server(process, ports[0], log).wait_until_listening(time.perf_counter(), "/v2/health/live")
+        yield ports
+    finally:
+        process.kill()
+        process.wait()
+
+
+def repository(setting: Setting) -> Iterator[Figure]:
+    count, requests, folder = 500, setting.count(10_000), setting.scratch / "repository"
+    announce(f"a repository of {count} models")
+    build_samples("small", folder, count)
+    starts = []
+    for remaining in reversed(range(setting.rounds)):
+        port, began = free_port(), time.perf_counter()
+        arguments = ["serve", str(folder), "--listen", str(port), "--memory-budget", f"{_BUDGET}B"]
+        with started(arguments, port, setting.scratch) as server:
+            server.call("/v2/health/ready")
+            starts.append(time.perf_counter() - began)
+            if not remaining:
+                yield Figure(f"Ready with {count} models", "s", starts, "limit", 3)
+                yield from _skewed_stream(server, count, requests)
+
+
+def _skewed_stream(server: Server, count: int, requests: int) -> Iterator[Figure]:
+    numbers = random.choices(range(count), [1 / (rank + 1) for rank in range(count)], k=requests)
+    front, peaks = psutil.Process(server.process.pid), [0]
+
+    def ask(number: int) -> tuple[float, bool]:
+        began = time.perf_counter()
+        reply = server.call(f"/v1/models/small-{number}:predict", {"instances": [[0] * 128]})
+        return time.perf_counter() - began, reply["predictions"] != [[number] * 8]
+
+    with ThreadPoolExecutor(_CLIENTS) as threads:
+        began, results = time.perf_counter(), list[tuple[float, bool]]()
+        for start in range(0, requests, 200):
+            results += threads.map(ask, numbers[start : start + 200])
+            peaks.append(max(host.private_bytes(each.pid) for each in front.children(True)))
+        rate = requests / (time.perf_counter() - began)
+    times = sorted(seconds * 1000 for seconds, _ in results)
+    loads = server.log.read_text(encoding="utf-8").count(": loaded in")
+    yield Figure(f"Wrong in {requests} requests", "", [sum(r[1] for r in results)], "limit", 0)
+    yield Figure("The worker's peak memory", "MB", [max(peaks) / MB], "limit", _BUDGET / MB)
+    yield Figure("Requests that caused a load", "%", [100 * loads / requests], "limit", None)
+    yield Figure("Requests answered", "a second", [rate], "limit", None)
+    yield Figure("Median answer", "ms", times, "limit", None)
+    yield Figure("99th percentile", "ms", [times[len(times) * 99 // 100]], "limit", None)

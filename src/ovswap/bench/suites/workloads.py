@@ -1,0 +1,68 @@
+"""What the generation benchmarks ask. No prompt comes twice, since replies are remembered."""
+
+import itertools
+import random
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ovswap.bench.suites.setting import Messages, words
+
+_SUBJECTS = (  # noqa: SIM905
+    "tides volcanoes vaccines inflation glaciers magnets elections bridges rainbows compilers "
+    "earthquakes batteries satellites orchestras libraries bees submarines telescopes pensions "
+    "antibiotics deserts hurricanes railways cameras dreams tariffs whales windmills comets "
+    "refrigerators juries maps clocks viruses banks forests helicopters languages mirrors rivers"
+).split()
+_QUESTIONS = (
+    "Explain in detail how {} work.",
+    "Write an essay on why {} matter.",
+    "What do people often get wrong about {}? Give a long answer.",
+    "Tell a long story in which {} play a part.",
+)
+_FIELDS = (  # noqa: SIM905
+    "price weight volume tax height width score age depth speed cost size count length mass rank"
+).split()
+_FUNCTIONS = (
+    "def total_{0}(items):\n    result = 0\n    for item in items:\n"
+    "        result += item.{0}\n    return result\n",
+    "def largest_{0}(rows):\n    result = None\n    for row in rows:\n"
+    "        if result is None or row['{0}'] > result:\n            result = row['{0}']\n"
+    "    return result\n",
+    "def by_{0}(records):\n    result = {{}}\n    for record in records:\n"
+    "        result.setdefault(record.{0}, []).append(record)\n    return result\n",
+    "def describe_{0}(thing):\n    result = str(thing.{0})\n    if thing.is_estimate:\n"
+    "        result = 'about ' + result\n    return result\n",
+    "def read_{0}(path):\n    with open(path) as file:\n"
+    "        result = [float(line) for line in file if line.strip()]\n    return sorted(result)\n",
+    "def valid_{0}(value, limit):\n    result = 0 <= value < limit\n    if not result:\n"
+    "        print('bad {0}:', value)\n    return result\n",
+)
+
+
+class Task(NamedTuple):
+    request: str
+    opening: str = ""
+    """How the reply begins."""
+
+
+def messages(request: str) -> Messages:
+    return [{"role": "user", "content": request}]
+
+
+def open_questions() -> Iterator[Task]:
+    for question in itertools.cycle(_QUESTIONS):
+        for subject in random.sample(_SUBJECTS, len(_SUBJECTS)):
+            yield Task(question.format(subject))
+
+
+def edits() -> Iterator[Task]:
+    """Left to itself a small model rewrites code, so the reply is begun for it."""
+    for name in itertools.cycle(("answer", "outcome", "found", "output", "res", "ret")):
+        pairs = zip(random.sample(_FUNCTIONS, 4), random.sample(_FIELDS, 4), strict=True)
+        code = "\n".join(function.format(field) for function, field in pairs)
+        request = f"Rename result to {name} in this code, and give all of it.\n\n{code}"
+        yield Task(request, f"```python\n{code.partition('result')[0]}{name}")
+
+
+def long_prompt(tokens: int) -> str:
+    return f"{words(tokens)}\n\nOnce upon a time"

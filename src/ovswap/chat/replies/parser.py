@@ -1,0 +1,154 @@
+"""Read a whole reply: reasoning first, then text with tool calls in it."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ovswap.chat.replies.calls import CallReader, Entrance, entrances
+from ovswap.chat.replies.events import Event
+from ovswap.chat.replies.marks import TAG
+from ovswap.chat.replies.reader import SPACE, Malformed, Reader, Steps
+from ovswap.chat.replies.syntaxes import CallSyntax, ReasoningSyntax
+from ovswap.chat.replies.writer import Writer
+
+FINAL_CHANNEL = "<|channel|>final<|message|>"
+
+_ANALYSIS = ReasoningSyntax("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
+_RECIPIENT = re.compile(r"to=(?:functions\.)?([\w./-]+)")
+_MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>", "<|start|>", "<|channel|>")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyFormat:
+    calls: tuple[CallSyntax, ...] = ()
+    tools: Mapping[str, Any] = field(default_factory=dict)
+    """Each offered tool's parameter schema, by name."""
+    reasoning: ReasoningSyntax | None = None
+    starts_in_reasoning: bool = False
+    may_reason: bool = True
+    """Whether it can still open reasoning by itself."""
+    continues: bool = False
+    """Whether it goes on from text that the client gave as the assistant's."""
+    has_one_call: bool = False
+    around_text: tuple[str, str] = ("", "")
+    """Marks that the model puts around an answer."""
+    control_tokens: tuple[str, ...] = ()
+    """Tags that are dropped where they stray, since a later prompt would take them for its own."""
+    streaming: bool = False
+
+    @property
+    def in_channels(self) -> bool:
+        return any(syntax.in_channels for syntax in self.calls)
+
+    @property
+    def reasoning_marks(self) -> ReasoningSyntax | None:
+        return _ANALYSIS if self.in_channels else self.reasoning
+
+    @property
+    def marks(self) -> str:
+        """Special tokens that occur in here have to reach the parser."""
+        marks = [syntax.write([("", {"": ""})]) for syntax in self.calls]
+        marks += _MESSAGE_ENDS if self.in_channels else ()
+        return " ".join(filter(None, (*marks, *self.prose_marks)))
+
+    @property
+    def prose_marks(self) -> tuple[str, ...]:
+        reasoning = (self.reasoning.opener, self.reasoning.closer) if self.reasoning else ()
+        return (*reasoning, *filter(TAG.fullmatch, self.around_text))
+
+
+class ReplyParser:
+    """Turns a reply's text into events, which are the same wherever the text was split."""
+
+    def __init__(self, form: ReplyFormat) -> None:
+        self.is_reasoning = form.starts_in_reasoning
+        self._form = form
+        self._reader = Reader()
+        self._out = Writer(self._reader, form.tools, streaming=form.streaming)
+        self._steps = self._channels() if form.in_channels else self._reply()
+        if form.in_channels and form.continues:
+            self._reader.feed(_ANALYSIS.opener if form.starts_in_reasoning else FINAL_CHANNEL)
+
+    @property
+    def calls(self) -> int:
+        """How many well-formed calls there have been."""
+        return self._out.calls
+
+    def push(self, text: str, *, last: bool = False) -> list[Event]:
+        self._reader.feed(text)
+        self._reader.ended = last
+        next(self._steps, None)
+        if last:
+            self._out.end()
+        events, self._out.events = self._out.events, []
+        return events
+
+    def _reply(self) -> Steps[None]:
+        reader, out, form = self._reader, self._out, self._form
+        yield from reader.run(SPACE, out.text)
+        if form.reasoning and (
+            (yield from reader.take(form.reasoning.opener)) or form.starts_in_reasoning
+        ):
+            self.is_reasoning = True
+            out.markup()
+            yield from reader.until((form.reasoning.closer,), out.reasoning)
+            self.is_reasoning = False
+            out.markup()
+        ways_in = [entrance for syntax in form.calls for entrance in entrances(syntax)]
+        yield from self._calls(each for each in ways_in if each.trigger is None)
+        if form.around_text[0] and (yield from reader.take(form.around_text[0])):
+            out.markup()
+        triggers = {each.trigger for each in ways_in if each.trigger}
+        marks = _shortest({*triggers, *form.prose_marks, *form.control_tokens})
+        while mark := (yield from reader.until(marks, out.text)):
+            if announced := [each for each in ways_in if (each.trigger or "").startswith(mark)]:
+                reader.unread(mark)
+                failed = yield from self._calls(announced)
+                out.text(reader.skip(failed))
+
+    def _calls(self, ways_in: Iterable[Entrance]) -> Steps[int]:
+        """Tries each in turn. If none fits, nothing is consumed, and this is how far one got."""
+        reader, out, furthest = self._reader, self._out, 1
+        for entrance in ways_in:
+            reader.forget()
+            begun = out.calls_begun
+            try:
+                yield from CallReader(reader, out, entrance).read()
+            except Malformed:
+                if out.calls_begun == begun:
+                    furthest = max(furthest, len(reader.go_back(0)))
+                    continue
+                out.text("".join(reader.consumed))
+            return 0
+        return furthest
+
+    def _channels(self) -> Steps[None]:
+        """gpt-oss writes a series of messages, each with a header that says who it is for."""
+        reader, out = self._reader, self._out
+        while (yield from reader.peek()):
+            parts: list[str] = []
+            if (yield from reader.until(("<|message|>",), parts.append)) is None:
+                if "<|" not in (text := "".join(parts)) and not out.calls and text != "assistant":
+                    out.text(text)  # The model used no channels at all.
+                return
+            header = "".join(parts)
+            out.markup()
+            if recipient := _RECIPIENT.search(header):
+                reader.forget()
+                try:
+                    yield from out.json_call(recipient[1])
+                except Malformed:
+                    out.text(f"{recipient[1]} " + "".join(reader.consumed))
+            self.is_reasoning = "analysis" in header and not recipient
+            sink = out.reasoning if self.is_reasoning else out.text
+            end = yield from reader.until(_MESSAGE_ENDS, sink)
+            self.is_reasoning = False
+            if end == "<|start|>":
+                yield from reader.take("assistant")
+            out.markup()
+
+
+def _shortest(marks: set[str]) -> tuple[str, ...]:
+    """Of two that begin alike, which is found first would depend on where the text was split."""
+    return tuple(sorted(m for m in marks if not m.startswith(tuple(marks - {m}))))

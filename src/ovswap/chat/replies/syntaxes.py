@@ -1,0 +1,88 @@
+"""How a model writes its tool calls and its reasoning, as plain data."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from ovswap.chat.replies.marks import TAG, filled
+
+
+class TaggedPairs(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    """Arguments such as `<parameter=port>Oban</parameter>`, where a mark ends each value."""
+
+    before_key: str
+    around_text: tuple[str, str]
+    """What goes between the key and a string, and after the string."""
+    around_other: tuple[str, str]
+    """The same for other values. If the two are equal, the tool's schema says which is which."""
+    separator: str = ""
+    guard: tuple[str, str] = ("", "")
+    """Goes around a string that holds markup, as CDATA does."""
+    escapes: Literal["none", "json", "xml"] = "none"
+
+
+class LiteralPairs(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    """Arguments such as `port='Oban', days=2`, where each value shows its own type and end."""
+
+    before_key: str = ""
+    after_key: str
+    separator: str
+    quote: str
+    is_raw: bool = False
+    """Whether a string between these quotes has no escapes, even for the quote itself."""
+
+
+class CallSyntax(msgspec.Struct, frozen=True, kw_only=True):
+    """A turn's calls are: opening, then head, arguments and tail for each call, then closing."""
+
+    opening: str = ""
+    head: str
+    tail: str = ""
+    separator: str | None = ""
+    """None where a turn has only one call."""
+    closing: str = ""
+    pairs: TaggedPairs | LiteralPairs | None = None
+    """None where the arguments are a JSON object."""
+    in_channels: bool = False
+    """The whole reply is a series of messages with headers, as gpt-oss writes."""
+
+    @property
+    def tags(self) -> list[str]:
+        return TAG.findall(self.write([("", {"": ""})]))
+
+    def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
+        """Each call is a name and its arguments."""
+        written = (
+            filled(self.head, name, f"call{index:05}", index)
+            + self._arguments(arguments)
+            + filled(self.tail, name, f"call{index:05}", index)
+            for index, (name, arguments) in enumerate(calls)
+        )
+        separator = "\n" if self.separator is None else self.separator
+        return self.opening + separator.join(written) + self.closing
+
+    def _arguments(self, arguments: Mapping[str, Any]) -> str:
+        if (pairs := self.pairs) is None:
+            return _json(arguments)
+        return pairs.separator.join(
+            pairs.before_key + key + _value(pairs, value) for key, value in arguments.items()
+        )
+
+
+class ReasoningSyntax(msgspec.Struct, frozen=True):
+    opener: str
+    closer: str
+
+
+def _value(pairs: TaggedPairs | LiteralPairs, value: Any) -> str:
+    if isinstance(pairs, TaggedPairs):
+        is_text = isinstance(value, str) and pairs.escapes != "json"
+        return value.join(pairs.around_text) if is_text else _json(value).join(pairs.around_other)
+    is_raw = isinstance(value, str) and pairs.is_raw
+    return pairs.after_key + (pairs.quote + value + pairs.quote if is_raw else _json(value))
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,1 @@
+"""Read the files of a model that both the front and its workers need."""

@@ -1,0 +1,117 @@
+"""Write a GGUF file's tokenizer and chat templates as Hugging Face's files."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gguf import TokenType
+from sentencepiece import sentencepiece_model_pb2
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+from tokenizers.processors import TemplateProcessing
+
+from ovswap.programs.gguf.reading import INSTEAD, GgufModel, Unreadable
+
+
+class Splitting(NamedTuple):
+    """How a text is cut up before merging. A GGUF file has only a name for this."""
+
+    patterns: tuple[str, ...]
+    prefers_whole_words: bool = False
+    adds_bos: bool = False
+
+
+_ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LEAD, _MARKS = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT2 = rf"{_ENDINGS}| ?\p{{L}}+| ?\p{{N}}+|{_MARKS}|\s+(?!\S)|\s+"
+_QWEN = rf"(?i:{_ENDINGS})|{_LEAD}\p{{L}}+|\p{{N}}|{_MARKS}[\r\n]*|{_SPACES}"
+_LLAMA3 = _QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_MARKS}[\r\n/]*|{_SPACES}"
+SPLITTINGS = {
+    "gpt-2": Splitting((_GPT2,)),
+    "smollm": Splitting((r"\p{N}", _GPT2)),
+    "qwen2": Splitting((_QWEN,)),
+    "deepseek-r1-qwen": Splitting((_QWEN,)),
+    "smaug-bpe": Splitting((_LLAMA3,)),
+    "llama-bpe": Splitting((_LLAMA3,), prefers_whole_words=True, adds_bos=True),
+    "tekken": Splitting((_TEKKEN,), prefers_whole_words=True, adds_bos=True),
+}
+_NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+
+
+def stop_tokens(source: GgufModel) -> list[int]:
+    """Those that the file names. The front finds the rest by their spelling."""
+    names = "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
+    stated = (source.get(f"tokenizer.ggml.{name}_token_id") for name in names)
+    return list(dict.fromkeys(token for token in stated if token is not None))
+
+
+def write_tokenizer(source: GgufModel, folder: Path) -> None:
+    tokens = source.require("tokenizer.ggml.tokens")
+    kinds = source.get("tokenizer.ggml.token_type") or [TokenType.NORMAL] * len(tokens)
+    config: dict[str, Any] = {
+        f"{ours}_token": tokens[token]
+        for ours, theirs in _NAMED_TOKENS.items()
+        if (token := source.get(f"tokenizer.ggml.{theirs}_token_id", len(tokens))) < len(tokens)
+    }
+    added = {
+        at: {"content": tokens[at], "special": kind == TokenType.CONTROL}
+        for at, kind in enumerate(kinds)
+        if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
+    }
+    match model := source.get("tokenizer.ggml.model"):
+        case "gpt2":
+            config["tokenizer_class"] = "PreTrainedTokenizerFast"
+            _byte_level(source, tokens, added, config).save(str(folder / "tokenizer.json"))
+        case "llama":
+            (folder / "tokenizer.model").write_bytes(_sentencepiece(source, tokens, kinds))
+            config |= {"tokenizer_class": "LlamaTokenizer", "added_tokens_decoder": added}
+            config["add_bos_token"] = source.get("tokenizer.ggml.add_bos_token", True)
+        case _:
+            raise Unreadable(f"its tokenizer is {model}, not gpt2 or llama; {INSTEAD}")
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    templates = [{"name": n, "template": source.get(k)} for n, k in keys.items() if source.get(k)]
+    config |= {"chat_template": templates} if templates else {}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
+
+
+def _byte_level(
+    source: GgufModel, tokens: list[str], added: dict[int, Any], config: dict[str, Any]
+) -> Tokenizer:
+    if (name := source.get("tokenizer.ggml.pre")) not in SPLITTINGS:
+        known = ", ".join(SPLITTINGS)
+        raise Unreadable(
+            f"its pre-tokenizer is {name or 'unstated'}, not one of {known}; {INSTEAD}"
+        )
+    splitting = SPLITTINGS[name]
+    merges = [tuple(each.split(" ", 1)) for each in source.require("tokenizer.ggml.merges")]
+    ids = {token: at for at, token in enumerate(tokens)}
+    tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=splitting.prefers_whole_words))
+    splits = [pre_tokenizers.Split(Regex(each), "isolated") for each in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_tokens([AddedToken(**each, normalized=False) for each in added.values()])
+    if source.get("tokenizer.ggml.add_bos_token", splitting.adds_bos) and "bos_token" in config:
+        first = config["bos_token"]
+        tokenizer.post_processor = TemplateProcessing(
+            single=[first, "$A"], special_tokens=[(first, ids[first])]
+        )
+    return tokenizer
+
+
+def _sentencepiece(source: GgufModel, tokens: list[str], kinds: list[int]) -> bytes:
+    """GGUF numbers its kinds of token as SentencePiece does."""
+    model = sentencepiece_model_pb2.ModelProto()
+    for token, score, kind in zip(
+        tokens, source.require("tokenizer.ggml.scores"), kinds, strict=True
+    ):
+        model.pieces.add(piece=token, score=score, type=kind)
+    model.trainer_spec.model_type = model.trainer_spec.BPE
+    model.trainer_spec.byte_fallback = TokenType.BYTE in kinds
+    model.trainer_spec.unk_id = source.get("tokenizer.ggml.unknown_token_id", 0)
+    model.normalizer_spec.add_dummy_prefix = source.get("tokenizer.ggml.add_space_prefix", True)
+    model.normalizer_spec.remove_extra_whitespaces = False
+    return bytes(model.SerializeToString())

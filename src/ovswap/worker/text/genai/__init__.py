@@ -1,0 +1,1 @@
+"""The text engines that run on OpenVINO GenAI's pipelines."""

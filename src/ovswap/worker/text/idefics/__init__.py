@@ -1,0 +1,1 @@
+"""The engine for Idefics3 models, such as SmolVLM."""
