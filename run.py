@@ -1,7 +1,7 @@
 """Set up .venv beside this file, then serve two small models or run the tests.
 
 python run.py serve [OPTION ...]
-python run.py test [unit | e2e] [PYTEST OPTION ...]
+python run.py test [unit | e2e | all] [PYTEST OPTION ...]
 python run.py setup
 """
 
@@ -42,6 +42,15 @@ def install(extras: str) -> None:
     stamp.touch()
 
 
+def pytest_options(options: list[str]) -> list[str]:
+    if options[:1] == ["all"]:
+        os.environ.setdefault("OVSWAP_FUZZ_SCALE", "5")
+        return options[1:]
+    if options[:1] in (["unit"], ["e2e"]):
+        options = [f"tests/{options[0]}", *options[1:]]
+    return ["-m", "not long", *options]
+
+
 def main() -> None:
     if len(sys.argv) < 2 or sys.argv[1] not in COMMANDS:
         sys.exit(__doc__)
@@ -52,8 +61,7 @@ def main() -> None:
     options = sys.argv[2:]
     if sys.argv[1] == "test":
         os.chdir(ROOT)
-        if options and options[0] in ("unit", "e2e"):
-            options[0] = f"tests/{options[0]}"
+        options = pytest_options(options)
     command = [PYTHON, *arguments, *options]
     sys.stdout.flush()
     if os.name != "nt":

@@ -13,6 +13,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, and the unit tests fill the gaps at the end."""
+    first = {item.path for item in items if item.get_closest_marker("starts_first")}
+    items.sort(key=lambda item: item.path not in first)
+
+
 @pytest.fixture(scope="session")
 def small():
     return models.pulled(models.SMALL)
