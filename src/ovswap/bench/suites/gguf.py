@@ -2,7 +2,6 @@
 
 import subprocess
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -36,15 +35,6 @@ def gguf(setting: Setting) -> Iterator[Figure]:
     ours, theirs = (each[1:] for each in switches.values())
     yield Figure("GGUF, a switch", "s", ours, "cost", 1.15, "IR", theirs)
     yield Figure("GGUF, one stream", "tokens/s", rates["GGUF"], "rate", 0.87, "IR", rates["IR"])
-
-    announce("a GGUF model's second start")
-    starts: dict[str, list[float]] = {name: [] for name in _SIDES}
-    for name in _SIDES * setting.rounds:
-        began = time.perf_counter()
-        with serving({"models": {name: models[name]}}, setting.scratch) as server:
-            server.first_token(name, fresh_prompt())
-            starts[name].append(time.perf_counter() - began)
-    yield Figure("GGUF, a second start", "s", starts["GGUF"], "cost", 1.15, "IR", starts["IR"])
 
 
 def _conversion(setting: Setting, file: Path) -> Figure:

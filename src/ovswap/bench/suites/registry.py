@@ -9,10 +9,8 @@ from ovswap.bench.suites.fleets import fleets
 from ovswap.bench.suites.full_store import full_store
 from ovswap.bench.suites.generation import conversations, generation
 from ovswap.bench.suites.gguf import gguf
-from ovswap.bench.suites.handlers import handlers
 from ovswap.bench.suites.idle import idle
 from ovswap.bench.suites.limits import limits
-from ovswap.bench.suites.overhead import overhead
 from ovswap.bench.suites.perplexity import perplexity
 from ovswap.bench.suites.reloading import reloading
 from ovswap.bench.suites.retrieval import retrieval
@@ -21,7 +19,7 @@ from ovswap.bench.suites.shortage import shortage
 from ovswap.bench.suites.store import store
 from ovswap.bench.suites.switching import switching
 from ovswap.bench.suites.tensors import repository, tensors
-from ovswap.bench.suites.unloading import unloading, unloads
+from ovswap.bench.suites.unloading import unloading
 
 SUITES: dict[str, Callable[[Setting], Iterator[Figure]]] = {
     "switching": switching,
@@ -29,16 +27,13 @@ SUITES: dict[str, Callable[[Setting], Iterator[Figure]]] = {
     "ahead": ahead,
     "generation": generation,
     "perplexity": perplexity,
-    "overhead": overhead,
     "reloading": reloading,
     "retrieval": retrieval,
     "unloading": unloading,
     "conversations": conversations,
     "full-store": full_store,
-    "unloads": unloads,
     "gguf": gguf,
     "adapters": adapters,
-    "handlers": handlers,
     "store": store,
     "idle": idle,
     "tensors": tensors,

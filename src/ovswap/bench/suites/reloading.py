@@ -35,14 +35,15 @@ class Application:
         self.server.call("/v1/config/reload", {})
         return time.perf_counter() - began
 
-    def failed_switches(self, count: int, generate_every: int) -> int:
+    def failed_switches(self, count: int) -> int:
+        """Alternate `count` times, generating a token in every fifth pair of switches."""
         failures = 0
         for number in range(count):
             name = NAMES[number % 2]
             try:
                 self.switch(name)
                 failures += self.server.models()[name]["state"] != "resident"
-                if number // 2 % generate_every == 0:
+                if number // 2 % 5 == 0:
                     self.server.generate(name, "The same prompt")
             except (OvswapError, OSError):
                 failures += 1
@@ -105,9 +106,9 @@ def reloading(setting: Setting) -> Iterator[Figure]:
             )
         count = setting.count(1000)
         announce(f"{count} switches by reload")
-        failures = app.failed_switches(count // 10 // 2 * 2, 5)
+        failures = app.failed_switches(count // 10 // 2 * 2)
         before = _usage(app.server)
-        failures += app.failed_switches(count // 2 * 2, 5)
+        failures += app.failed_switches(count // 2 * 2)
         memory, descriptors, disk = (b - a for a, b in zip(before, _usage(app.server), strict=True))
     yield Figure(f"Failures in {count} reloads", "", [failures], "limit", 0)
     yield Figure("Their growth in memory", "MB", [memory / MB], "limit", 5)

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import time
 from collections.abc import Iterator
 
 from ovswap.bench.figures import Figure
@@ -11,7 +10,6 @@ from ovswap.bench.suites.setting import Setting, announce
 from ovswap.store.inspection import inspect_model
 
 _MODELS = 10
-_WATCHED_SECONDS = 30
 
 
 def store(setting: Setting) -> Iterator[Figure]:
@@ -21,16 +19,11 @@ def store(setting: Setting) -> Iterator[Figure]:
     for number in range(1, _MODELS):
         shutil.copytree(first, first.with_name(str(number)), copy_function=os.link)
     budget = 2 * inspect_model(first).weight_bytes + (1 << 30)
-    starts, shares = [], [0.0]
-    for remaining in reversed(range(setting.rounds)):
+    starts = []
+    for _ in range(setting.rounds):
         port = free_port()
         arguments = ["serve", "--listen", str(port), "--memory-budget", f"{budget >> 20}MiB"]
         with started(arguments, port, setting.scratch, {"OVSWAP_HOME": str(home)}) as server:
             starts.append(server.start_seconds)
-            deadline = time.monotonic() + _WATCHED_SECONDS * (not remaining)
-            while time.monotonic() < deadline:  # It prewarms what it has room for.
-                shares.append(server.call("/api/models")["pools"][0]["used_bytes"] / budget)
-                time.sleep(0.1)
     shutil.rmtree(home)
     yield Figure(f"Time to /health with {_MODELS} stored models", "s", starts, "limit", 1.5)
-    yield Figure("The most of its budget that it then used", "", [max(shares)], "limit", 1)

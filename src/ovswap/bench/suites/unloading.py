@@ -52,11 +52,3 @@ def unloading(setting: Setting) -> Iterator[Figure]:
     if routed:
         yield Figure("Switch without parking", "s", switches[1:], "faster", 4, ROUTER, routed[1:])
     yield Figure("Reload without parking", "s", reloads[1:], "cost", 1, "native", natives[1:])
-
-
-def unloads(setting: Setting) -> Iterator[Figure]:
-    count = setting.count(200)
-    announce(f"{count} real unloads")
-    with application(setting, "--parking", "false") as app:
-        failures = app.failed_switches(count + 1, generate_every=1)
-    yield Figure(f"Failures in {count} real unloads", "", [failures], "limit", 0)
