@@ -9,7 +9,7 @@ from ovswap.config import home
 from ovswap.store.claims import claims_on
 from ovswap.store.files import folder_bytes
 from ovswap.store.records import read_record
-from ovswap.store.repository import Repository
+from ovswap.store.repository import Repository, hub_id_of
 from ovswap.system import host
 
 ORIGINALS = "originals of stored models"
@@ -22,7 +22,6 @@ class Use(NamedTuple):
 
 def disk_use() -> dict[str, Use]:
     from huggingface_hub.constants import HF_HUB_CACHE
-    from huggingface_hub.file_download import repo_folder_name
 
     store = Repository.at(None)
     folders = {
@@ -36,7 +35,8 @@ def disk_use() -> dict[str, Use]:
     uses = {kind: Use(path, folder_bytes(path)) for kind, path in folders.items()}
     uses["models"] = Use(store.root, uses["models"].size - uses["unfinished pulls"].size)
     uses["parked models"] = Use(home.spill_folder(), host.unnamed_bytes(home.spill_folder()))
-    cached = (repo_folder_name(repo_id=each, repo_type="model") for each in store.model_ids())
+    # The library's `repo_folder_name` raises for a folder whose name is no hub id.
+    cached = {f"models--{hub_id_of(each).replace('/', '--')}" for each in store.model_ids()}
     originals = sum(folder_bytes(Path(HF_HUB_CACHE, name)) for name in cached)
     return uses | {ORIGINALS: Use(Path(HF_HUB_CACHE), originals)}
 

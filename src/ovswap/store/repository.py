@@ -250,6 +250,11 @@ def inspect_default_version(spec: ModelSpec, base: Path) -> ModelFacts:
     return inspect_as_configured(spec, folder, versioned=bool(versions))
 
 
+def hub_id_of(model_id: str) -> str:
+    """ORG/NAME, without a GGUF file's tag or a copy's format and revision."""
+    return model_id.partition(_COPY_MARK)[0].partition(":")[0]
+
+
 def _copy_id(model_id: str, record: Record) -> str:
     parts = record.get("weight_format"), (record.get("revision") or "")[:7]
     return _COPY_MARK.join([model_id, *filter(None, parts)])
