@@ -5,11 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+MB, GB = 1e6, 1e9
+
 Comparison = Literal["faster", "cost", "rate", "limit"]
 
 
 @dataclass(frozen=True)
 class Figure:
+    """One measure's samples, a baseline's, and the target for the ratio of their medians."""
+
     measure: str
     unit: str
     ours: Sequence[float]

@@ -1,3 +1,5 @@
+"""Watch processes' memory from a thread."""
+
 import contextlib
 import threading
 from collections.abc import Iterator
@@ -7,7 +9,7 @@ from ovswap.system import host
 
 @contextlib.contextmanager
 def memory_samples(*pids: int, every: float = 0.05) -> Iterator[list[int]]:
-    """The processes' private memory together, from the start of the block to its end."""
+    """The processes' private memory together, from the start of the `with` to its end."""
     samples, done = [sum(map(host.private_bytes, pids))], threading.Event()
 
     def sample() -> None:

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from ovswap.bench.suites.setting import Prompt
+from ovswap.bench.workloads import Prompt
 from ovswap.errors import OvswapError
 from ovswap.system import children, host
 
-_PATIENCE_SECONDS = 1800
+_TIMEOUT_SECONDS = 1800
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Reply:
     seconds: float
     prompt_tokens: int
     tokens: int
-    accepted: int = 0
-    """Tokens that were guessed rightly."""
+    accepted_drafts: int = 0
+    """How many of its tokens came from speculation."""
 
 
 def free_port() -> int:
@@ -40,6 +40,8 @@ def free_port() -> int:
 
 
 class Server:
+    """A running ovswap or llama-server, and the requests that benchmarks make of it."""
+
     def __init__(self, process: subprocess.Popen[bytes], port: int, log: Path) -> None:
         self.process = process
         self.port = port
@@ -48,7 +50,7 @@ class Server:
 
     @contextlib.contextmanager
     def send(self, path: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, _PATIENCE_SECONDS)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, _TIMEOUT_SECONDS)
         with contextlib.closing(connection):
             content = None if body is None else json.dumps(body).encode()
             connection.request("GET" if body is None else "POST", path, content)
@@ -57,7 +59,7 @@ class Server:
                 raise OvswapError(f"{path} answered {response.status}: {response.read().decode()}")
             yield response
 
-    def call(self, path: str, body: object = None) -> Any:
+    def request(self, path: str, body: object = None) -> Any:
         with self.send(path, body) as response:
             return json.load(response)
 
@@ -94,9 +96,10 @@ class Server:
         return self.generate(model, prompt).first_token_seconds
 
     def models(self) -> dict[str, dict[str, Any]]:
-        return {model["id"]: model for model in self.call("/api/models")["models"]}
+        return {model["id"]: model for model in self.request("/api/models")["models"]}
 
     def change(self, verb: str, model: str) -> dict[str, Any]:
+        """Load, park or unload a model, and give its status."""
         with self.send(f"/api/models/{verb}/{quote(model)}", {}):
             return self.models()[model]
 
@@ -118,6 +121,7 @@ def started(
     on_start: Callable[[int], None] | None = None,
     program: Sequence[str] = (),
 ) -> Iterator[Server]:
+    """Run ovswap, or else `program`, with these arguments until the `with` ends."""
     log = scratch / f"server-{port}.log"
     began = time.perf_counter()
     with log.open("wb") as output:
@@ -145,8 +149,9 @@ def serving(
     environment: Mapping[str, str] | None = None,
     on_start: Callable[[int], None] | None = None,
 ) -> contextlib.AbstractContextManager[Server]:
+    """Serve this config. Features that would load models unasked are off unless it sets them."""
     port = free_port()
-    (scratch / "home/cache/habits.json").unlink(missing_ok=True)  # Another measure's.
+    (scratch / "home/cache/habits.json").unlink(missing_ok=True)  # The last measure's history.
     file = scratch / f"config-{port}.yaml"
     plain = {"prewarm": False, "loadAhead": False, "shareWorkers": False}
     file.write_text(json.dumps({**plain, **config}, default=str))

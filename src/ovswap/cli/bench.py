@@ -1,4 +1,4 @@
-"""bench"""
+"""The `bench` command."""
 
 import json
 import platform
@@ -44,8 +44,8 @@ def bench(
     """Measure switches and speed on this machine, beside plain OpenVINO."""
     import psutil
 
+    from ovswap.bench.baselines import has_native
     from ovswap.bench.figures import HEADINGS, Figure
-    from ovswap.bench.suites.baselines import has_native
     from ovswap.bench.suites.registry import SUITES
     from ovswap.bench.suites.setting import Llama, Setting
     from ovswap.store.pulling import pull

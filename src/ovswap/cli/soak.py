@@ -1,4 +1,4 @@
-"""soak"""
+"""The `soak` command."""
 
 import json
 import shutil
@@ -42,12 +42,11 @@ def soak(
     if fill and not fill.is_dir():
         raise ConfigError(f"{fill} is not a folder")
     chats = 4 * switches if chats is None else chats
+    options = run.SoakOptions(switches, chats, seed, pause, bool(fill))
     home.cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="soak-", dir=fill or home.cache_folder()) as scratch:
         try:
-            results = run.soak(
-                run.Plan(switches, chats, seed, pause, bool(fill)), Path(scratch).absolute()
-            )
+            results = run.soak(options, Path(scratch).absolute())
         finally:
             for file in Path(scratch).glob("server-*.log") if log else ():
                 shutil.copyfile(file, str(log))

@@ -33,7 +33,7 @@ class Native:
         gc.collect()
 
     def switch(self, folder: str, cache: str, prompt: str | Messages) -> dict[str, float]:
-        """Freeing the last model and reading the tokenizer are left out, in its favour."""
+        """Time a load and a token. Freeing the last model and reading the tokenizer are untimed."""
         self.release()
         tokenizer: Any = self._load_tokenizer(folder)
         if not isinstance(prompt, str):
@@ -59,21 +59,13 @@ class GenAI:
         self._genai = openvino_genai
         self._pipeline: Any = None
 
-    def load(self, folder: str, messages: Messages) -> float:
-        """Seconds to the first token."""
+    def load(self, folder: str, messages: Messages) -> None:
+        """Compile it, and warm it up with one token."""
         scheduler = self._genai.SchedulerConfig()
         scheduler.enable_prefix_caching, scheduler.num_kv_blocks = True, 256
-        began = time.perf_counter()
         self._pipeline = self._genai.ContinuousBatchingPipeline(folder, scheduler, "CPU")
-        self.generate([messages], tokens=1)
-        return time.perf_counter() - began
-
-    def generate(self, questions: list[Messages], tokens: int) -> float:
-        began = time.perf_counter()
-        config = self._genai.GenerationConfig(max_new_tokens=tokens, ignore_eos=True)
-        histories = [self._genai.ChatHistory(messages) for messages in questions]
-        self._pipeline.generate(histories, [config] * len(histories))
-        return time.perf_counter() - began
+        config = self._genai.GenerationConfig(max_new_tokens=1, ignore_eos=True)
+        self._pipeline.generate([self._genai.ChatHistory(messages)], [config])
 
     def replies(self, prompts: list[str], tokens: int) -> list[dict[str, Any]]:
         """Greedy replies to all at once, each with the fields of a `Reply`."""
@@ -90,28 +82,6 @@ class GenAI:
             times | {"prompt_tokens": ids.size, "tokens": len(handle.read_all()[0].generated_ids)}
             for ids, handle in zip(inputs, handles, strict=True)
         ]
-
-
-class Encoder:
-    """The embedding or rerank pipeline, called directly."""
-
-    def __init__(self) -> None:
-        import openvino_genai
-
-        self._genai = openvino_genai
-
-    def load(self, folder: str, task: str) -> None:
-        if task == "rerank":
-            self._run = self._genai.TextRerankPipeline(folder, "CPU").rerank
-        else:
-            embed = self._genai.TextEmbeddingPipeline(folder, "CPU").embed_documents
-            self._run = lambda query, texts: embed(texts)
-
-    def encode(self, query: str, texts: list[str], batch_size: int) -> float:
-        began = time.perf_counter()
-        for start in range(0, len(texts), batch_size):
-            self._run(query, texts[start : start + batch_size])
-        return time.perf_counter() - began
 
 
 class Tensors:
@@ -139,12 +109,7 @@ def main() -> None:
     host.die_with_parent()
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    kinds = {
-        "native": Native,
-        "genai": GenAI,
-        "encoder": Encoder,
-        "tensors": Tensors,
-    }
+    kinds = {"native": Native, "genai": GenAI, "tensors": Tensors}
     baseline = kinds[sys.argv[1]]()
     for line in sys.stdin:
         method, arguments = json.loads(line)

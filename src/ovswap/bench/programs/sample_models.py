@@ -44,8 +44,8 @@ def resnet18() -> ov.Model:
 
 def small_model(number: int) -> ov.Model:
     """Two dense layers. Given zeros it answers with its own number, which shows who answered."""
-    dice = np.random.default_rng(number)
-    first, second = (dice.standard_normal(s, np.float32) for s in ((128, 512), (512, 8)))
+    rng = np.random.default_rng(number)
+    first, second = (rng.standard_normal(s, np.float32) for s in ((128, 512), (512, 8)))
     features = ops.parameter([1, 128], np.float32, name="features")
     x = ops.matmul(ops.relu(ops.matmul(features, first, False, False)), second, False, False)
     return _finished(ops.add(x, np.float32(number)), features, "scores")

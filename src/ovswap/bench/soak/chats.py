@@ -26,7 +26,7 @@ _WORDS = (
     *("fish", "book", "rain", "gold", "milk", "door", "tree", "fire"),
 )
 _LONG_CHATS = 6
-# This many put the word just past the first 256 tokens that are read, in the block where they end.
+# This many put the word just past the first prefill chunk of 256 tokens, in its last block.
 _LONG_EXAMPLES = 21
 _SECOND_TURNS_IN_BURST = 12
 _MIN_KEPT_SHARE = 0.5
@@ -89,12 +89,12 @@ class Chats:
     def __len__(self) -> int:
         return len(self.second_turns + self.repeated + self.long)
 
-    def burst(self, dice: random.Random) -> list[Chat]:
-        repeated = dice.sample(self.repeated, len(self.repeated))
-        return dice.sample(self.second_turns, _SECOND_TURNS_IN_BURST) + repeated
+    def burst(self, rng: random.Random) -> list[Chat]:
+        repeated = rng.sample(self.repeated, len(self.repeated))
+        return rng.sample(self.second_turns, _SECOND_TURNS_IN_BURST) + repeated
 
 
-async def learn_chats(client: httpx.AsyncClient) -> Chats:
+async def select_chats(client: httpx.AsyncClient) -> Chats:
     """Ask each chat alone, and keep those that the model is sure of."""
     second = [(style.chat(word), word) for style in _CONTINUED_STYLES for word in _WORDS[:12]]
     repeated = [(style.chat(word), word) for style in _REPEATED_STYLES for word in _WORDS]
@@ -104,13 +104,15 @@ async def learn_chats(client: httpx.AsyncClient) -> Chats:
         long.append((_CONTINUED_STYLES[0].chat(*examples, word), word))
     return Chats(
         first_turns=[style.chat() for style in _CONTINUED_STYLES],
-        second_turns=await _clear_ones(client, second),
-        repeated=await _clear_ones(client, repeated),
-        long=await _clear_ones(client, long),
+        second_turns=await _keep_reliable(client, second),
+        repeated=await _keep_reliable(client, repeated),
+        long=await _keep_reliable(client, long),
     )
 
 
-async def _clear_ones(client: httpx.AsyncClient, chats: list[tuple[Question, str]]) -> list[Chat]:
+async def _keep_reliable(
+    client: httpx.AsyncClient, chats: list[tuple[Question, str]]
+) -> list[Chat]:
     kept = []
     for question, word in chats:
         began = time.monotonic()

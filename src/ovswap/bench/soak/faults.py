@@ -1,4 +1,4 @@
-"""The harm that a soak does, to its own server's workers and to files in its own folder."""
+"""The faults that a soak injects, into its own server's workers and its own folder's files."""
 
 import asyncio
 import contextlib
@@ -20,39 +20,41 @@ from typing import Any
 import httpx
 import psutil
 
-TOUCHED = ("chat", "whisper", "resnet")
+FAULTED_MODELS = ("chat", "whisper", "resnet")
 """The other models are left alone, and so may never fail."""
 
 _CHANGES = {"loading": "loading", "parking": "parked", "waking": "woken"}
-_MAX_AMBUSH_SECONDS = 15
+_MAX_PHASE_WAIT_SECONDS = 15
 _POLL_SECONDS = 0.02
 _FULL_DISK_SECONDS = 4
 
 
 @dataclass
-class Blow:
-    """A worker's death, from the first harm until the process is gone."""
+class WorkerDeath:
+    """When a worker was killed or frozen, and when it was gone or thawed."""
 
     model: str
     start: float
     end: float = math.inf
 
 
-class Saboteur:
+class FaultInjector:
+    """Kills and freezes workers, rewrites the config, replaces files and fills the disk."""
+
     def __init__(
         self,
         client: httpx.AsyncClient,
         server: psutil.Process,
         config: dict[str, Any],
         config_file: Path,
-        dice: random.Random,
+        rng: random.Random,
         *,
         fills_disk: bool,
     ) -> None:
         self.counts: Counter[str] = Counter()
-        self.blows: list[Blow] = []
+        self.deaths: list[WorkerDeath] = []
         self.chat_engine = "auto"
-        self._client, self._server, self._dice = client, server, dice
+        self._client, self._server, self._rng = client, server, rng
         self._config, self._config_file = config, config_file
         self._fills_disk = fills_disk
         self._engines = itertools.cycle(("stateful", "auto", "batched", "paged"))
@@ -61,36 +63,36 @@ class Saboteur:
         """Every kind of fault, again and again, each time in a new order."""
         phases = (*_CHANGES, "generating")
         faults: list[Callable[[], Awaitable[None]]] = [
-            functools.partial(self._strike, how, phase)
+            functools.partial(self._kill_or_freeze, how, phase)
             for how, phase in itertools.product(("kill", "freeze"), phases)
         ]
         faults += [self.rewrite_config, self._replace_files, self._fill_disk]
         while True:
-            yield from self._dice.sample(faults, len(faults))
+            yield from self._rng.sample(faults, len(faults))
 
-    async def _strike(self, how: str, phase: str) -> None:
-        model = "chat" if phase == "generating" else self._dice.choice(TOUCHED)
+    async def _kill_or_freeze(self, how: str, phase: str) -> None:
+        model = "chat" if phase == "generating" else self._rng.choice(FAULTED_MODELS)
         if phase == "loading":
             await self._client.post(f"/api/models/park/{model}")
         with contextlib.suppress(TimeoutError, psutil.NoSuchProcess):
-            async with asyncio.timeout(_MAX_AMBUSH_SECONDS):
-                worker = psutil.Process(await self._ambush(model, phase))
+            async with asyncio.timeout(_MAX_PHASE_WAIT_SECONDS):
+                worker = psutil.Process(await self._wait_for_phase(model, phase))
             if worker.ppid() != self._server.pid:
                 return
-            self.blows.append(blow := Blow(model, time.monotonic()))
+            self.deaths.append(death := WorkerDeath(model, time.monotonic()))
             try:
                 worker.kill() if how == "kill" else worker.suspend()
                 self.counts[f"{how} while {phase}"] += 1
                 # Most freezes pass, like a stalled disk. The rest are left to the watchdog.
-                patience = self._dice.choice((1, 2, 60)) + time.monotonic()
-                while worker.is_running() and time.monotonic() < patience:  # noqa: ASYNC110
+                deadline = self._rng.choice((1, 2, 60)) + time.monotonic()
+                while worker.is_running() and time.monotonic() < deadline:  # noqa: ASYNC110
                     await asyncio.sleep(_POLL_SECONDS)
                 worker.resume()
             finally:
-                blow.end = time.monotonic()
+                death.end = time.monotonic()
 
-    async def _ambush(self, model: str, phase: str) -> int:
-        """The model's worker, as it enters the phase."""
+    async def _wait_for_phase(self, model: str, phase: str) -> int:
+        """Give the pid of the model's worker as soon as it enters the phase."""
         events = (await self._client.get("/api/timeline")).json()["events"]
         seen = events[-1]["number"] if events else 0
         if phase == "loading":
@@ -121,21 +123,22 @@ class Saboteur:
         self.counts["rewrite the config"] += 1
 
     async def _replace_files(self) -> None:
-        folder = Path(self._config["models"][self._dice.choice(TOUCHED)]["path"])
+        folder = Path(self._config["models"][self._rng.choice(FAULTED_MODELS)]["path"])
         with contextlib.suppress(PermissionError):  # Windows, if the file is mapped.
             for file in await asyncio.to_thread(_model_files, folder):
-                await asyncio.to_thread(shutil.copyfile, file, draft := folder / "draft")
-                os.replace(draft, file)
+                await asyncio.to_thread(shutil.copyfile, file, copy := folder / "copy")
+                os.replace(copy, file)
             self.counts["replace a model's files"] += 1
 
     async def _fill_disk(self) -> None:
+        """Without a spare volume, make the workers' writes fail instead."""
         if self._fills_disk:
-            ballast = self._config_file.with_name("ballast")
+            filler = self._config_file.with_name("filler")
             try:
-                await asyncio.to_thread(_write_until_full, ballast)
+                await asyncio.to_thread(_write_until_full, filler)
                 await asyncio.sleep(_FULL_DISK_SECONDS)
             finally:
-                ballast.unlink(missing_ok=True)
+                filler.unlink(missing_ok=True)
             self.counts["fill the disk"] += 1
         elif sys.platform == "linux":
             workers = self._server.children()

@@ -1,29 +1,18 @@
-"""The five models, and questions whose right answers are learnt before any fault."""
+"""Requests for the five models, whose right answers are learnt before any fault."""
 
 import base64
 import io
 import json
 import math
 import random
-import wave
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import httpx
 
-from ovswap.bench.suites.tensors import build_samples
-from ovswap.config.spec import ModelSpec
-from ovswap.store.pulling import pull
-from ovswap.store.repository import Repository
+from ovswap.bench.samples import silence
 
-_SOURCES = {
-    "chat": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "embed": "sentence-transformers/all-MiniLM-L6-v2",
-    "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
-    "whisper": "openai/whisper-base",
-}
 # Each has one clear continuation, which the rounding of a different batch cannot change.
 _PROMPTS = ("1, 2, 3, 4, 5,", "a b c d e f g h", "Monday, Tuesday, Wednesday,")
 _TOLERANCE = 0.01
@@ -80,15 +69,6 @@ def agree(first: Answer, second: Answer) -> bool:
     return math.dist(first, second) <= _TOLERANCE * math.hypot(*first)
 
 
-def model_folders(scratch: Path) -> dict[str, Path]:
-    build_samples("resnet18", scratch / "resnet")
-    folders = {
-        name: pull(ModelSpec(name=source, source=source), Repository.at(None))
-        for name, source in _SOURCES.items()
-    }
-    return {**folders, "resnet": scratch / "resnet/1"}
-
-
 def questions() -> Iterator[Question]:
     for number, prompt in enumerate(_PROMPTS):
         body = {"model": "chat", "prompt": prompt, "max_tokens": 3, "temperature": 0}
@@ -120,11 +100,3 @@ def _picture(seed: int) -> str:
     file = io.BytesIO()
     Image.frombytes("RGB", (16, 16), random.Random(seed).randbytes(768)).save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()
-
-
-def silence(seconds: int) -> bytes:
-    file = io.BytesIO()
-    with wave.open(file, "wb") as sound:
-        sound.setparams((1, 2, 16_000, 0, "NONE", ""))
-        sound.writeframes(bytes(32_000 * seconds))
-    return file.getvalue()

@@ -5,11 +5,11 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ovswap.bench.figures import Figure
+from ovswap.bench import workloads
+from ovswap.bench.figures import MB, Figure
 from ovswap.bench.server import Server, serving
-from ovswap.bench.suites import workloads
-from ovswap.bench.suites.setting import Setting, announce, fresh_prompt
-from ovswap.bench.suites.switching import MB
+from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.workloads import fresh_prompt
 from ovswap.model_files.adapter_files import CONFIG_FILE, WEIGHTS_FILE
 from ovswap.store.files import folder_bytes
 from ovswap.store.inspection import inspect_model
@@ -56,9 +56,9 @@ def _write_adapter(folder: Path, base: Path, seed: int) -> None:
     import numpy as np
     from safetensors.numpy import save_file
 
-    dice = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     tensors = {
-        f"base_model.model.{module}.lora_{half}.weight": (dice.random(shape, "f") - 0.5) / 100
+        f"base_model.model.{module}.lora_{half}.weight": (rng.random(shape, "f") - 0.5) / 100
         for module, (inputs, outputs) in inspect_model(base).graph.projections.items()
         for half, shape in (("A", (_RANK, inputs)), ("B", (outputs, _RANK)))
     }

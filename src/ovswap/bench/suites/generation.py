@@ -5,14 +5,13 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from ovswap.bench.figures import Figure
+from ovswap.bench import workloads
+from ovswap.bench.baselines import baseline, llama_server
+from ovswap.bench.figures import GB, MB, Figure
+from ovswap.bench.machine_speeds import memory_bandwidth
 from ovswap.bench.memory_samples import memory_samples
 from ovswap.bench.server import Reply, Server, serving
-from ovswap.bench.suites import workloads
-from ovswap.bench.suites.baselines import baseline, llama_server
-from ovswap.bench.suites.machine_speeds import GB, memory_bandwidth
-from ovswap.bench.suites.setting import Setting, announce, fresh_prompt
-from ovswap.bench.suites.switching import MB
+from ovswap.bench.suites.setting import Setting, announce
 
 OURS, PLAIN, PLUGIN, GENAI = "ovswap", "speculation: false", "mappedWeights: false", "GenAI"
 LLAMA, SPECULATING_LLAMA = "llama.cpp", "llama.cpp, speculating"
@@ -20,7 +19,7 @@ _STREAMS = 8
 _CONTEXT = 8192
 
 Side = Callable[[list[str], int, float], list[Reply]]
-"""Answers these prompts at once, given the most tokens for each and the temperature."""
+"""Answers these prompts at once, given max_tokens and the temperature."""
 
 
 def generation(setting: Setting) -> Iterator[Figure]:
@@ -45,63 +44,64 @@ def generation(setting: Setting) -> Iterator[Figure]:
 
 
 def _compare(setting: Setting, server: Server, sides: Mapping[str, Side]) -> Iterator[Figure]:
-    def templated(task: workloads.Task) -> str:
-        body = {"model": OURS, "messages": workloads.messages(task.request)}
-        return str(server.call("/apply-template", body)["prompt"]) + task.opening
+    def templated(workload: workloads.Workload) -> str:
+        body = {"model": OURS, "messages": workloads.messages(workload.request)}
+        return str(server.request("/apply-template", body)["prompt"]) + workload.opening
 
-    def rounds_of(tasks: Iterator[workloads.Task], streams: int = 1) -> list[list[str]]:
-        """The first warms each side up, and is not counted."""
-        return [[templated(next(tasks)) for _ in range(streams)] for _ in range(setting.rounds + 1)]
+    def rounds_of(cases: Iterator[workloads.Workload], streams: int = 1) -> list[list[str]]:
+        """Each round's prompts. The first round warms each side up, and is not counted."""
+        return [[templated(next(cases)) for _ in range(streams)] for _ in range(setting.rounds + 1)]
 
     questions, tokens = workloads.open_questions(), max(8, setting.count(96))
-    rivals = {name: sides[name] for name in (OURS, PLUGIN, GENAI)}
-    with _llamas(setting, 1) as llamas:
+    compared = {name: sides[name] for name in (OURS, PLUGIN, GENAI)}
+    with _llama_sides(setting, 1) as llamas:
         announce("one stream")
         weights, bandwidths = setting.first / "openvino_model.bin", list[float]()
-        rounds = _between(
+        rounds = _measuring_between(
             rounds_of(questions), lambda: bandwidths.append(memory_bandwidth(weights))
         )
-        replies, measure = _in_turn(rivals | llamas, rounds, tokens), "One stream, open questions"
-        yield from _figures(measure, replies, _writing_rate, 1.3, 1.25)
-        rates = [_writing_rate(each) for each in replies[OURS]]
+        measure = "One stream, open questions"
+        replies = _take_turns(compared | llamas, rounds, tokens)
+        yield from _figures(measure, replies, _decode_rate, 1.3, 1.25)
+        rates = [_decode_rate(each) for each in replies[OURS]]
         limits = [each / weights.stat().st_size for each in bandwidths]
         yield Figure(measure, "tokens/s", rates, "rate", 0.9, "the bandwidth's limit", limits)
         yield Figure("Memory bandwidth", "GB/s", [each / GB for each in bandwidths], "limit", None)
-        replies = _in_turn(rivals | llamas, rounds_of(workloads.edits()), 2 * tokens)
-        yield from _figures("One stream, editing code", replies, _writing_rate, 3, 2.5)
-        per_step = [each.tokens / (each.tokens - each.accepted) for (each,) in replies[OURS]]
+        replies = _take_turns(compared | llamas, rounds_of(workloads.edits()), 2 * tokens)
+        yield from _figures("One stream, editing code", replies, _decode_rate, 3, 2.5)
+        per_step = [each.tokens / (each.tokens - each.accepted_drafts) for (each,) in replies[OURS]]
         yield Figure("Tokens a step, editing code", "", per_step, "limit", None)
 
     announce("speculation where it cannot help")
     ours = {name: sides[name] for name in (OURS, PLAIN)}
-    replies = _in_turn(ours, rounds_of(questions) + rounds_of(questions), tokens, temperature=1)
-    guessing, plain = ([_writing_rate(each) for each in replies[name]] for name in ours)
-    yield Figure("One stream, temperature 1", "tokens/s", guessing, "rate", 0.97, PLAIN, plain)
+    replies = _take_turns(ours, rounds_of(questions) + rounds_of(questions), tokens, temperature=1)
+    speculating, plain = ([_decode_rate(each) for each in replies[name]] for name in ours)
+    yield Figure("One stream, temperature 1", "tokens/s", speculating, "rate", 0.97, PLAIN, plain)
 
-    with _llamas(setting, _STREAMS) as llamas:
+    with _llama_sides(setting, _STREAMS) as llamas:
         announce(f"{_STREAMS} streams")
-        replies = _in_turn(rivals | llamas, rounds_of(questions, _STREAMS), tokens // 2)
+        replies = _take_turns(compared | llamas, rounds_of(questions, _STREAMS), tokens // 2)
         yield from _figures(f"{_STREAMS} streams, in all", replies, _overall_rate, 1.2, 2.75)
 
-    with _llamas(setting, 1) as llamas:
+    with _llama_sides(setting, 1) as llamas:
         announce("long prompts")
         llamas.pop(SPECULATING_LLAMA, None)
         for full, count in (2000, 3), (4000, 1):
             length = max(200, setting.count(full))
             prompts = [[workloads.long_prompt(each)] for each in (100, *[length] * count)]
-            replies = _in_turn(rivals | llamas, prompts, 1)
-            yield from _figures(f"Reading {length} tokens", replies, _reading_rate, 1.2, 2.2)
+            replies = _take_turns(compared | llamas, prompts, 1)
+            yield from _figures(f"Reading {length} tokens", replies, _prefill_rate, 1.2, 2.2)
 
 
-def _between(rounds: list[list[str]], measure: Callable[[], None]) -> Iterator[list[str]]:
+def _measuring_between(rounds: list[list[str]], measure: Callable[[], None]) -> Iterator[list[str]]:
     for prompts in rounds:
         yield prompts
         measure()
 
 
 @contextlib.contextmanager
-def _llamas(setting: Setting, slots: int) -> Iterator[dict[str, Side]]:
-    """Started for each measure, since slots that it does not need would slow it down."""
+def _llama_sides(setting: Setting, slots: int) -> Iterator[dict[str, Side]]:
+    """Start llama-server afresh for each measure, since spare slots would slow it down."""
     flags = {LLAMA: [], SPECULATING_LLAMA: ["--spec-type", "ngram-simple"]}
     common = ["--parallel", str(slots), "--ctx-size", str(_CONTEXT)]
     with contextlib.ExitStack() as stack:
@@ -115,13 +115,13 @@ def _llamas(setting: Setting, slots: int) -> Iterator[dict[str, Side]]:
 def _ask(
     server: Server, model: str, prompts: list[str], tokens: int, temperature: float
 ) -> list[Reply]:
-    # A reply that went on past its end would repeat itself, which is easy to guess.
+    # A reply that went on past its end would repeat itself, which is easy to draft.
     fields = {"ignore_eos": False, "temperature": temperature, "seed": 1}
     with ThreadPoolExecutor(len(prompts)) as clients:
         return list(clients.map(lambda p: server.generate(model, p, tokens, **fields), prompts))
 
 
-def _in_turn(
+def _take_turns(
     sides: Mapping[str, Side], rounds: Iterable[list[str]], tokens: int, temperature: float = 0
 ) -> dict[str, list[list[Reply]]]:
     """A machine's speed drifts, so the sides take turns at each round's prompts."""
@@ -145,7 +145,7 @@ def _figures(
         yield Figure(measure, "tokens/s", ours, "rate", targets.get(name), name, theirs)
 
 
-def _writing_rate(replies: list[Reply]) -> float:
+def _decode_rate(replies: list[Reply]) -> float:
     (reply,) = replies
     return (reply.tokens - 1) / (reply.seconds - reply.first_token_seconds)
 
@@ -154,22 +154,6 @@ def _overall_rate(replies: list[Reply]) -> float:
     return sum(each.tokens for each in replies) / max(each.seconds for each in replies)
 
 
-def _reading_rate(replies: list[Reply]) -> float:
+def _prefill_rate(replies: list[Reply]) -> float:
     (reply,) = replies
     return reply.prompt_tokens / reply.first_token_seconds
-
-
-def conversations(setting: Setting) -> Iterator[Figure]:
-    config = {"models": {"first": {"path": setting.first}}}
-    length = max(200, setting.count(4000))
-    announce(f"a conversation of {length} tokens")
-    prompts = [workloads.long_prompt(length) for _ in range(min(setting.rounds, 3))]
-    lives = []
-    for _ in "reading", "restoring":
-        with serving(config, setting.scratch) as server:
-            server.generate("first", fresh_prompt())
-            lives.append([server.generate("first", prompt, tokens=16) for prompt in prompts])
-    read, restored = ([each.first_token_seconds for each in replies] for replies in lives)
-    yield Figure(f"Restoring {length} tokens", "s", restored, "faster", 15, "reading", read)
-    changed = sum(before.text != after.text for before, after in zip(*lives, strict=True))
-    yield Figure("Outputs changed by restoring", "", [changed], "limit", 0)

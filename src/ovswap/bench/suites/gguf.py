@@ -5,12 +5,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ovswap.bench.figures import Figure
+from ovswap.bench import workloads
+from ovswap.bench.figures import MB, Figure
 from ovswap.bench.memory_samples import memory_samples
 from ovswap.bench.server import serving
-from ovswap.bench.suites import workloads
-from ovswap.bench.suites.setting import Setting, announce, fresh_prompt
-from ovswap.bench.suites.switching import MB
+from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.workloads import fresh_prompt
 from ovswap.errors import OvswapError
 from ovswap.system import children
 

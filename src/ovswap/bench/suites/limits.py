@@ -10,12 +10,12 @@ from typing import Any
 
 import httpx
 
-from ovswap.bench.figures import Figure
+from ovswap.bench.figures import MB, Figure
 from ovswap.bench.memory_samples import memory_samples
+from ovswap.bench.samples import model_folders, silence
 from ovswap.bench.server import Server, serving
-from ovswap.bench.soak.questions import model_folders, silence
-from ovswap.bench.suites.setting import Setting, announce, words
-from ovswap.bench.suites.switching import MB
+from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.workloads import words
 from ovswap.errors import OvswapError
 
 _LINEAR = 12
@@ -30,7 +30,7 @@ def _history(turns: int) -> Request:
     return "/v1/messages/count_tokens", {"json": {"model": "chat", "messages": messages}}
 
 
-def _choices(count: int) -> Request:
+def _completions(count: int) -> Request:
     body = {"model": "chat", "prompt": words(5), "n": count, "max_tokens": 8, "ignore_eos": True}
     return "/v1/completions", {"json": body}
 
@@ -62,7 +62,7 @@ def _audio(seconds: int) -> Request:
 
 _CASES: list[tuple[str, str, int, Callable[[int], Request]]] = [
     ("messages", "chat", 200, _history),
-    ("choices", "chat", 4, _choices),
+    ("choices", "chat", 4, _completions),
     ("texts", "embed", 100, _texts),
     ("JSON images", "resnet", 2, _tensor),
     ("megapixels", "resnet", 5, _image),

@@ -35,7 +35,7 @@ def perplexity(setting: Setting) -> Iterator[Figure]:
 
 def _logprobs(server: Server, model: str, passages: list[str]) -> list[float]:
     body = {"model": model, "echo": True, "logprobs": 1, "max_tokens": 0}
-    replies = (server.call("/v1/completions", {**body, "prompt": each}) for each in passages)
+    replies = (server.request("/v1/completions", {**body, "prompt": each}) for each in passages)
     return [
         each for reply in replies for each in reply["choices"][0]["logprobs"]["token_logprobs"][1:]
     ]

@@ -5,20 +5,19 @@ from collections.abc import Callable, Iterator
 from ovswap.bench.figures import Figure
 from ovswap.bench.suites.adapters import adapters
 from ovswap.bench.suites.ahead import ahead
+from ovswap.bench.suites.conversations import conversations, full_store
 from ovswap.bench.suites.fleets import fleets
-from ovswap.bench.suites.full_store import full_store
-from ovswap.bench.suites.generation import conversations, generation
+from ovswap.bench.suites.generation import generation
 from ovswap.bench.suites.gguf import gguf
-from ovswap.bench.suites.idle import idle
 from ovswap.bench.suites.limits import limits
+from ovswap.bench.suites.many_models import idle, repository, store
 from ovswap.bench.suites.perplexity import perplexity
 from ovswap.bench.suites.reloading import reloading
 from ovswap.bench.suites.retrieval import retrieval
 from ovswap.bench.suites.setting import Setting
 from ovswap.bench.suites.shortage import shortage
-from ovswap.bench.suites.store import store
 from ovswap.bench.suites.switching import switching
-from ovswap.bench.suites.tensors import repository, tensors
+from ovswap.bench.suites.tensors import tensors
 from ovswap.bench.suites.unloading import unloading
 
 SUITES: dict[str, Callable[[Setting], Iterator[Figure]]] = {

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import psutil
 
-from ovswap.bench.figures import Figure
+from ovswap.bench.baselines import native_switches
+from ovswap.bench.figures import MB, Figure
 from ovswap.bench.server import Server, free_port, started
-from ovswap.bench.suites.setting import Setting, announce, fresh_prompt
-from ovswap.bench.suites.switching import MB, native_switches
+from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.workloads import fresh_prompt
 from ovswap.config.ovms.graph_files import GRAPH_FILE, graph_from_options, graph_text
 from ovswap.config.ovms.graph_schema import CALCULATORS
 from ovswap.errors import OvswapError
@@ -21,6 +22,8 @@ NAMES = ("first", "second")
 
 
 class Application:
+    """Owns a server's config.json, which lists one model at a time."""
+
     def __init__(self, server: Server, config: Path) -> None:
         self.server = server
         self._config = config
@@ -32,7 +35,7 @@ class Application:
         self._config.write_text(
             json.dumps({"model_config_list": [], "mediapipe_config_list": entries})
         )
-        self.server.call("/v1/config/reload", {})
+        self.server.request("/v1/config/reload", {})
         return time.perf_counter() - began
 
     def failed_switches(self, count: int) -> int:
@@ -52,7 +55,7 @@ class Application:
 
 @contextlib.contextmanager
 def application(setting: Setting, *flags: str) -> Iterator[Application]:
-    """Its graphs ask for a GPU, as a laptop's would."""
+    """Start a server by OVMS's command line. Its graphs ask for a GPU, as a laptop's would."""
     for name, folder in zip(NAMES, (setting.first, setting.second), strict=True):
         options = {
             "models_path": str(folder),
@@ -83,27 +86,12 @@ def reloading(setting: Setting) -> Iterator[Figure]:
             totals[name].append(reloads[name][-1] + app.server.first_token(name, fresh_prompt()))
             time.sleep(0.3)
         for name in NAMES:
-            loads, tokens = (
-                [each[key] for each in native[name]] for key in ("loaded", "first_token")
-            )
-            yield Figure(
-                f"Reload to the {name} model",
-                "s",
-                reloads[name][1:],
-                "cost",
-                1,
-                "native load",
-                loads,
-            )
-            yield Figure(
-                f"Reload and first token, {name} model",
-                "s",
-                totals[name][1:],
-                "faster",
-                10,
-                "native",
-                tokens,
-            )
+            loads = [each["loaded"] for each in native[name]]
+            measure = f"Reload to the {name} model"
+            yield Figure(measure, "s", reloads[name][1:], "cost", 1, "native load", loads)
+            first_tokens = [each["first_token"] for each in native[name]]
+            measure = f"Reload and first token, {name} model"
+            yield Figure(measure, "s", totals[name][1:], "faster", 10, "native", first_tokens)
         count = setting.count(1000)
         announce(f"{count} switches by reload")
         failures = app.failed_switches(count // 10 // 2 * 2)
@@ -117,11 +105,12 @@ def reloading(setting: Setting) -> Iterator[Figure]:
 
 
 def _usage(server: Server) -> tuple[int, int, int]:
+    """The private bytes, descriptors and disk bytes of the front and its children."""
     time.sleep(3)  # Lets idle work finish, so that both readings find the same state.
     front = psutil.Process(server.process.pid)
     family = [front, *front.children(recursive=True)]
     return (
         sum(host.private_bytes(each.pid) for each in family),
         sum(host.open_handles(each.pid) for each in family),
-        server.call("/api/models")["disk_bytes"],
+        server.request("/api/models")["disk_bytes"],
     )

@@ -1,17 +1,8 @@
 """What every suite is given."""
 
-import random
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-
-Messages = list[dict[str, str]]
-Prompt = str | Messages
-
-_WORDS = (  # noqa: SIM905
-    "river stone market window garden letter winter bridge music paper island doctor morning "
-    "engine forest kitchen silver travel number animal school coffee planet mirror"
-).split()
 
 
 @dataclass(frozen=True)
@@ -25,6 +16,8 @@ class Llama:
 
 @dataclass(frozen=True)
 class Setting:
+    """The options of one `ovswap bench`. `first` and `second` are the chat models' folders."""
+
     first: Path
     second: Path
     scratch: Path
@@ -36,21 +29,8 @@ class Setting:
     text: Path | None = None
 
     def count(self, full: int) -> int:
+        """A long run's length, which `--quick` shortens."""
         return max(4, round(full * self.long_runs))
-
-
-def words(count: int) -> str:
-    return " ".join(random.choices(_WORDS, k=count))
-
-
-def fresh_question(length: int = 3) -> Messages:
-    """A repeated prompt would come from the prefix cache."""
-    return [{"role": "user", "content": f"{words(length)}: tell me a story."}]
-
-
-def fresh_prompt() -> str:
-    """About eight tokens, with no template."""
-    return f"{words(3)} is a fine title."
 
 
 def announce(step: str) -> None:

@@ -1,63 +1,28 @@
 """Switches with memory to spare, conversations across them, and what the processes keep."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 
-from ovswap.bench.figures import Figure
-from ovswap.bench.server import Server, serving
-from ovswap.bench.suites.baselines import (
+from ovswap.bench.baselines import (
     QUICK_START,
     ROUTER,
-    Baseline,
-    baseline,
-    has_native,
     llama_router,
     llama_server,
+    native_switches,
     router_switch,
 )
-from ovswap.bench.suites.setting import (
-    Messages,
-    Prompt,
-    Setting,
-    announce,
-    fresh_prompt,
-    fresh_question,
-    words,
-)
+from ovswap.bench.figures import MB, Figure
+from ovswap.bench.server import Server, serving
+from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.workloads import Messages, Prompt, fresh_prompt, fresh_question, words
 from ovswap.store.inspection import inspect_model
 from ovswap.system import host
 
-MB = 1e6
 _PAUSE_SECONDS = 0.3
 """Long enough for the last victim to be parked completely."""
-
-
-def native_switch(
-    native: Baseline, folder: Path, prompt: Prompt, scratch: Path
-) -> dict[str, float]:
-    """Seconds to `loaded` and to `first_token`."""
-    cache = scratch / "native-cache" / str(abs(hash(folder)))
-    seconds: dict[str, float] = native.run("switch", folder=folder, cache=cache, prompt=prompt)
-    return seconds
-
-
-def native_switches(
-    setting: Setting, cases: Mapping[str, tuple[Path, Callable[[], Prompt]]]
-) -> dict[str, list[dict[str, float]]]:
-    """In turn, with a warm compile cache. Empty without the convert extra."""
-    samples: dict[str, list[dict[str, float]]] = {name: [] for name in cases}
-    if has_native():
-        announce("native switches")
-        with baseline("native", setting.scratch) as native:
-            for folder in {folder for folder, _ in cases.values()}:
-                native_switch(native, folder, fresh_prompt(), setting.scratch)
-            for name in setting.rounds * list(cases):
-                folder, make_prompt = cases[name]
-                samples[name].append(native_switch(native, folder, make_prompt(), setting.scratch))
-    return samples
 
 
 def switching(setting: Setting) -> Iterator[Figure]:

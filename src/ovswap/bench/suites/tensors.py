@@ -1,4 +1,4 @@
-"""ResNet-18 over gRPC and binary REST, and a repository of many small models."""
+"""ResNet-18 over gRPC and binary REST, beside OpenVINO in process and a KServe wrapper."""
 
 import array
 import contextlib
@@ -13,31 +13,21 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
-
 from ovswap.api.kserve.grpc_schema import message_class
 from ovswap.api.kserve.tensor_bodies import JSON_LENGTH
+from ovswap.bench.baselines import baseline
 from ovswap.bench.figures import Figure
-from ovswap.bench.server import Server, free_port, serving, started
-from ovswap.bench.suites.baselines import baseline
+from ovswap.bench.samples import build_samples
+from ovswap.bench.server import Server, free_port, serving
 from ovswap.bench.suites.setting import Setting, announce
-from ovswap.bench.suites.switching import MB
 from ovswap.errors import OvswapError
-from ovswap.system import children, host
+from ovswap.system import children
 
 _CLIENTS = 4
 _SECONDS = 5
 _SHAPE = [1, 3, 224, 224]
-_BUDGET = 400 << 20
 
 Client = Callable[[], None]
-
-
-def build_samples(*arguments: object) -> None:
-    command = children.command("ovswap.bench.programs.sample_models", *map(str, arguments))
-    result = subprocess.run(command, env=children.environment(), capture_output=True, check=False)
-    if result.returncode:
-        raise OvswapError(f"a model could not be built: {result.stderr.decode()[-500:]}")
 
 
 def tensors(setting: Setting) -> Iterator[Figure]:
@@ -143,44 +133,3 @@ def _wrapper(file: Path) -> Iterator[tuple[int, int] | None]:
     finally:
         process.kill()
         process.wait()
-
-
-def repository(setting: Setting) -> Iterator[Figure]:
-    count, requests, folder = 500, setting.count(10_000), setting.scratch / "repository"
-    announce(f"a repository of {count} models")
-    build_samples("small", folder, count)
-    starts = []
-    for remaining in reversed(range(setting.rounds)):
-        port, began = free_port(), time.perf_counter()
-        arguments = ["serve", str(folder), "--listen", str(port), "--memory-budget", f"{_BUDGET}B"]
-        with started(arguments, port, setting.scratch) as server:
-            server.call("/v2/health/ready")
-            starts.append(time.perf_counter() - began)
-            if not remaining:
-                yield Figure(f"Ready with {count} models", "s", starts, "limit", 3)
-                yield from _skewed_stream(server, count, requests)
-
-
-def _skewed_stream(server: Server, count: int, requests: int) -> Iterator[Figure]:
-    numbers = random.choices(range(count), [1 / (rank + 1) for rank in range(count)], k=requests)
-    front, peaks = psutil.Process(server.process.pid), [0]
-
-    def ask(number: int) -> tuple[float, bool]:
-        began = time.perf_counter()
-        reply = server.call(f"/v1/models/small-{number}:predict", {"instances": [[0] * 128]})
-        return time.perf_counter() - began, reply["predictions"] != [[number] * 8]
-
-    with ThreadPoolExecutor(_CLIENTS) as threads:
-        began, results = time.perf_counter(), list[tuple[float, bool]]()
-        for start in range(0, requests, 200):
-            results += threads.map(ask, numbers[start : start + 200])
-            peaks.append(max(host.private_bytes(each.pid) for each in front.children(True)))
-        rate = requests / (time.perf_counter() - began)
-    times = sorted(seconds * 1000 for seconds, _ in results)
-    loads = server.log.read_text(encoding="utf-8").count(": loaded in")
-    yield Figure(f"Wrong in {requests} requests", "", [sum(r[1] for r in results)], "limit", 0)
-    yield Figure("The worker's peak memory", "MB", [max(peaks) / MB], "limit", _BUDGET / MB)
-    yield Figure("Requests that caused a load", "%", [100 * loads / requests], "limit", None)
-    yield Figure("Requests answered", "a second", [rate], "limit", None)
-    yield Figure("Median answer", "ms", times, "limit", None)
-    yield Figure("99th percentile", "ms", [times[len(times) * 99 // 100]], "limit", None)

@@ -4,18 +4,19 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from ovswap.bench.figures import Figure
-from ovswap.bench.server import serving
-from ovswap.bench.suites.baselines import (
+from ovswap.bench.baselines import (
     ROUTER,
     baseline,
     has_native,
     llama_router,
+    native_switch,
     router_switch,
 )
+from ovswap.bench.figures import Figure
+from ovswap.bench.server import serving
 from ovswap.bench.suites.reloading import application
-from ovswap.bench.suites.setting import Setting, announce, fresh_prompt
-from ovswap.bench.suites.switching import native_switch
+from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.workloads import fresh_prompt
 
 _PAUSE_SECONDS = 2.5
 """For the next spare worker to start."""

@@ -1,4 +1,4 @@
-"""A control group of the benchmark's own."""
+"""Limit some processes' memory with a cgroup, to make a real shortage."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ class MemoryCap:
         self._group = group
 
     def admit(self, pid: int) -> None:
-        """Only what the process touches from now on counts."""
+        """Move the process into the group. Only the pages that it touches from now on count."""
         (self._group.folder / "cgroup.procs").write_text(str(pid))
 
     def kills(self) -> int:
@@ -48,8 +48,7 @@ def _make_group(parent: MemoryGroup, limit: int) -> MemoryGroup | None:
     except OSError:
         group.folder.rmdir()
         return None
+    swap_file = "memory.swap.max" if group.unified else "memory.swappiness"
     with contextlib.suppress(OSError):
-        (group.folder / ("memory.swap.max" if group.unified else "memory.swappiness")).write_text(
-            "0"
-        )
+        (group.folder / swap_file).write_text("0")
     return group

@@ -4,14 +4,15 @@ import contextlib
 import importlib.util
 import json
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from ovswap.bench.server import Server, free_port, started
-from ovswap.bench.suites.setting import Setting, fresh_prompt
+from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.workloads import Prompt, fresh_prompt
 from ovswap.errors import OvswapError
 from ovswap.system import children, host
 
@@ -24,6 +25,8 @@ def has_native() -> bool:
 
 
 class Baseline:
+    """A running baseline program, whose methods are called over its pipes."""
+
     def __init__(self, process: subprocess.Popen[str], log: Path) -> None:
         self.process = process
         self._log = log
@@ -39,7 +42,7 @@ class Baseline:
 
 @contextlib.contextmanager
 def baseline(kind: str, scratch: Path) -> Iterator[Baseline]:
-    """Gives it with its imports done, since no figure includes those."""
+    """Start one, and wait for its imports, since no figure includes those."""
     log = scratch / f"baseline-{kind}.log"
     with (
         log.open("w") as errors,
@@ -58,6 +61,31 @@ def baseline(kind: str, scratch: Path) -> Iterator[Baseline]:
             yield running
         finally:
             process.kill()
+
+
+def native_switch(
+    native: Baseline, folder: Path, prompt: Prompt, scratch: Path
+) -> dict[str, float]:
+    """Seconds to `loaded` and to `first_token`."""
+    cache = scratch / "native-cache" / str(abs(hash(folder)))
+    seconds: dict[str, float] = native.run("switch", folder=folder, cache=cache, prompt=prompt)
+    return seconds
+
+
+def native_switches(
+    setting: Setting, cases: Mapping[str, tuple[Path, Callable[[], Prompt]]]
+) -> dict[str, list[dict[str, float]]]:
+    """Time each case in turn, with a warm compile cache. Empty without the convert extra."""
+    samples: dict[str, list[dict[str, float]]] = {name: [] for name in cases}
+    if has_native():
+        announce("native switches")
+        with baseline("native", setting.scratch) as native:
+            for folder in {folder for folder, _ in cases.values()}:
+                native_switch(native, folder, fresh_prompt(), setting.scratch)
+            for name in setting.rounds * list(cases):
+                folder, make_prompt = cases[name]
+                samples[name].append(native_switch(native, folder, make_prompt(), setting.scratch))
+    return samples
 
 
 def llama_server(setting: Setting, *flags: str) -> contextlib.AbstractContextManager[Server]:

@@ -1,4 +1,4 @@
-"""What a new conversation costs with 10,000 stored, beside a server that began with none."""
+"""Stored conversations: restoring a long one, and adding one to a full store."""
 
 import contextlib
 import hashlib
@@ -18,12 +18,13 @@ import psutil
 from ovswap.bench.figures import Figure
 from ovswap.bench.server import Server, serving
 from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.workloads import fresh_prompt, long_prompt
 from ovswap.errors import OvswapError
 
 _CONVERSATIONS = 10_000
 _PROMPT_TOKENS = 160
 _TOKENS = range(300, 5000)
-_MOST_BYTES = 2 << 30
+_MAX_VALUE_BYTES = 2 << 30
 _SAVE_SECONDS = 1.5
 """A conversation is written after a second of quiet."""
 _WORD = struct.Struct("<I")
@@ -34,19 +35,37 @@ class _Block(NamedTuple):
     values: bytes
 
 
+def conversations(setting: Setting) -> Iterator[Figure]:
+    """The same prompts before and after a restart."""
+    config = {"models": {"first": {"path": setting.first}}}
+    length = max(200, setting.count(4000))
+    announce(f"a conversation of {length} tokens")
+    prompts = [long_prompt(length) for _ in range(min(setting.rounds, 3))]
+    runs = []
+    for _ in "prefill", "restore":
+        with serving(config, setting.scratch) as server:
+            server.generate("first", fresh_prompt())
+            runs.append([server.generate("first", prompt, tokens=16) for prompt in prompts])
+    prefilled, restored = ([each.first_token_seconds for each in replies] for replies in runs)
+    yield Figure(f"Restoring {length} tokens", "s", restored, "faster", 15, "reading", prefilled)
+    changed = sum(before.text != after.text for before, after in zip(*runs, strict=True))
+    yield Figure("Outputs changed by restoring", "", [changed], "limit", 0)
+
+
 def full_store(setting: Setting) -> Iterator[Figure]:
+    """What a new conversation costs with 10,000 stored, beside a server that began with none."""
     for engine in "paged", "stateful":
-        yield from _measure(setting, engine)
+        yield from _measure_full_store(setting, engine)
 
 
-def _measure(setting: Setting, engine: str) -> Iterator[Figure]:
+def _measure_full_store(setting: Setting, engine: str) -> Iterator[Figure]:
     count = setting.count(_CONVERSATIONS)
     announce(f"new conversations with {count} stored, on the {engine} engine")
     config = {"parking": False, "models": {"first": {"path": setting.first, "engine": engine}}}
     full_home, empty_home = homes = [setting.scratch / name for name in ("full", "empty")]
     for home in homes:  # Both sides then have the model in their compile caches.
         with serving(config, setting.scratch, {"OVSWAP_HOME": str(home)}) as server:
-            _complete(server, _fresh(_PROMPT_TOKENS))
+            _complete(server, _random_tokens(_PROMPT_TOKENS))
     restorable = _fill(full_home, count)
     shutil.rmtree(empty_home / "cache/conversations")
     first_tokens: list[list[float]] = [[], []]
@@ -74,7 +93,7 @@ def _measure(setting: Setting, engine: str) -> Iterator[Figure]:
 
 def _new_conversation(server: Server, home: Path) -> tuple[float, float]:
     """Milliseconds to its first token, and of the worker's and the front's CPU time to save it."""
-    prompt, began, asked_at = _fresh(_PROMPT_TOKENS), time.perf_counter(), time.time()
+    prompt, began, asked_at = _random_tokens(_PROMPT_TOKENS), time.perf_counter(), time.time()
     _complete(server, prompt)
     first_token = time.perf_counter() - began
     pids = server.process.pid, server.models()["first"]["pid"]
@@ -90,11 +109,11 @@ def _new_conversation(server: Server, home: Path) -> tuple[float, float]:
 
 def _complete(server: Server, prompt: list[int]) -> int:
     """Gives the number of cached tokens."""
-    reply = server.call("/v1/completions", {"model": "first", "prompt": prompt, "max_tokens": 1})
+    reply = server.request("/v1/completions", {"model": "first", "prompt": prompt, "max_tokens": 1})
     return int(reply["usage"]["prompt_tokens_details"]["cached_tokens"])
 
 
-def _fresh(length: int) -> list[int]:
+def _random_tokens(length: int) -> list[int]:
     return random.choices(_TOKENS, k=length)
 
 
@@ -112,12 +131,12 @@ def _fill(home: Path, count: int) -> list[int] | None:
     if not files:
         raise OvswapError("the model stores no conversations here")
     owner_folder, chain = files[0].parent.parent, _read_chain(files)
-    has_values = count * sum(len(block.values) for block in chain) <= _MOST_BYTES
+    has_values = count * sum(len(block.values) for block in chain) <= _MAX_VALUE_BYTES
     prompt: list[int] = []
     for _ in range(count - 1):
         parent, prompt = chain[0].header["parent"], []
         for header, values in chain:
-            prompt += (tokens := _fresh(len(header["tokens"])))
+            prompt += (tokens := _random_tokens(len(header["tokens"])))
             packed = struct.pack(f"<{len(tokens)}I", *tokens)
             key = hashlib.blake2b(parent + packed, digest_size=16).digest()
             encoded = msgspec.msgpack.encode(header | {"parent": parent, "tokens": tokens})

@@ -11,7 +11,6 @@ import psutil
 
 from ovswap.system import host
 
-GB = 1e9
 _DISK_STREAMS = 4
 _READ_BYTES = 8 << 20
 

@@ -1,11 +1,17 @@
-"""What the generation benchmarks ask. No prompt comes twice, since replies are remembered."""
+"""The benchmarks' prompts. No prompt comes twice, since speculation drafts from old replies."""
 
 import itertools
 import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ovswap.bench.suites.setting import Messages, words
+Messages = list[dict[str, str]]
+Prompt = str | Messages
+
+_WORDS = (  # noqa: SIM905
+    "river stone market window garden letter winter bridge music paper island doctor morning "
+    "engine forest kitchen silver travel number animal school coffee planet mirror"
+).split()
 
 _SUBJECTS = (  # noqa: SIM905
     "tides volcanoes vaccines inflation glaciers magnets elections bridges rainbows compilers "
@@ -39,29 +45,43 @@ _FUNCTIONS = (
 )
 
 
-class Task(NamedTuple):
+class Workload(NamedTuple):
     request: str
     opening: str = ""
     """How the reply begins."""
+
+
+def words(count: int) -> str:
+    return " ".join(random.choices(_WORDS, k=count))
+
+
+def fresh_question(length: int = 3) -> Messages:
+    """A repeated prompt would come from the prefix cache."""
+    return [{"role": "user", "content": f"{words(length)}: tell me a story."}]
+
+
+def fresh_prompt() -> str:
+    """About eight tokens, with no template."""
+    return f"{words(3)} is a fine title."
 
 
 def messages(request: str) -> Messages:
     return [{"role": "user", "content": request}]
 
 
-def open_questions() -> Iterator[Task]:
+def open_questions() -> Iterator[Workload]:
     for question in itertools.cycle(_QUESTIONS):
         for subject in random.sample(_SUBJECTS, len(_SUBJECTS)):
-            yield Task(question.format(subject))
+            yield Workload(question.format(subject))
 
 
-def edits() -> Iterator[Task]:
+def edits() -> Iterator[Workload]:
     """Left to itself a small model rewrites code, so the reply is begun for it."""
     for name in itertools.cycle(("answer", "outcome", "found", "output", "res", "ret")):
         pairs = zip(random.sample(_FUNCTIONS, 4), random.sample(_FIELDS, 4), strict=True)
         code = "\n".join(function.format(field) for function, field in pairs)
         request = f"Rename result to {name} in this code, and give all of it.\n\n{code}"
-        yield Task(request, f"```python\n{code.partition('result')[0]}{name}")
+        yield Workload(request, f"```python\n{code.partition('result')[0]}{name}")
 
 
 def long_prompt(tokens: int) -> str:
