@@ -27,7 +27,8 @@ def build(folder, task, half=False):
     for stem in LAYOUTS[task]:
         model = ov.Model([ops.multiply(ops.add(x, weights), weights + 1)], [x])
         ov.save_model(model, folder / f"{stem}.xml", compress_to_fp16=half)
-    for name in "config.json", "tokenizer.json", *["model_index.json"] * (task == "images"):
+    index = ["model_index.json"] if task == "images" else []
+    for name in "config.json", "tokenizer.json", *index:
         (folder / name).write_text(json.dumps({}))
     return folder
 

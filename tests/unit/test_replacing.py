@@ -26,9 +26,9 @@ def write(folder, files):
 
 
 def publish(store, files):
-    with store.working_on(ID) as workshop:
-        write(workshop / "model", files)
-        return store.publish(ID, workshop / "model", {"source": ID})
+    with store.working_on(ID) as work_folder:
+        write(work_folder / "model", files)
+        return store.publish(ID, work_folder / "model", {"source": ID})
 
 
 def contents(folder):

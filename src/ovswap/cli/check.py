@@ -1,4 +1,4 @@
-"""check"""
+"""The `check` command."""
 
 import asyncio
 import json
@@ -40,9 +40,10 @@ def check(
         rows = [(m["id"], m["how"], ", ".join(m["settings"]) or None) for m in models]
         print_table(("MODEL", "SERVED BY", "SETTINGS"), rows)
         for model in models:
-            for name, account in model["templates"].items():
-                print(f"\n{model['id']}: chat template" + f" {name}" * (name != "default"))
-                for topic, finding in account.items():
+            for name, analysis in model["templates"].items():
+                suffix = "" if name == "default" else f" {name}"
+                print(f"\n{model['id']}: chat template{suffix}")
+                for topic, finding in analysis.items():
                     print(printable(f"  {topic}: {finding}"))
         for warning in condensed(read.warnings):
             print(f"warning: {warning}")
@@ -72,11 +73,11 @@ def _describe(spec: ServedName, config: Config) -> dict[str, Any]:
             if not error:
                 facts = repository.inspect(worker)
                 check_retrieval(worker.options, facts)
-                task, templates = facts.task, asyncio.run(_learn_templates(spec, facts))
+                task, templates = facts.task, asyncio.run(_analyze_templates(spec, facts))
         except OvswapError as failure:
             error = str(failure)
     error = error or _device_problem(worker)
-    usual = vars(RequestOptions()) | vars(WorkerOptions())
+    defaults = vars(RequestOptions()) | vars(WorkerOptions())
     options = vars(worker.options) | vars(spec.options)
     if worker.options.pooling:
         del options["default_pooling"]
@@ -97,22 +98,16 @@ def _describe(spec: ServedName, config: Config) -> dict[str, Any]:
         "evicts": " ".join(sorted(worker.coexistence.conflicts_with))
         if not worker.coexistence.allowed_sets
         else "by matrix",
-        **{k: v for k, v in options.items() if v != usual[k]},
+        **{k: v for k, v in options.items() if v != defaults[k]},
         **{k: v for k, v in msgspec.structs.asdict(worker.tensors).items() if v},
         **worker.properties,
     }
     shown = [f"{key}={value}" for key, value in settings.items() if value or key in options]
-    return {
-        "id": spec.name,
-        "how": how,
-        "settings": shown,
-        "templates": templates,
-        "error": error,
-    }
+    return {"id": spec.name, "how": how, "settings": shown, "templates": templates, "error": error}
 
 
 def _device_problem(worker: WorkerSpec) -> str | None:
-    """The config may be for another machine, so any of Intel's devices will do."""
+    """Check only an unusual device name, since the config may be for another machine."""
     from ovswap.runtime.planning.machine import Machine, list_devices
     from ovswap.runtime.planning.placement import names_usual_devices, place
 
@@ -136,8 +131,8 @@ def _adapter_problem(spec: ServedName, repository: Repository) -> str | None:
     return None
 
 
-async def _learn_templates(spec: ServedName, facts: ModelFacts) -> dict[str, dict[str, str]]:
-    """By the template's name, what a server would learn from it."""
+async def _analyze_templates(spec: ServedName, facts: ModelFacts) -> dict[str, dict[str, str]]:
+    """Describe what a server's analysis would find in each chat template, by its name."""
     from ovswap.chat.analysis.describe import describe
     from ovswap.chat.tokenizer import TokenizerCache
     from ovswap.runtime.chat_templates import ChatTemplates, templates_of
@@ -149,12 +144,12 @@ async def _learn_templates(spec: ServedName, facts: ModelFacts) -> dict[str, dic
     if not names:
         return {"default": {"nothing learned": "the model has none; set chatTemplate to chat"}}
     _, tokenizer = TokenizerCache().load(facts.folder)
-    renderers, accounts = Renderers(), {}
+    renderers, analyses = Renderers(), {}
     try:
         for name in names:
             templates = ChatTemplates(renderers)
             chosen = await templates.choose(spec, facts, tokenizer, with_tools=name == "tool_use")
-            accounts[name] = describe(chosen.profile)
+            analyses[name] = describe(chosen.profile)
     finally:
         await renderers.close()
-    return accounts
+    return analyses

@@ -1,4 +1,4 @@
-"""ps and chat, which talk to a running server."""
+"""The `ps` and `chat` commands, which talk to a running server."""
 
 import contextlib
 import json

@@ -50,6 +50,7 @@ def connected(server: str, key_file: Path | None) -> Iterator["httpx.Client"]:
 
 
 def checked(reply: "httpx.Response") -> "httpx.Response":
+    """The reply itself, or else the server's error as an OvswapError."""
     if reply.status_code == 401:
         raise OvswapError("the server needs a key; set OVSWAP_API_KEY or give --api-key-file")
     if reply.is_error:

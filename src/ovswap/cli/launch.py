@@ -16,7 +16,7 @@ log = logging.getLogger("ovswap")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launch:
+class LaunchOptions:
     read_config: Callable[[], Config]
     addresses: Sequence[tuple[str, int]]
     grpc_addresses: Sequence[tuple[str, int]] = ()
@@ -29,25 +29,27 @@ class Launch:
     log_file: Path | None = None
 
 
-def launch(plan: Launch) -> None:
-    config = plan.read_config()
-    start_logging(config, plan.log_file)
-    if plan.certificate:
-        check_certificate(*plan.certificate)
+def launch(options: LaunchOptions) -> None:
+    config = options.read_config()
+    start_logging(config, options.log_file)
+    if options.certificate:
+        check_certificate(*options.certificate)
     with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(listen(*address)) for address in plan.addresses]
-        ollama = [stack.enter_context(listen(*address)) for address in plan.ollama_addresses]
+        listeners = [stack.enter_context(listen(*address)) for address in options.addresses]
+        ollama = [stack.enter_context(listen(*address)) for address in options.ollama_addresses]
         # gRPC binds its own sockets, so these only fail early and show who could connect.
         with contextlib.ExitStack() as trial:
-            claimed = [trial.enter_context(listen(*address)) for address in plan.grpc_addresses]
-            sockets = listeners + ollama + claimed
+            grpc = [trial.enter_context(listen(*address)) for address in options.grpc_addresses]
+            sockets = listeners + ollama + grpc
             bound = [ipaddress.ip_address(each.getsockname()[0]) for each in sockets]
-        obtain_models(config, plan.essential)
+        obtain_models(config, options.essential)
         has_keys = config.policy.api_keys or config.policy.admin_keys
         if not has_keys and not all(address.is_loopback for address in bound):
             log.warning("Other machines can reach this server, and no API key is set")
         from ovswap.app.server import run_server
         from ovswap.runtime.core import Runtime
 
-        runtime = Runtime(config, plan.read_config, plan.poll_seconds, plan.version_poll_seconds)
-        run_server(runtime, listeners, plan.grpc_addresses, plan.certificate, ollama)
+        runtime = Runtime(
+            config, options.read_config, options.poll_seconds, options.version_poll_seconds
+        )
+        run_server(runtime, listeners, options.grpc_addresses, options.certificate, ollama)

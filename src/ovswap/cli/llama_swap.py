@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ovswap import __version__
-from ovswap.cli.launch import Launch, launch
+from ovswap.cli.launch import LaunchOptions, launch
 from ovswap.cli.options import CONFIG_POLL_SECONDS
 from ovswap.config.names import parse_address
 from ovswap.config.native.reader import read_swapfile
@@ -37,7 +37,7 @@ def run(arguments: Sequence[str]) -> None:
     file = flags.config or (None if flags.config_dir else Path("config.yaml").absolute())
     overrides = Overrides(device=flags.device)
     launch(
-        Launch(
+        LaunchOptions(
             read_config=lambda: overrides.apply(read_swapfile(file, flags.config_dir)),
             addresses=[parse_address(flags.listen or (":8443" if flags.tls_key_file else ":8080"))],
             poll_seconds=CONFIG_POLL_SECONDS if flags.watch_config in ("true", "1") else 0,

@@ -1,4 +1,4 @@
-"""pull, list and rm."""
+"""The `pull`, `list` and `rm` commands."""
 
 import json
 import sys
@@ -16,7 +16,7 @@ from ovswap.config.spec import Conversion
 from ovswap.errors import ConfigError, StoreError
 from ovswap.protocol.base import Task
 from ovswap.store.files import folder_bytes
-from ovswap.store.progress import say
+from ovswap.store.progress import print_status
 from ovswap.store.records import read_record
 from ovswap.store.repository import Repository
 
@@ -91,7 +91,7 @@ def remove(
     store.check_removable(model)
     claims = claims_on(folder := store.folder(model))
     for each in claims:
-        say(printable(f"A server (process {each.pid}) is serving {model} as {each.name}"))
+        print_status(printable(f"A server (process {each.pid}) is serving {model} as {each.name}"))
     if claims and not yes:
         if sys.stdin.isatty():
             typer.confirm("Remove it?", abort=True)
@@ -100,4 +100,4 @@ def remove(
     left = store.remove(model)
     print(f"Removed {model}")
     if left:
-        say(printable(f"Your own files are still in {folder}: {', '.join(left[:20])}"))
+        print_status(printable(f"Your own files are still in {folder}: {', '.join(left[:20])}"))

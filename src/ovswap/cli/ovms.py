@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ovswap.cli import ovms_repository
-from ovswap.cli.launch import Launch, launch
+from ovswap.cli.launch import LaunchOptions, launch
 from ovswap.config.api_keys import read_key_file
 from ovswap.config.names import parse_address
 from ovswap.config.overrides import Overrides
@@ -19,7 +19,7 @@ from ovswap.config.values import Value
 
 _BAD_USAGE = 3 if sys.platform == "win32" else 64
 _LOG_LEVELS = ("trace", "debug", "info", "warning", "error")
-_CHORES = {
+_MODES = {
     "pull": ovms_repository.pull,
     "configure": ovms_repository.configure,
     "add_to_config": ovms_repository.add_to_config,
@@ -31,15 +31,15 @@ _CHORES = {
 def run(arguments: Sequence[str]) -> None:
     try:
         flags = Flags(arguments, os.environ, [])
-        chores = [name for name in _CHORES if flags.has(name)]
+        modes = [name for name in _MODES if flags.has(name)]
         if flags.has("help"):
             print(
                 "OVMS's options are accepted:", *sorted(f"--{name}" for name in KNOWN), sep="\n  "
             )
-        elif len(chores) > 1:
-            raise UsageError(f"--{chores[0]} cannot be used with --{chores[1]}")
-        elif chores:
-            _CHORES[chores[0]](flags)
+        elif len(modes) > 1:
+            raise UsageError(f"--{modes[0]} cannot be used with --{modes[1]}")
+        elif modes:
+            _MODES[modes[0]](flags)
             flags.warn_of_unused()
             for warning in flags.warnings:
                 print(f"ovswap: {warning}", file=sys.stderr)
@@ -83,7 +83,7 @@ def _serve(flags: Flags) -> None:
         return overrides.apply(replace(config, models=models, warnings=warnings))
 
     launch(
-        Launch(
+        LaunchOptions(
             read_config=read_config,
             addresses=rest,
             grpc_addresses=grpc,

@@ -29,7 +29,7 @@ def pull(flags: Flags, *, keep_graph: bool = False) -> None:
     folder = pulling.pull(spec, repository, again=again)
     if draft_id := flags.optional("draft_source_model", Value.text):
         draft = pulling.pull(replace(spec, name=draft_id, source=draft_id), repository, again=again)
-        _copy_in(draft, folder / draft_folder(draft_id))
+        _copy_atomically(draft, folder / draft_folder(draft_id))
     if not (keep_graph and (folder / GRAPH_FILE).exists()):
         _write_graph(flags, folder)
     print(f"Model: {spec.name} downloaded to: {folder}")
@@ -76,15 +76,15 @@ def _write_graph(flags: Flags, folder: Path) -> None:
         raise ConfigError(f"cannot write {folder / GRAPH_FILE}: {error.strerror}") from error
 
 
-def _copy_in(source: Path, target: Path) -> None:
+def _copy_atomically(source: Path, target: Path) -> None:
     if not target.exists():
-        draft = target.with_name(f".{target.name}")
-        shutil.copytree(source, draft, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
-        draft.rename(target)
+        copy = target.with_name(f".{target.name}")
+        shutil.copytree(source, copy, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
+        copy.rename(target)
 
 
 def _config_file(flags: Flags, switch: str) -> Path:
-    """Before 2025.4, the switch itself took the file or its folder."""
+    """The file to edit. Before OVMS 2025.4, the switch itself took the file or its folder."""
     stated = flags.path("config_path")
     if flags.require(switch).text() != "true":
         stated = flags.path(switch)

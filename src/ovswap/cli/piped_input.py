@@ -5,9 +5,9 @@ import threading
 
 from ovswap.config.text_files import decode_text
 from ovswap.errors import OvswapError
-from ovswap.store.progress import say
+from ovswap.store.progress import print_status
 
-_PATIENCE_SECONDS = 3
+_REMINDER_SECONDS = 3
 
 
 def with_piped_input(prompt: str | None) -> str | None:
@@ -26,8 +26,9 @@ def with_piped_input(prompt: str | None) -> str | None:
 
 
 def _read_to_the_end() -> bytes:
-    """A silent pipe may be a slow writer's, so giving up on it could drop the user's text."""
-    reminder = threading.Timer(_PATIENCE_SECONDS, say, ["Waiting for standard input to end"])
+    """Read standard input with no timeout, since a silent pipe may be a slow writer's."""
+    waiting = "Waiting for standard input to end"
+    reminder = threading.Timer(_REMINDER_SECONDS, print_status, [waiting])
     reminder.start()
     try:
         return sys.stdin.buffer.read()

@@ -1,4 +1,4 @@
-"""run"""
+"""The `run` command."""
 
 import contextlib
 import subprocess
@@ -26,7 +26,7 @@ from ovswap.config import home
 from ovswap.config.names import DEFAULT_ADDRESS, parse_model_argument
 from ovswap.config.spec import WeightFormat
 from ovswap.errors import OvswapError
-from ovswap.store.progress import say
+from ovswap.store.progress import print_status
 from ovswap.system import children, host
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def run(
 
 
 def _served_name(http: "httpx.Client", model: str, weight_format: str | None) -> str:
-    """A server that lacks the model is asked to pull it."""
+    """The running server's name for the model, which it is asked to pull if it lacks it."""
     if (known := http.get(f"/v1/models/{quote(model)}")).status_code != 404 and not weight_format:
         checked(known)
         return model
@@ -74,7 +74,7 @@ def _served_name(http: "httpx.Client", model: str, weight_format: str | None) ->
     progress, shown = pull.json(), ""
     while progress["state"] == "pulling":
         if progress["step"] != shown:
-            say(printable(shown := progress["step"]))
+            print_status(printable(shown := progress["step"]))
         time.sleep(5 * _POLL_SECONDS)
         pulls = checked(http.get("/api/pulls")).json()["pulls"]
         progress = next(each for each in pulls if each["model"] == progress["model"])
@@ -87,7 +87,7 @@ def _served_name(http: "httpx.Client", model: str, weight_format: str | None) ->
 def _own_server(
     model: str, weight_format: WeightFormat | None, address: str, key_file: Path | None
 ) -> Iterator[str]:
-    """Gives the model's name. The server lasts as long as the chat."""
+    """Pull the model and run a server until the `with` ends. Gives the model's name."""
     from ovswap.store.pulling import pull
     from ovswap.store.repository import Repository
 
@@ -98,7 +98,7 @@ def _own_server(
     arguments = ["serve", "--listen", address, "--no-prewarm"]
     arguments += ["--api-key-file", str(key_file)] if key_file else []
     arguments += ["--", model] if spec.name != spec.source else []
-    say(f"Starting a server for this chat. Its log is {log}")
+    print_status(f"Starting a server for this chat. Its log is {log}")
     with (
         log.open("wb") as output,
         subprocess.Popen(
@@ -110,7 +110,7 @@ def _own_server(
         ) as process,
         host.process_group(process.pid),
     ):
-        while not _answers(address):
+        while not _is_up(address):
             if process.poll() is not None:
                 last = log.read_text(errors="replace").strip().rpartition("\n")[2]
                 raise OvswapError(f"the server did not start: {last.removeprefix('ovswap: ')}")
@@ -122,7 +122,7 @@ def _own_server(
             process.wait()
 
 
-def _answers(address: str) -> bool:
+def _is_up(address: str) -> bool:
     with contextlib.suppress(NoServer), connected(address, None) as http:
         return http.get("/health").is_success
     return False

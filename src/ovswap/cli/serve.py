@@ -1,4 +1,4 @@
-"""serve"""
+"""The `serve` command."""
 
 import os
 from dataclasses import replace
@@ -53,21 +53,21 @@ def serve(
     trust_remote_code: TrustOption = False,
 ) -> None:
     """Serve models, pulling any that are missing. With none named, serve the whole store."""
-    from ovswap.cli.launch import Launch, launch
+    from ovswap.cli.launch import LaunchOptions, launch
     from ovswap.config.formats import read_config
 
-    named = [_named(each, weight_format, trust_remote_code) for each in models or ()]
+    named = [_parse_model(each, weight_format, trust_remote_code) for each in models or ()]
     is_renamed = bool(models and models[0].startswith(f"{named[0].name}="))
     has_had_content = False
 
-    def found() -> tuple[ServedName, ...]:
+    def named_models() -> tuple[ServedName, ...]:
         specs = [ServedName.of(model) for spec in named for model in models_in(spec)]
         name = os.environ.get("MODEL_NAME", "").strip()
         if name and len(specs) == 1 and not is_renamed and name != specs[0].name:
             return (replace(specs[0].renamed(name), aliases=(specs[0].name,)),)
         return tuple(specs)
 
-    def configured() -> Config:
+    def config_file() -> Config:
         nonlocal has_had_content
         if config is None:
             return Config(serves_store=True)
@@ -89,10 +89,10 @@ def serve(
             "load_ahead": load_ahead,
         },
     )
-    first = [each.worker for each in found()]
+    first = [each.worker for each in named_models()]
     launch(
-        Launch(
-            read_config=lambda: replace(overrides, models=found()).apply(configured()),
+        LaunchOptions(
+            read_config=lambda: replace(overrides, models=named_models()).apply(config_file()),
             addresses=[parse_address(listen)],
             grpc_addresses=[parse_address(grpc_listen)] if grpc_listen else [],
             ollama_addresses=[parse_address(ollama_listen)] if ollama_listen else [],
@@ -102,7 +102,7 @@ def serve(
     )
 
 
-def _named(argument: str, weight_format: WeightFormat | None, trusted: bool) -> WorkerSpec:
+def _parse_model(argument: str, weight_format: WeightFormat | None, trusted: bool) -> WorkerSpec:
     spec = parse_model_argument(argument)
-    how = replace(spec.conversion, weight_format=weight_format, trust_remote_code=trusted)
-    return replace(spec, conversion=how)
+    conversion = replace(spec.conversion, weight_format=weight_format, trust_remote_code=trusted)
+    return replace(spec, conversion=conversion)

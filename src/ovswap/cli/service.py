@@ -1,4 +1,4 @@
-"""service install and service uninstall."""
+"""The `service install` and `service uninstall` commands."""
 
 import os
 import re
@@ -39,7 +39,7 @@ def install(
     if os.environ.get("API_KEY"):
         raise ConfigError("a service would not get API_KEY; put the key in an --api_key_file")
     try:
-        plan = plan_service(_checked(name), arguments, user)
+        plan = plan_service(_checked_name(name), arguments, user)
         print(manager.define(plan) if show else manager.install(plan))
     except OSError as error:
         raise ConfigError(f"the service could not be installed: {error}") from None
@@ -49,7 +49,7 @@ def install(
 def uninstall(name: NameOption = "ovswap") -> None:
     """Stop it and remove it. Models and config stay."""
     try:
-        manager.uninstall(_checked(name))
+        manager.uninstall(_checked_name(name))
     except OSError as error:
         raise ConfigError(f"the service could not be removed: {error}") from None
     print(f"Removed the service {name}")
@@ -75,7 +75,7 @@ if sys.platform == "win32":
             main()
 
 
-def _checked(name: str) -> str:
+def _checked_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w.-]{0,63}", name, re.ASCII):
         raise ConfigError("a service's name is letters, digits, _, . and -")
     return name

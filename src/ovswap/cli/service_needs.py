@@ -112,7 +112,7 @@ def _folders_written(config: Config, settings: Mapping[str, str]) -> Iterator[Pa
 
 
 def _with_targets(path: Path) -> Iterator[Path]:
-    """The hub's cache keeps a model as links to files elsewhere."""
+    """The path and what its links lead to, since the hub's cache keeps a model as links."""
     yield from (path, path.resolve())
     with contextlib.suppress(OSError):
         yield from (each.resolve() for each in path.iterdir() if each.is_symlink())

@@ -1,4 +1,4 @@
-"""doctor, prune and forget."""
+"""The `doctor`, `prune` and `forget` commands."""
 
 import asyncio
 import json
@@ -13,7 +13,7 @@ from ovswap.store import disk_use
 
 def doctor(as_json: JsonOption = False) -> None:
     """Show the devices, the memory, whether the kernels and parking work, and the disk in use."""
-    report = asyncio.run(_examine())
+    report = asyncio.run(_examine_machine())
     if as_json:
         print(json.dumps(report, indent=2))
         return
@@ -50,7 +50,7 @@ def forget() -> None:
     print(f"Deleted {show_size(size)} of stored conversations")
 
 
-async def _examine() -> dict[str, Any]:
+async def _examine_machine() -> dict[str, Any]:
     from ovswap.runtime.planning.machine import Machine, list_devices
     from ovswap.runtime.processes.worker import Worker
 

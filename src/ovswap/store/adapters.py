@@ -24,7 +24,7 @@ def inspect_adapter(folder: Path) -> AdapterFiles:
 
 
 def with_adapter(base: ModelFacts, adapter: AdapterFiles) -> ModelFacts:
-    """An adapter is prompted as it was trained, with the template that was saved beside it."""
+    """The base's facts, with any template that was saved with the adapter, and so trained on."""
     if not adapter.chat_templates:
         return base
     special_tokens = {**base.special_tokens, **adapter.special_tokens}
@@ -32,7 +32,7 @@ def with_adapter(base: ModelFacts, adapter: AdapterFiles) -> ModelFacts:
 
 
 def check_fits(adapter: AdapterFiles, base_name: str, base: ModelFacts) -> None:
-    """By shapes, since one model goes by many names once it is copied or quantized."""
+    """Refuse an adapter for another model. It compares shapes, since copies have other names."""
     if base.graph.is_rescaled:
         raise ModelUnavailable(
             f"{base_name} was quantized with AWQ or SmoothQuant, which rescale the values that an "
@@ -40,10 +40,8 @@ def check_fits(adapter: AdapterFiles, base_name: str, base: ModelFacts) -> None:
         )
     made_for = f"its adapter was made for {adapter.base_name or 'another model'}"
     for module, update in adapter.updates.items():
-        theirs, ours = (
-            (update.down.shape[1], update.up.shape[0]),
-            base.graph.projections.get(module),
-        )
+        theirs = update.down.shape[1], update.up.shape[0]
+        ours = base.graph.projections.get(module)
         if ours is None:
             raise ModelUnavailable(f"{made_for}, and {base_name} has no {module}")
         if theirs != ours:

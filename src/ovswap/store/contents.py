@@ -17,15 +17,15 @@ import msgspec
 from ovswap.config import home
 
 MARK = "\0"
-"""Begins a mark. No file's name can hold it."""
-NOTES_VERSION = 1
+"""Separates a file's name from its digest in a `FileIdentity`. No name can hold it."""
+_VERSION = 1
 _READ_WHOLE_BYTES = 1 << 20
 _SAMPLE_BYTES = 1024
 _EVEN_SAMPLES, _TENSOR_SAMPLES = 128, 256
 _CONSTANT = re.compile(rb'offset="(\d+)" size="(\d{4,})"')
 
 
-class _Sighting(msgspec.Struct, array_like=True):
+class _FileState(msgspec.Struct, array_like=True):
     size_and_time: tuple[int, int]
     inode_and_change_time: tuple[int, int]
     first_digest: str
@@ -33,34 +33,36 @@ class _Sighting(msgspec.Struct, array_like=True):
     digest: str
 
 
-class _Note(msgspec.Struct):
+class _DigestsFile(msgspec.Struct):
     version: int
-    files: dict[str, _Sighting]
+    files: dict[str, _FileState]
 
 
-_notes: dict[Path, dict[str, _Sighting]] = {}
+_known_files: dict[Path, dict[str, _FileState]] = {}
 
 
 def content_marks(model: Path, files: Mapping[Path, os.stat_result]) -> dict[Path, str]:
-    """A mark for each file that has replaced another with the same size and time. The first one
+    """MARK and a digest for each file that replaced another with the same size and time. The first
     has none, so that what has been stored under its name, size and time stays valid."""
-    known = _notes.get(model) or _read_note(model)
-    seen = {str(file): _sight(file, status, known.get(str(file))) for file, status in files.items()}
+    known = _known_files.get(model) or _read_states(model)
+    seen = {
+        str(file): _file_state(file, status, known.get(str(file))) for file, status in files.items()
+    }
     # A file that is away for a moment is remembered for its return.
-    _notes[model] = known | seen
-    if _notes[model] != known:
-        _write_note(model, _notes[model])
+    _known_files[model] = known | seen
+    if _known_files[model] != known:
+        _write_states(model, _known_files[model])
     return {Path(file): MARK + s.digest for file, s in seen.items() if s.digest != s.first_digest}
 
 
-def _sight(file: Path, status: os.stat_result, last: _Sighting | None) -> _Sighting:
+def _file_state(file: Path, status: os.stat_result, last: _FileState | None) -> _FileState:
     stated, actual = (status.st_size, status.st_mtime_ns), (status.st_ino, status.st_ctime_ns)
     if last and last.size_and_time != stated:
         last = None
     if last and last.inode_and_change_time == actual:
         return last
     digest = _sampled_digest(file, status.st_size)
-    return _Sighting(stated, actual, last.first_digest if last else digest, digest)
+    return _FileState(stated, actual, last.first_digest if last else digest, digest)
 
 
 def _sampled_digest(file: Path, size: int) -> str:
@@ -76,7 +78,7 @@ def _sampled_digest(file: Path, size: int) -> str:
 
 
 def _tensor_offsets(weights: Path) -> list[int]:
-    """A fine-tune may change only a few small tensors, which even steps would pass over."""
+    """Where some tensors begin. Even samples could miss the few that a fine-tune changed."""
     graph = weights.with_suffix(".xml")
     if weights.suffix != ".bin" or not graph.is_file():
         return []
@@ -84,23 +86,23 @@ def _tensor_offsets(weights: Path) -> list[int]:
     return random.Random(0).sample(offsets, min(len(offsets), _TENSOR_SAMPLES))
 
 
-def _read_note(model: Path) -> dict[str, _Sighting]:
+def _read_states(model: Path) -> dict[str, _FileState]:
     with contextlib.suppress(OSError, msgspec.DecodeError):
-        note = msgspec.json.decode(_note_file(model).read_bytes(), type=_Note)
-        if note.version == NOTES_VERSION:
-            return note.files
+        stored = msgspec.json.decode(_digests_file(model).read_bytes(), type=_DigestsFile)
+        if stored.version == _VERSION:
+            return stored.files
     return {}
 
 
-def _write_note(model: Path, files: dict[str, _Sighting]) -> None:
-    file = _note_file(model)
-    draft = file.with_suffix(f".{os.getpid()}")
+def _write_states(model: Path, files: dict[str, _FileState]) -> None:
+    file = _digests_file(model)
+    temporary = file.with_suffix(f".{os.getpid()}")
     # Where this cannot be written, neither can the caches that rely on it.
     with contextlib.suppress(OSError, UnicodeError):
         file.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(msgspec.json.encode(_Note(NOTES_VERSION, files)))
-        draft.replace(file)
+        temporary.write_bytes(msgspec.json.encode(_DigestsFile(_VERSION, files)))
+        temporary.replace(file)
 
 
-def _note_file(model: Path) -> Path:
+def _digests_file(model: Path) -> Path:
     return home.contents_folder() / f"{hashlib.sha256(os.fsencode(model)).hexdigest()[:32]}.json"

@@ -14,7 +14,7 @@ from ovswap.protocol.base import Task
 from ovswap.store.environments import Environment
 from ovswap.store.files import read_json, read_optional_text
 from ovswap.store.gguf_files import parts_of
-from ovswap.store.progress import say
+from ovswap.store.progress import print_status
 from ovswap.store.sentence_files import SENTENCE_FILES, later_layers
 from ovswap.store.tasks import detect_task, has_vision
 from ovswap.system import children, host
@@ -63,7 +63,7 @@ def converter_environment() -> Environment:
 
 
 def _size_with_torch(environment: Environment) -> str:
-    """pip prefers a release's `+cpu` build to its plain one, which on Linux is for CUDA."""
+    """The install's size. pip takes torch's `+cpu` build if it can; Linux's plain one has CUDA."""
     release = TORCH[0].partition("==")[2]
     releases = environment.releases_of("torch") if sys.platform == "linux" else []
     if release in releases and f"{release}+cpu" not in releases:
@@ -75,6 +75,7 @@ def _size_with_torch(environment: Environment) -> str:
 
 
 def convert(source: Path, target: Path, spec: ModelSpec, converter: Environment) -> WeightFormat:
+    """Export Hugging Face weights with optimum-intel, and give the weight format that was used."""
     refuse_unfinished([*source.rglob("*.safetensors"), *source.rglob("*pytorch_model*.bin")])
     conversion = spec.conversion
     task = spec.task or detect_task(source, spec.source or "")
@@ -97,7 +98,7 @@ def convert(source: Path, target: Path, spec: ModelSpec, converter: Environment)
         export_task = "image-text-to-text"
     if task == "rerank" and "ForCausalLM" in architectures:
         export_task = "text-generation"
-    weight_format = conversion.weight_format or usual_format(task, spec.device)
+    weight_format = conversion.weight_format or default_weight_format(task, spec.device)
     arguments = ["--model", str(source), "--task", export_task]
     arguments += ["--library", "diffusers" if task == "images" else "transformers"]
     arguments += ["--weight-format", *_WEIGHT_OPTIONS.get(weight_format, [weight_format])]
@@ -106,7 +107,7 @@ def convert(source: Path, target: Path, spec: ModelSpec, converter: Environment)
     if conversion.trust_remote_code:
         arguments.append("--trust-remote-code")
     if needed := _export(converter, source, target, arguments):
-        say(f"optimum-intel exports this architecture only with {needed}")
+        print_status(f"optimum-intel exports this architecture only with {needed}")
         converter = converter.with_packages([needed], lambda _: "about 60 MiB")
         if _export(converter, source, target, arguments):
             raise StoreError(f"{needed} was installed, but another release hides it (PYTHONPATH?)")
@@ -117,7 +118,7 @@ def convert(source: Path, target: Path, spec: ModelSpec, converter: Environment)
     return weight_format
 
 
-def usual_format(task: Task, device: str | None) -> WeightFormat:
+def default_weight_format(task: Task, device: str | None) -> WeightFormat:
     if task == "text" and (device or "").strip().upper().startswith("NPU"):
         return "int4-cw"  # The NPU's compiler wants symmetric, channel-wise weights.
     return "int8" if task in ("text", "images") else "fp16"
@@ -140,7 +141,7 @@ def _export(converter: Environment, source: Path, target: Path, arguments: list[
 
 
 def convert_gguf(file: Path, target: Path) -> None:
-    """It needs nothing beyond the base install."""
+    """Convert a GGUF file to IR, which needs nothing beyond the base install."""
     shutil.rmtree(target, ignore_errors=True)
     target.mkdir()
     refusal = target / "refusal.txt"
@@ -152,7 +153,7 @@ def convert_gguf(file: Path, target: Path) -> None:
 
 
 def _run(command: list[str], scratch: Path) -> str | None:
-    """Shows the time that has passed instead of the converter's output. Gives why it failed."""
+    """Run a converter, showing the time taken instead of its output. Gives why, if it failed."""
     log, began = scratch / "converter.log", time.monotonic()
     with (
         log.open("wb") as output,
@@ -171,7 +172,7 @@ def _run(command: list[str], scratch: Path) -> str | None:
                 try:
                     process.wait(_PROGRESS_SECONDS)
                 except subprocess.TimeoutExpired:
-                    say(f"  still converting, after {time.monotonic() - began:.0f} s")
+                    print_status(f"  still converting, after {time.monotonic() - began:.0f} s")
         finally:
             process.kill()
     if not process.returncode:

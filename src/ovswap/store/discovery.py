@@ -9,9 +9,9 @@ from ovswap.config.spec import WorkerSpec
 from ovswap.store.gguf_files import models_among
 from ovswap.store.versions import MODEL_SUFFIXES, is_version
 
-_MARKS = ("model_index.json", "graph.pbtxt")
+_MARKER_FILES = ("model_index.json", "graph.pbtxt")
 _WEIGHTS = (*MODEL_SUFFIXES, ".safetensors", "pytorch_model.bin")
-_DEEPEST = 3
+_MAX_DEPTH = 3
 
 
 def models_in(spec: WorkerSpec) -> list[WorkerSpec]:
@@ -34,11 +34,11 @@ def _model_folders(folder: Path, depth: int) -> Iterator[Path]:
         return
     is_onnx_export = ("onnx", True) in entries and ("config.json", False) in entries
     if is_onnx_export or any(
-        is_version(name) if is_folder else name in _MARKS or name.endswith(_WEIGHTS)
+        is_version(name) if is_folder else name in _MARKER_FILES or name.endswith(_WEIGHTS)
         for name, is_folder in entries
     ):
         yield folder
-    elif depth < _DEEPEST:
+    elif depth < _MAX_DEPTH:
         files = [name for name, is_folder in entries if not is_folder]
         yield from (folder / name for name in models_among(files).values())
         for name, is_folder in entries:

@@ -42,7 +42,7 @@ def disk_use() -> dict[str, Use]:
 
 
 def prune() -> None:
-    """Waits for pulls that are running, since they use a workshop and perhaps a converter."""
+    """Delete what nothing needs. It waits for running pulls, which may be using a converter."""
     conversions = Repository(home.gguf_folder())
     for store in Repository.at(None), conversions:
         store.clear_unfinished()

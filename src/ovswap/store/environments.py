@@ -22,7 +22,7 @@ from ovswap.config import home
 from ovswap.config.quantities import show_size
 from ovswap.errors import StoreError
 from ovswap.store.files import folder_bytes, locked, read_optional_text, write_atomically
-from ovswap.store.progress import say
+from ovswap.store.progress import print_status
 from ovswap.system import children, host
 
 _RECORD_FILE = "ovswap.json"
@@ -31,11 +31,13 @@ _NAME_LENGTH = 6 if sys.platform == "win32" else 12
 """Windows allows a path 259 characters by default, and torch's own take up to 171."""
 _LONG_PATH_SIGNS = ("[WinError 206]", "Windows Long Path support")
 _PIP_OPTIONS = ("--no-user", "--no-compile", "--no-warn-conflicts", "--no-warn-script-location")
-_PIP_CHATTER = ("Requirement already", "Not uninstalling", "Can't uninstall", "Attempting unin")
+_PIP_NOISE = ("Requirement already", "Not uninstalling", "Can't uninstall", "Attempting unin")
 
 
 @dataclass(frozen=True)
 class Environment:
+    """A Python interpreter and the packages that it sees, on which more can be layered."""
+
     python: str
     package_folders: tuple[str, ...]
     """Its own first, then those of the environments below it."""
@@ -65,19 +67,19 @@ class Environment:
                 if read_optional_text(folder / _RECORD_FILE) != record:
                     try:
                         layer._create(folder)
-                        say(f"Installing {wanted} in {folder}: {expected_size(layer)}")
+                        print_status(f"Installing {wanted} in {folder}: {expected_size(layer)}")
                         layer._install(requirements)
                     except BaseException:
                         shutil.rmtree(folder, ignore_errors=True)
                         raise
                     write_atomically(folder / _RECORD_FILE, record)
-                    say(f"Installed {show_size(folder_bytes(Path(paths['purelib'])))}")
+                    print_status(f"Installed {show_size(folder_bytes(Path(paths['purelib'])))}")
         except (OSError, subprocess.CalledProcessError) as error:
             raise StoreError(f"cannot install {wanted} in {folder}: {error}") from error
         return layer
 
     def releases_of(self, package: str) -> list[str]:
-        """Those that pip can find with the user's settings."""
+        """The versions that pip can find with the user's settings."""
         command = self.command("pip", "index", "versions", "--retries", "0", package)
         answer = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=False
@@ -119,8 +121,8 @@ class Environment:
             has_long_path = False
             for line in pip.stdout:
                 has_long_path |= any(sign in line for sign in _LONG_PATH_SIGNS)
-                if not line.lstrip().startswith(_PIP_CHATTER):
-                    say(f"  {line.rstrip()}")
+                if not line.lstrip().startswith(_PIP_NOISE):
+                    print_status(f"  {line.rstrip()}")
             status = pip.wait()
         if status and has_long_path:
             raise StoreError(

@@ -14,9 +14,10 @@ from ovswap.errors import ModelUnavailable
 from ovswap.model_files.tokenizer_files import tokenizer_folder
 from ovswap.store.contents import MARK, content_marks
 from ovswap.store.gguf_files import parts_of
-from ovswap.store.progress import say
+from ovswap.store.progress import print_status
 
 FileIdentity = tuple[tuple[str, int, int], ...]
+"""Each file's name, size and modification time."""
 
 _MODEL_SUFFIXES = (".xml", ".bin", ".json", ".jinja", ".safetensors")
 _OTHER_FORMATS = (".onnx", ".onnx_data", ".data", ".pdmodel", ".pdiparams", ".pb", ".tflite")
@@ -47,25 +48,25 @@ def write_atomically(path: Path, content: str) -> None:
     """A reader sees the old file or the new one, whenever this is interrupted."""
     path = path.resolve()  # Replace what a link points to, not the link.
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "w", encoding="utf-8") as file:
             file.write(content)
             file.flush()
             os.fsync(descriptor)
-        os.chmod(draft, path.stat().st_mode if path.exists() else 0o644)
-        _replace(draft, path)
+        os.chmod(temporary, path.stat().st_mode if path.exists() else 0o644)
+        _replace(temporary, path)
     except BaseException:
-        os.unlink(draft)
+        os.unlink(temporary)
         raise
 
 
-def _replace(draft: str, path: Path) -> None:
+def _replace(temporary: str, path: Path) -> None:
     for _ in range(20):  # Windows refuses while a reader has the file open.
         with contextlib.suppress(PermissionError):
-            return os.replace(draft, path)
+            return os.replace(temporary, path)
         time.sleep(0.05)
-    return os.replace(draft, path)
+    return os.replace(temporary, path)
 
 
 @contextlib.contextmanager
@@ -78,7 +79,7 @@ def locked(file: Path, activity: str) -> Iterator[None]:
     try:
         lock.acquire(timeout=0.5)
     except filelock.Timeout:
-        say(f"Waiting for another process that is {activity}")
+        print_status(f"Waiting for another process that is {activity}")
         lock.acquire()
     try:
         yield
@@ -109,7 +110,7 @@ def file_identity(folder: Path) -> FileIdentity:
 
 
 def marks_in(identity: FileIdentity) -> str:
-    """Empty, unless one of the files has replaced another with the same size and time."""
+    """The digests of files that replaced others with the same size and time; see contents.py."""
     return "".join(name.partition(MARK)[2] for name, _, _ in identity)
 
 
@@ -135,6 +136,14 @@ def _identity(model: Path, files: list[tuple[str, Path]]) -> FileIdentity:
             if file in found
         )
     )
+
+
+def list_folder(folder: Path) -> list[str]:
+    """Empty if it cannot be listed."""
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
 
 
 def folder_bytes(folder: Path) -> int:

@@ -8,11 +8,11 @@ from ovswap.config.spec import WeightFormat
 from ovswap.errors import StoreError
 from ovswap.store.files import folder_bytes
 from ovswap.store.hub import HubModel
-from ovswap.store.progress import say
+from ovswap.store.progress import print_status
 from ovswap.system.memory import default_budget
 
-_BYTES_A_PARAMETER = {"int4": 0.6, "int4-cw": 0.6, "int8": 1.0, "fp16": 2.0}
-_BESIDE_WEIGHTS = 400 << 20
+_BYTES_PER_PARAMETER = {"int4": 0.6, "int4-cw": 0.6, "int8": 1.0, "fp16": 2.0}
+_OVERHEAD_BYTES = 400 << 20
 """A worker's process, and the smallest useful KV cache."""
 
 
@@ -21,22 +21,24 @@ def check_fit(
 ) -> None:
     """`weights` is None for a model that keeps its own. `at` holds what is downloaded so far."""
     if not (whole := model.download_bytes):
-        say(f"{model.id}: the hub does not give its size, so it may not fit")
+        print_status(f"{model.id}: the hub does not give its size, so it may not fit")
         return
     download = 0 if is_cached else whole
     parameters = sum(model.parameters.values()) or whole / 2
-    stored = int(parameters * _BYTES_A_PARAMETER[weights]) if weights else whole
-    peak = download + stored * bool(weights or model.is_gguf)
+    stored = int(parameters * _BYTES_PER_PARAMETER[weights]) if weights else whole
+    peak = download + stored if weights or model.is_gguf else download
     if peak - folder_bytes(at) > (free := shutil.disk_usage(at).free):
         raise StoreError(
             f"{model.id} needs {show_size(peak)} of disk while it is pulled, and {at} has "
             f"{show_size(free)} free"
         )
-    memory, budget = stored * 11 // 10 + _BESIDE_WEIGHTS, default_budget()
-    verdict = "fits" if memory <= budget else "will NOT fit"
-    say(
+    memory, budget = stored * 11 // 10 + _OVERHEAD_BYTES, default_budget()
+    outcome = "fits" if memory <= budget else "will NOT fit"
+    print_status(
         f"{model.id}: {show_size(download)} to download. It needs about {show_size(memory)} of "
-        f"memory, which {verdict} this machine's default budget of {show_size(budget)}"
+        f"memory, which {outcome} this machine's default budget of {show_size(budget)}"
     )
     if memory > budget:
-        say("Choose a smaller model or int4 weights, or serve it with a larger --memory-budget")
+        print_status(
+            "Choose a smaller model or int4 weights, or serve it with a larger --memory-budget"
+        )

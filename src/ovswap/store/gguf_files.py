@@ -8,8 +8,8 @@ from typing import Any
 from ovswap.errors import StoreError
 
 LLAMA_CPP_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
-"""For what a file does not state, since its maker tested it with llama.cpp. It is applied when a
-conversion is read, because the file may be gone by then."""
+"""llama.cpp's defaults, for what a file does not state, since its maker tested it with those.
+They are applied when a conversion is read, because the file may be gone by then."""
 
 _VERSION_KEY = "gguf_conversion_version"
 _VERSION_1_KEYS = {
@@ -21,7 +21,7 @@ _LOST_BY_VERSION_1 = b"general.sampling.min_p", b"general.sampling.penalty_"
 _METADATA_BYTES = 16 << 20
 """About twice the size of the largest vocabulary's, which is nearly all of a file's metadata."""
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
-_USUAL_QUANTIZATION = "Q4_K_M"
+_DEFAULT_QUANTIZATION = "Q4_K_M"
 
 
 def is_gguf(file: Path) -> bool:
@@ -54,7 +54,7 @@ def choose_files(repository: str, names: list[str], quantization: str) -> list[s
     models = models_among(names)
     if len(models) == 1 and not quantization:
         return parts_of(models.popitem()[1])
-    wanted = quantization.removesuffix(".gguf") or _USUAL_QUANTIZATION
+    wanted = quantization.removesuffix(".gguf") or _DEFAULT_QUANTIZATION
     ending = re.compile(rf"(?:\A|[-._/]){re.escape(wanted)}\Z", re.IGNORECASE)
     if fitting := [stem for stem in models if ending.search(stem)]:
         return parts_of(models[min(fitting, key=len)])

@@ -26,12 +26,12 @@ from ovswap.errors import ModelUnavailable, StoreError
 from ovswap.model_files.adapter_files import CONFIG_FILE
 from ovswap.store.gguf_files import choose_files, models_among
 from ovswap.store.inspection import inspect_model
-from ovswap.store.progress import say
+from ovswap.store.progress import print_status
 from ovswap.store.versions import is_version
 
 T = TypeVar("T")
 
-_RATE_LIMIT_TRIES, _LONGEST_WAIT_SECONDS = 6, 360
+_RATE_LIMIT_TRIES, _MAX_WAIT_SECONDS = 6, 360
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _ADAPTER_FILES = (
     *("adapter_", "chat_template.", "additional_chat_templates/"),
@@ -42,10 +42,13 @@ _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "runs/*", "original/*", "consolidated
 
 @dataclass(frozen=True)
 class HubModel:
+    """A hub repository at one revision: what kind of model it holds, and which files to fetch."""
+
     id: str
     revision: str | None
     files: list[str]
     offline: bool = False
+    """The hub cannot be reached, so this describes the copy in Hugging Face's cache."""
     quantization: str = ""
     sizes: Mapping[str, int] = field(default_factory=dict)
     parameters: Mapping[str, int] = field(default_factory=dict)
@@ -70,6 +73,7 @@ class HubModel:
 
     @property
     def is_ready_made(self) -> bool:
+        """Whether it is served as it is downloaded, with no conversion."""
         if self.is_adapter:
             return True
         models = [name for name in self.files if name.endswith("model.xml")]
@@ -78,7 +82,7 @@ class HubModel:
 
     @property
     def wanted_files(self) -> list[str]:
-        """An ONNX repository holds many quantisations, of which the plain one is enough."""
+        """The files to download. Of an ONNX repository's many quantisations, only the plain one."""
         if self.is_gguf:
             return choose_files(self.id, self.files, self.quantization)
         if self.is_adapter:  # Its repository often holds a training run's checkpoints too.
@@ -86,7 +90,7 @@ class HubModel:
         if not self.is_ready_made:
             has_safetensors = any(name.endswith(".safetensors") for name in self.files)
             wanted = [*_DESCRIPTIONS, "*.safetensors" if has_safetensors else "*.bin"]
-            wanted += ["*.py"] * self.with_code
+            wanted += ["*.py"] if self.with_code else []
             return list(
                 filter_repo_objects(
                     self.files, allow_patterns=wanted, ignore_patterns=_OTHER_RUNTIMES
@@ -108,7 +112,7 @@ class HubModel:
 def look_up(tagged_id: str, revision: str | None = None) -> HubModel:
     model_id, _, tag = tagged_id.partition(":")
     tag = "" if tag == "latest" else tag
-    with _plain_errors(model_id):
+    with _as_store_errors(model_id):
         try:
             info = _retry_on_rate_limit(
                 lambda: huggingface_hub.model_info(
@@ -118,7 +122,7 @@ def look_up(tagged_id: str, revision: str | None = None) -> HubModel:
         except (hub_errors.OfflineModeIsEnabled, httpx.HTTPError) as unreachable:
             if isinstance(unreachable, hub_errors.HfHubHTTPError) and not _is_outage(unreachable):
                 raise
-            if (cached := _cached(model_id, revision)) is None:
+            if (cached := _cached_snapshot(model_id, revision)) is None:
                 raise
             files = [path.relative_to(cached).as_posix() for path in cached.rglob("*")]
             sizes = {name: (cached / name).stat().st_size for name in files}
@@ -128,7 +132,7 @@ def look_up(tagged_id: str, revision: str | None = None) -> HubModel:
     return HubModel(model_id, info.sha, list(sizes), False, tag, sizes, parameters)
 
 
-def _cached(model_id: str, revision: str | None) -> Path | None:
+def _cached_snapshot(model_id: str, revision: str | None) -> Path | None:
     """Its folder in the hub library's own cache, which holds what other tools have fetched."""
     with contextlib.suppress(FileNotFoundError):
         found = huggingface_hub.snapshot_download(
@@ -138,21 +142,23 @@ def _cached(model_id: str, revision: str | None) -> Path | None:
     return None
 
 
-def _retry_on_rate_limit(ask: Callable[[], T]) -> T:
-    """Waits for as long as a hub that limits our rate says, since it does not last."""
+def _retry_on_rate_limit(request: Callable[[], T]) -> T:
+    """After a 429, wait for as long as the hub says, and try again."""
     for attempt in range(_RATE_LIMIT_TRIES):
         try:
-            return ask()
+            return request()
         except hub_errors.HfHubHTTPError as error:
             if error.response.status_code != 429:
                 raise
             headers = error.response.headers
             stated, limit = headers.get("Retry-After", ""), parse_ratelimit_headers(headers)
             usual = limit.reset_in_seconds + 1 if limit else 5 * 2**attempt
-            seconds = min(int(stated) if stated.isdecimal() else usual, _LONGEST_WAIT_SECONDS)
-            say(f"The hub is limiting requests, so waiting {seconds} s; HF_TOKEN raises the limit")
+            seconds = min(int(stated) if stated.isdecimal() else usual, _MAX_WAIT_SECONDS)
+            print_status(
+                f"The hub is limiting requests, so waiting {seconds} s; HF_TOKEN raises the limit"
+            )
             time.sleep(seconds)
-    return ask()
+    return request()
 
 
 def _is_outage(error: hub_errors.HfHubHTTPError) -> bool:
@@ -160,8 +166,8 @@ def _is_outage(error: hub_errors.HfHubHTTPError) -> bool:
 
 
 def download(model: HubModel, folder: Path) -> None:
-    """Carries on from wherever an interrupted attempt stopped."""
-    with _plain_errors(model.id):
+    """Fetch the wanted files, carrying on from wherever an interrupted attempt stopped."""
+    with _as_store_errors(model.id):
         if model.offline:
             cached = cached_original(model)
             assert cached is not None
@@ -170,7 +176,7 @@ def download(model: HubModel, folder: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)  # Part of another revision may be there.
             shutil.copytree(cached, folder)
             return
-        say(f"Downloading {model.id}")
+        print_status(f"Downloading {model.id}")
         revision_file = folder.with_name("revision")
         if not revision_file.exists() or revision_file.read_text() != str(model.revision):
             shutil.rmtree(folder, ignore_errors=True)
@@ -179,9 +185,9 @@ def download(model: HubModel, folder: Path) -> None:
 
 
 def download_files(model: HubModel, names: list[str], folder: Path) -> None:
-    """Those that the folder lacks."""
-    with _plain_errors(model.id):
-        cached = _cached(model.id, model.revision) if model.offline else None
+    """Fetch those of the files that the folder lacks."""
+    with _as_store_errors(model.id):
+        cached = _cached_snapshot(model.id, model.revision) if model.offline else None
         for name in names:
             target = (folder / name).resolve()
             if not target.is_relative_to(folder.resolve()):
@@ -193,24 +199,24 @@ def download_files(model: HubModel, names: list[str], folder: Path) -> None:
                 shutil.copyfile(cached / name, target)
             else:
                 url = huggingface_hub.hf_hub_url(model.id, name, revision=model.revision)
-                _retry_on_rate_limit(functools.partial(_download, url, target))
+                _retry_on_rate_limit(functools.partial(_download_file, url, target))
 
 
 def download_gguf(model: HubModel, folder: Path) -> Path:
-    """Gives its first file."""
+    """Fetch a GGUF model unless Hugging Face's cache has it, and give its first file."""
     if (cached := cached_original(model)) is None:
         download(model, folder)
     return (cached or folder) / model.wanted_files[0]
 
 
 def cached_original(model: HubModel) -> Path | None:
-    """A copy that the user already has is used, and left alone. Nothing is added to that cache."""
-    cached = _cached(model.id, model.revision)
+    """Its folder in Hugging Face's cache, if all wanted files are there. It is only ever read."""
+    cached = _cached_snapshot(model.id, model.revision)
     return cached if cached and all((cached / n).exists() for n in model.wanted_files) else None
 
 
 def _check_whole(model_id: str, cached: Path) -> None:
-    """The hub library's cache holds whichever of a model's files some tool once asked for."""
+    """Refuse a partial copy: Hugging Face's cache has only the files that some tool asked for."""
     try:
         for graph in cached.rglob("*.xml"):
             if not (weights := graph.with_suffix(".bin")).exists():
@@ -223,14 +229,15 @@ def _check_whole(model_id: str, cached: Path) -> None:
         ) from error
 
 
-def _download(url: str, target: Path) -> None:
+def _download_file(url: str, target: Path) -> None:
     # The library's own downloads throw a partial file away, and weights are one large file.
     metadata = huggingface_hub.get_hf_file_metadata(url, retry_on_errors=True)
-    if not sys.stderr.isatty() and (metadata.size or 0) > 1 << 20:  # A terminal gets a bar.
-        print(f"  {target.name}, {show_size(metadata.size or 0)}", file=sys.stderr, flush=True)
+    size = metadata.size or 0
+    if not sys.stderr.isatty() and size > 1 << 20:  # A terminal gets a bar.
+        print_status(f"  {target.name}, {show_size(size)}")
     partial = target.with_name(f"{target.name}.partial")
     partial.parent.mkdir(parents=True, exist_ok=True)
-    is_huge = (metadata.size or 0) > huggingface_hub.constants.MAX_HTTP_DOWNLOAD_SIZE
+    is_huge = size > huggingface_hub.constants.MAX_HTTP_DOWNLOAD_SIZE
     with partial.open("ab") as file:
         if file.tell() != metadata.size:
             http_get(
@@ -252,7 +259,7 @@ def _download(url: str, target: Path) -> None:
 
 
 @contextlib.contextmanager
-def _plain_errors(model_id: str) -> Iterator[None]:
+def _as_store_errors(model_id: str) -> Iterator[None]:
     endpoint = huggingface_hub.constants.ENDPOINT
     try:
         yield

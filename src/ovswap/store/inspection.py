@@ -14,7 +14,7 @@ from ovswap.store.files import files_of_model, read_json, read_optional_text
 from ovswap.store.gguf_files import LLAMA_CPP_SAMPLING, is_gguf, is_gguf_conversion
 from ovswap.store.graphs import Graph, read_graph
 from ovswap.store.sentence_files import SentenceFacts, read_sentence_facts, stated_pooling
-from ovswap.store.tasks import architecture_of, detect_task, has_vision, is_bare
+from ovswap.store.tasks import architecture_of, detect_task, has_vision, is_tensor_model
 from ovswap.store.versions import MODEL_SUFFIXES, model_file
 
 _CONTEXT_KEYS = (
@@ -38,7 +38,7 @@ _REQUIRED_FILES: dict[Task, tuple[str, ...]] = {
 _TOKEN_TASKS = ("text", "embeddings", "rerank")
 _POSITIONS_START_AT_TWO = ("roberta", "xlm-roberta", "mpnet", "camembert")
 _DECODERS = ("Qwen", "Llama", "Mistral")
-_UNSTATED_CONTEXT = 4096
+_DEFAULT_CONTEXT = 4096
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -69,14 +69,14 @@ class ModelFacts:
     width: int = 0
     vocabulary_size: int | None = None
     layers: int = 0
-    """Those with a KV cache. OpenVINO keeps every token for a sliding window's layers too."""
+    """The layers with a KV cache. OpenVINO keeps every token for a sliding window's layers too."""
     is_recurrent: bool = False
     """Whether some layers keep a state of a fixed size instead, as LFM2's and Mamba's do."""
     kv_heads: int = 0
     head_size: int = 0
     graph: Graph = field(default_factory=Graph, repr=False)
     is_from_gguf: bool = False
-    """Then llama.cpp's rules for opening and end tokens hold, and not transformers'."""
+    """If so, llama.cpp's rules for BOS and EOS tokens hold, and not transformers'."""
     stop_token_ids: tuple[int, ...] = ()
     generation_defaults: Mapping[str, Any] = field(default_factory=dict)
     special_tokens: Mapping[str, str] = field(default_factory=dict)
@@ -116,12 +116,10 @@ def inspect_model(folder: Path, task: Task | None = None) -> ModelFacts:
 
 
 def inspect_as_configured(spec: ModelSpec, folder: Path, *, versioned: bool) -> ModelFacts:
-    """With a handler, a model that writes no text takes tensors, whatever else it could do."""
+    """Inspect it for the spec's task. With a handler, an embedder or reranker takes tensors."""
     task = spec.task_in(versioned=versioned)
     facts = inspect_model(folder, task)
-    is_for_texts = (folder / "openvino_tokenizer.xml").exists() and (
-        folder / "config.json"
-    ).exists()
+    is_for_texts = all((folder / n).exists() for n in ("openvino_tokenizer.xml", "config.json"))
     if facts.task == "tensors" and is_for_texts and not (task or spec.handler):
         _check_tokenizer(folder)
     if not spec.handler or facts.task in ("text", "tensors"):
@@ -132,7 +130,7 @@ def inspect_as_configured(spec: ModelSpec, folder: Path, *, versioned: bool) -> 
 
 
 def inspect_draft(folder: Path) -> ModelFacts:
-    """A draft model needs no tokenizer of its own."""
+    """Inspect a draft model, which needs no tokenizer of its own."""
     try:
         return _inspect(folder, "text", needs_tokenizer=False)
     except (OSError, ModelUnavailable) as error:
@@ -140,7 +138,8 @@ def inspect_draft(folder: Path) -> ModelFacts:
 
 
 def _inspect(folder: Path, task: Task | None, *, needs_tokenizer: bool = True) -> ModelFacts:
-    if (file := model_file(folder)) and (task == "tensors" or (not task and is_bare(folder, file))):
+    file = model_file(folder)
+    if file and (task == "tensors" or (not task and is_tensor_model(folder, file))):
         return _inspect_tensor_model(folder, file)
     if not folder.is_dir():
         problem = "is a file, not a model folder" if folder.exists() else "does not exist"
@@ -171,9 +170,9 @@ def _inspect(folder: Path, task: Task | None, *, needs_tokenizer: bool = True) -
     tokenizer = read_json(beside / "tokenizer_config.json")
     heads = _first_number(config, "num_attention_heads", "n_head", "num_heads") or 1
     width = _first_number(config, "hidden_size", "n_embd", "d_model") or 0
-    # A model reads at least as far as its sliding window, and usually much further.
+    # A model's context is at least its sliding window, and usually much longer.
     window = _first_number(config, "sliding_window") or 0
-    context = _first_number(config, *_CONTEXT_KEYS) or max(window, _UNSTATED_CONTEXT)
+    context = _first_number(config, *_CONTEXT_KEYS) or max(window, _DEFAULT_CONTEXT)
     if config.get("model_type") in _POSITIONS_START_AT_TWO:
         context -= 2
     layers = _first_number(config, "num_hidden_layers", "n_layer", "num_layers") or 0
@@ -182,6 +181,7 @@ def _inspect(folder: Path, task: Task | None, *, needs_tokenizer: bool = True) -
     architecture, sentence = architecture_of(folder), SentenceFacts()
     if task in ("embeddings", "rerank"):
         sentence = read_sentence_facts(folder, tokenizer)
+    lacks_pooling = task == "embeddings" and not sentence.pooling
     return ModelFacts(
         folder=folder,
         task=task,
@@ -194,9 +194,7 @@ def _inspect(folder: Path, task: Task | None, *, needs_tokenizer: bool = True) -
         is_language_model=architecture.endswith(("ForCausalLM", "LMHeadModel")),
         pooling=stated_pooling(folder) or ("last" if architecture.startswith(_DECODERS) else "cls"),
         sentence=sentence,
-        ovms_options=_ovms_options(folder)
-        if task == "embeddings" and not sentence.pooling
-        else None,
+        ovms_options=_ovms_options(folder) if lacks_pooling else None,
         width=sentence.pooled_width or width,
         vocabulary_size=_first_number(config, "vocab_size"),
         layers=layers if graph.cached_layers is None else graph.cached_layers,
@@ -204,7 +202,7 @@ def _inspect(folder: Path, task: Task | None, *, needs_tokenizer: bool = True) -
         kv_heads=_first_number(config, "num_key_value_heads", "multi_query_group_num") or heads,
         head_size=_first_number(config, "head_dim") or width // heads,
         graph=graph,
-        stop_token_ids=tuple(_stated_stops(generation, config)),
+        stop_token_ids=tuple(_stop_token_ids(generation, config)),
         is_from_gguf=(is_from_gguf := is_gguf_conversion(config)),
         generation_defaults=LLAMA_CPP_SAMPLING | generation if is_from_gguf else generation,
         special_tokens=special_tokens_in(beside, tokenizer),
@@ -261,7 +259,7 @@ def _first_number(config: Mapping[str, Any], *keys: str) -> int | None:
     return next((number for number in numbers if isinstance(number, int) and number > 0), None)
 
 
-def _stated_stops(generation: Mapping[str, Any], config: Mapping[str, Any]) -> list[int]:
+def _stop_token_ids(generation: Mapping[str, Any], config: Mapping[str, Any]) -> list[int]:
     for section in generation, config, config.get("text_config"), config.get("llm_config"):
         stated = section.get("eos_token_id") if isinstance(section, dict) else None
         listed = stated if isinstance(stated, list) else [stated]

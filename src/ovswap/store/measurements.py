@@ -22,7 +22,7 @@ class _File(msgspec.Struct):
 
 
 class Measurements:
-    """Only a hint: a file that cannot be read or written means measuring again."""
+    """Measurements by a plan's fingerprint. If their file is unusable, they are taken again."""
 
     def __init__(self, file: Path) -> None:
         self._file = file

@@ -19,7 +19,7 @@ _PULLED_VERSION = 1
 def offered_models(config: Config) -> tuple[ServedName, ...]:
     """The whole store, or else what was pulled through a server with this config."""
     store = Repository.at(config.policy.repository)
-    own = _pulled_through(store).get(_server_of(config), [])
+    own = _pulled_through(store).get(_server_id(config), [])
     if not (config.serves_store or own):
         return ()
     taken = {name for spec in config.models for name in (spec.name, *spec.aliases)}
@@ -34,7 +34,7 @@ def offered_models(config: Config) -> tuple[ServedName, ...]:
                 name=name,
                 source=model_id if is_hub_id(model_id) else None,
                 path=None if is_hub_id(model_id) else folder,
-                conversion=_made_for(record),
+                conversion=_conversion_of(record),
                 task=record.get("task"),
                 device=config.device,
             )
@@ -48,11 +48,12 @@ def would_offer(config: Config, name: str) -> bool:
     model_id = name.removesuffix(":latest")
     if not store.holds(model_id) or (store.folder(model_id) / ADAPTER_CONFIG).exists():
         return False
-    return config.serves_store or model_id in _pulled_through(store).get(_server_of(config), [])
+    return config.serves_store or model_id in _pulled_through(store).get(_server_id(config), [])
 
 
 def note_pulled_through(config: Config, model_id: str, *, is_kept: bool = True) -> None:
-    store, server = Repository.at(config.policy.repository), _server_of(config)
+    """Add a model to those pulled through this server, or take it out unless `is_kept`."""
+    store, server = Repository.at(config.policy.repository), _server_id(config)
     with locked(store.root / f"{_PULLED_FILE}.lock", "noting a pull"):
         servers = _pulled_through(store)
         others = [each for each in servers.get(server, []) if each != model_id]
@@ -61,8 +62,8 @@ def note_pulled_through(config: Config, model_id: str, *, is_kept: bool = True) 
         write_atomically(store.root / _PULLED_FILE, json.dumps(content, indent=2))
 
 
-def _made_for(record: Record) -> Conversion:
-    """An extra copy answers only to its own format and revision."""
+def _conversion_of(record: Record) -> Conversion:
+    """The format and revision that a spec must state for `locate` to find this copy."""
     if not record.get("is_extra"):
         return Conversion()
     return Conversion(weight_format=record.get("weight_format"), revision=record.get("revision"))
@@ -75,6 +76,6 @@ def _pulled_through(store: Repository) -> dict[str, list[str]]:
     return {}
 
 
-def _server_of(config: Config) -> str:
-    """What stays the same when it is started again: its file, or its command line's models."""
+def _server_id(config: Config) -> str:
+    """Identify a server across restarts, by its config file or its command line's models."""
     return str(config.files[0]) if config.files else " ".join(sorted(m.name for m in config.models))

@@ -8,7 +8,7 @@ from pathlib import Path
 from ovswap.config.names import is_hub_id
 from ovswap.errors import OvswapError
 from ovswap.store.files import read_optional_text
-from ovswap.store.progress import say
+from ovswap.store.progress import print_status
 from ovswap.store.sentence_files import POOLING_FILE, SENTENCE_FILES
 from ovswap.store.tasks import detect_task
 
@@ -29,7 +29,7 @@ def lacks_embedder_files(folder: Path, model_id: str = "") -> bool:
 
 
 def fetch_embedder_files(folder: Path, model_id: str) -> list[str]:
-    """Gives the names that it wrote. A failure is only said, since a config can set the pooling."""
+    """Gives the names that it wrote. A failure only warns, since a config can set the pooling."""
     written: list[str] = []
     try:
         if not lacks_embedder_files(folder, model_id):
@@ -47,9 +47,9 @@ def fetch_embedder_files(folder: Path, model_id: str) -> list[str]:
                 shutil.move(Path(fetched, name), folder / name)
                 written.append(name)
         if POOLING_FILE in written:
-            say(f"{model_id} takes its pooling and prompts from {original}")
+            print_status(f"{model_id} takes its pooling and prompts from {original}")
     except (OvswapError, OSError) as error:
-        say(f"The pooling of {model_id} could not be fetched from its original: {error}")
+        print_status(f"The pooling of {model_id} could not be fetched from its original: {error}")
     return written
 
 

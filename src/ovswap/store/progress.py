@@ -3,5 +3,5 @@
 import sys
 
 
-def say(progress: str) -> None:
-    print(progress, file=sys.stderr, flush=True)
+def print_status(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Bring a model into a repository."""
+"""Download or convert a model, and publish it in a repository."""
 
 import contextlib
 import shutil
@@ -11,13 +11,18 @@ from ovswap.model_files.adapter_files import CONFIG_FILE as ADAPTER_CONFIG
 from ovswap.protocol.base import Task
 from ovswap.store import hub
 from ovswap.store.adapters import inspect_adapter
-from ovswap.store.conversion import convert, convert_gguf, converter_environment, usual_format
+from ovswap.store.conversion import (
+    convert,
+    convert_gguf,
+    converter_environment,
+    default_weight_format,
+)
 from ovswap.store.files import write_atomically
 from ovswap.store.fit import check_fit
 from ovswap.store.gguf_files import is_gguf
 from ovswap.store.originals import fetch_embedder_files
-from ovswap.store.progress import say
-from ovswap.store.records import Record, amend_record, read_record, suits
+from ovswap.store.progress import print_status
+from ovswap.store.records import Record, amend_record, read_record, satisfies
 from ovswap.store.repository import Repository, inspect_default_version
 from ovswap.store.tasks import detect_task
 
@@ -29,7 +34,7 @@ def pull(
 
     A copy of another format or revision is replaced, unless the new one is to go `beside` it.
     """
-    repository, wanted = repository.keeping(spec), spec.conversion
+    repository, wanted = repository.store_for(spec), spec.conversion
     if (model_id := repository.stored_id(spec)) is None:
         return repository.locate(spec)
 
@@ -38,60 +43,59 @@ def pull(
         return not again and (beside or is_first) and not repository.lacks(spec)
 
     if is_stored() and (beside or not wanted.revision):
-        _complete_embedder(spec, repository)
-        return _as_it_is(spec, repository.locate(spec), beside=beside)
+        _fetch_missing_pooling(spec, repository)
+        return _use_stored(spec, repository.locate(spec), beside=beside)
     remote = None if spec.path else hub.look_up(model_id, wanted.revision)
-    with repository.working_on(model_id) as workshop:
+    with repository.working_on(model_id) as work_folder:
         if remote and wanted.revision and not again:
             # The branch or tag may be of a commit that is stored, or may have moved on from one.
             spec = replace(spec, conversion=replace(wanted, revision=remote.revision))
         if is_stored():
-            shutil.rmtree(workshop, ignore_errors=True)
-            _note_ref(repository.locate(spec), wanted.revision)
-            return _as_it_is(spec, repository.locate(spec), beside=beside)
+            shutil.rmtree(work_folder, ignore_errors=True)
+            _record_ref(repository.locate(spec), wanted.revision)
+            return _use_stored(spec, repository.locate(spec), beside=beside)
         old = read_record(repository.folder(model_id))
         if not (beside or old.get("is_extra")):
-            spec = _like_before(spec, old)
-        finished = workshop / "model"
-        record = {
-            "source": str(spec.path or model_id),
-            **_bring(spec, remote, repository, finished),
-        }
+            spec = _with_previous_options(spec, old)
+        finished = work_folder / "model"
+        source = str(spec.path or model_id)
+        record = {"source": source, **_fetch(spec, remote, repository, finished)}
         record |= {"refs": [wanted.revision]} if wanted.revision else {}
         if beside and (wanted.revision or (wanted.weight_format and "weight_format" in record)):
             record["is_extra"] = True
         if repository.holds(model_id):  # A copy that works is never lost to a bad one.
-            check_usable(
-                replace(spec, task=spec.task or _task_by_name(finished, model_id)), finished
-            )
+            task = spec.task or _task_by_name(finished, model_id)
+            check_usable(replace(spec, task=task), finished)
         folder = repository.publish(model_id, finished, record)
     if spec.path and is_gguf(spec.path):
         for other, place in repository.folders().items():  # Made of the file before it changed.
-            if other != model_id and read_record(place).get("source") == record["source"]:
+            if other != model_id and read_record(place).get("source") == source:
                 repository.remove(other)
-    say(f"{spec.path or model_id} is ready")
+    print_status(f"{spec.path or model_id} is ready")
     return folder
 
 
-def _bring(
+def _fetch(
     spec: ModelSpec, remote: hub.HubModel | None, repository: Repository, finished: Path
 ) -> Record:
+    """Make the model in `finished`, and give the fields for its record."""
     record: Record = {"revision": remote and remote.revision}
     record |= {"task": spec.task} if spec.task else {}
     if remote.is_gguf if remote else spec.path and is_gguf(spec.path):
-        _bring_gguf(spec, remote, repository, finished)
+        _fetch_gguf(spec, remote, repository, finished)
     elif remote and remote.is_ready_made:
         if spec.conversion.weight_format:
-            say(f"{spec.source} is ready-made, so it keeps the weight format that it has")
+            print_status(f"{spec.source} is ready-made, so it keeps the weight format that it has")
         check_fit(remote, None, finished.parent)
         hub.download(remote, finished)
         fetch_embedder_files(finished, remote.id)
     else:
-        record |= _bring_by_converting(spec, remote, finished)
+        record |= _fetch_and_convert(spec, remote, finished)
     return record
 
 
 def check_usable(spec: ModelSpec, folder: Path) -> None:
+    """Raises ModelUnavailable if the model or adapter has missing or damaged files."""
     if (folder / ADAPTER_CONFIG).exists():
         inspect_adapter(folder)
     else:
@@ -99,57 +103,58 @@ def check_usable(spec: ModelSpec, folder: Path) -> None:
 
 
 def _task_by_name(folder: Path, model_id: str) -> Task | None:
-    """Some models are told apart only by their names, which a workshop's folder lacks."""
+    """Some models are told apart only by their names, which a work folder's path lacks."""
     with contextlib.suppress(ModelUnavailable):
         if (task := detect_task(folder, model_id)) != detect_task(folder):
             return task
     return None
 
 
-def _complete_embedder(spec: ModelSpec, repository: Repository) -> None:
+def _fetch_missing_pooling(spec: ModelSpec, repository: Repository) -> None:
     if spec.source and repository.lacks_pooling(spec):
-        with repository.working_on(spec.source) as workshop:
+        with repository.working_on(spec.source) as work_folder:
             if fetched := fetch_embedder_files(folder := repository.locate(spec), spec.source):
                 amend_record(folder, {}, also_written=fetched)
-            shutil.rmtree(workshop, ignore_errors=True)
+            shutil.rmtree(work_folder, ignore_errors=True)
 
 
-def _note_ref(folder: Path, ref: str | None) -> None:
-    """So that a server that is given this branch or tag need not ask the hub again."""
+def _record_ref(folder: Path, ref: str | None) -> None:
+    """Record a branch or tag, so that a server that is given it need not ask the hub again."""
     record = read_record(folder)
-    if ref and ref != "main" and not suits(record, Conversion(revision=ref)):
+    if ref and ref != "main" and not satisfies(record, Conversion(revision=ref)):
         amend_record(folder, {"refs": [*record.get("refs", ()), ref]})
 
 
-def _as_it_is(spec: ModelSpec, folder: Path, *, beside: bool) -> Path:
+def _use_stored(spec: ModelSpec, folder: Path, *, beside: bool) -> Path:
     record = read_record(folder)
     if record.get("is_extra") and not beside:
         amend_record(folder, {"is_extra": False})
     is_fixed = spec.conversion.weight_format and not record.get("weight_format")
     why = ", and was not converted here, so it keeps its weight format" if is_fixed else ""
-    say(f"{spec.path or spec.source} is already stored{why}")
+    print_status(f"{spec.path or spec.source} is already stored{why}")
     return folder
 
 
-def _like_before(spec: ModelSpec, record: Record) -> ModelSpec:
-    """An update keeps the choices that were made for the copy that it replaces."""
+def _with_previous_options(spec: ModelSpec, record: Record) -> ModelSpec:
+    """An update keeps the weight format and the task of the copy that it replaces."""
     weight_format = spec.conversion.weight_format or record.get("weight_format")
     conversion = replace(spec.conversion, weight_format=weight_format)
     return replace(spec, conversion=conversion, task=spec.task or record.get("task"))
 
 
-def _bring_by_converting(spec: ModelSpec, remote: hub.HubModel | None, finished: Path) -> Record:
+def _fetch_and_convert(spec: ModelSpec, remote: hub.HubModel | None, finished: Path) -> Record:
     source = spec.path
     if remote:
         remote = replace(remote, with_code=spec.conversion.trust_remote_code)
         source = hub.cached_original(remote)
-        weights = spec.conversion.weight_format or usual_format(spec.task or "text", spec.device)
+        default = default_weight_format(spec.task or "text", spec.device)
+        weights = spec.conversion.weight_format or default
         check_fit(remote, weights, finished.parent, is_cached=source is not None)
     converter = converter_environment()  # Before the download, since it may fail.
     if source is None:
         assert remote is not None
         hub.download(remote, source := finished.with_name("original"))
-    say(f"Converting {spec.path or spec.source} to OpenVINO IR")
+    print_status(f"Converting {spec.path or spec.source} to OpenVINO IR")
     weight_format = convert(source, finished, spec, converter)
     return {
         "weight_format": weight_format,
@@ -157,17 +162,17 @@ def _bring_by_converting(spec: ModelSpec, remote: hub.HubModel | None, finished:
     }
 
 
-def _bring_gguf(
+def _fetch_gguf(
     spec: ModelSpec, remote: hub.HubModel | None, store: Repository, finished: Path
 ) -> None:
     if spec.conversion.weight_format:
-        say(f"{spec.name} is a GGUF file, so it keeps the weight format that it has")
+        print_status(f"{spec.name} is a GGUF file, so it keeps the weight format that it has")
     file = spec.path
     if remote:
         check_fit(remote, None, finished.parent)
         file = hub.download_gguf(remote, finished.with_name("gguf"))
     assert file is not None
-    say(f"Converting {file.name} to OpenVINO IR")
+    print_status(f"Converting {file.name} to OpenVINO IR")
     try:
         convert_gguf(file, finished)
     except StoreError as error:

@@ -20,7 +20,7 @@ Record = dict[str, Any]
 
 _EDITABLE_BYTES = 1 << 20
 """Smaller files get a digest, which shows whether the user has edited them."""
-_SHORTEST_COMMIT = 7
+_MIN_COMMIT_LENGTH = 7
 _EXPORTED = re.compile(
     r"(openvino_|adapter_|tokenizer|vocab|chat_template\.|model[._]|LICENSE).*|(.*_)?config\.json"
     r"|.*\.(onnx|onnx_data|model|tiktoken)|merges\.txt|README\.md|\.gitattributes"
@@ -37,13 +37,12 @@ def read_record(folder: Path) -> Record:
 
 
 def write_record(folder: Path, record: Record) -> None:
-    write_atomically(
-        folder / RECORD_FILE, json.dumps(record | {"version": RECORD_VERSION}, indent=2)
-    )
+    content = json.dumps(record | {"version": RECORD_VERSION}, indent=2)
+    write_atomically(folder / RECORD_FILE, content)
 
 
 def amend_record(folder: Path, changes: Record, also_written: Collection[str] = ()) -> None:
-    record, present = read_record(folder), list_files(folder)
+    record, present = read_record(folder), file_digests(folder)
     if "files" not in record:  # Version 1 tells edited files by the record's time, which changes.
         users = set(users_files(folder))
         record["files"] = {name: digest for name, digest in present.items() if name not in users}
@@ -51,23 +50,23 @@ def amend_record(folder: Path, changes: Record, also_written: Collection[str] = 
     write_record(folder, record | changes)
 
 
-def suits(record: Record, wanted: Conversion) -> bool:
+def satisfies(record: Record, wanted: Conversion) -> bool:
     """Whether this copy has the weight format and the revision that are stated, if any are. One
     that was not converted here has no format to choose."""
     if wanted.weight_format and record.get("weight_format") not in (None, wanted.weight_format):
         return False
     if not (revision := wanted.revision) or revision in record.get("refs", ()):
         return True
-    return len(revision) >= _SHORTEST_COMMIT and str(record.get("revision")).startswith(revision)
+    return len(revision) >= _MIN_COMMIT_LENGTH and str(record.get("revision")).startswith(revision)
 
 
-def list_files(folder: Path) -> dict[str, str | None]:
-    """For a record's `files`."""
+def file_digests(folder: Path) -> dict[str, str | None]:
+    """Each file's digest, or None for a large one: a record's `files`."""
     return {name: _digest(folder / name) for name in _names_in(folder)}
 
 
 def users_files(folder: Path) -> list[str]:
-    """Those that ovswap did not write, or that have been edited since."""
+    """The files that ovswap did not write, or that have been edited since."""
     if not (folder / RECORD_FILE).exists():
         return list(_names_in(folder))
     written = read_record(folder).get("files")
@@ -75,7 +74,7 @@ def users_files(folder: Path) -> list[str]:
 
 
 def may_be_part_of_model(name: str, record: Record) -> bool:
-    """Whether this one of `users_files` may belong to the weights beside it, and suit no other."""
+    """Whether this one of `users_files` may belong to the weights beside it, and fit no others."""
     written = record.get("files")
     return name in written if written is not None else _is_exported(name)
 

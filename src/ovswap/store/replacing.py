@@ -1,6 +1,6 @@
 """Replace or remove a stored model's folder, and keep all in it that ovswap did not write.
 
-Each step is one rename, within a workshop that the caller has locked. The old folder stays whole
+Each step is one rename, within a work folder that the caller has locked. The old folder stays whole
 until the new one is in place, and `recover` puts it back after an interruption.
 """
 
@@ -10,7 +10,7 @@ import secrets
 import shutil
 from pathlib import Path
 
-from ovswap.store.progress import say
+from ovswap.store.progress import print_status
 from ovswap.store.records import may_be_part_of_model, read_record, users_files, write_record
 
 _PREVIOUS = "previous"
@@ -19,46 +19,47 @@ _SETTINGS = "graph.pbtxt"
 """OVMS's settings for a model. The user's win over any that the hub has."""
 
 
-def replace_folder(folder: Path, finished: Path, workshop: Path) -> None:
+def replace_folder(folder: Path, finished: Path, work_folder: Path) -> None:
     # Under another name, so that a pull that carries on never takes the user's files for its own.
-    staged = finished.rename(_disposable(workshop))
-    _carry_users_files(folder, staged)
+    staged = finished.rename(_trash_path(work_folder))
+    _keep_users_files(folder, staged)
     folder.parent.mkdir(parents=True, exist_ok=True)
     if folder.exists():
-        folder.rename(workshop / _PREVIOUS)
+        folder.rename(work_folder / _PREVIOUS)
     try:
         staged.rename(folder)
     finally:
-        recover(folder, workshop)
+        recover(folder, work_folder)
 
 
-def remove_folder(folder: Path, workshop: Path) -> list[str]:
+def remove_folder(folder: Path, work_folder: Path) -> list[str]:
     """Gives the names of the user's files, which stay where they are."""
     if not (names := users_files(folder)):
-        folder.rename(_disposable(workshop))
+        folder.rename(_trash_path(work_folder))
         return []
-    remains = _disposable(workshop)
+    remains = _trash_path(work_folder)
     for name in names:
         _link(folder / name, remains / name)
     # Its record tells these files from a model, and keeps an edited one out of the next pull.
     edited = {name: "" for name in names if may_be_part_of_model(name, read_record(folder))}
     write_record(remains, {"is_removed": True, "files": edited})
-    folder.rename(workshop / _PREVIOUS)
+    folder.rename(work_folder / _PREVIOUS)
     try:
         remains.rename(folder)
     finally:
-        recover(folder, workshop)
+        recover(folder, work_folder)
     return names
 
 
-def recover(folder: Path, workshop: Path) -> None:
-    if (previous := workshop / _PREVIOUS).exists():
-        previous.rename(_disposable(workshop) if folder.exists() else folder)
-    for leftover in workshop.glob("removed-*"):
+def recover(folder: Path, work_folder: Path) -> None:
+    """Put the old folder back if no new one took its place, and delete the trash."""
+    if (previous := work_folder / _PREVIOUS).exists():
+        previous.rename(_trash_path(work_folder) if folder.exists() else folder)
+    for leftover in work_folder.glob("removed-*"):
         shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _carry_users_files(folder: Path, staged: Path) -> None:
+def _keep_users_files(folder: Path, staged: Path) -> None:
     record, names = read_record(folder), users_files(folder)
     for name in sorted(names, key=lambda name: not name.startswith(f"{_KEPT}/")):
         target = staged / name
@@ -70,7 +71,9 @@ def _carry_users_files(folder: Path, staged: Path) -> None:
             endings = itertools.chain([""], (f".{number}" for number in itertools.count(2)))
             places = (staged / _KEPT / f"{name}{ending}" for ending in endings)
             target = next(place for place in places if not os.path.lexists(place))
-            say(f"Your own {name} is replaced, and kept as {folder / target.relative_to(staged)}")
+            print_status(
+                f"Your own {name} is replaced, and kept as {folder / target.relative_to(staged)}"
+            )
         _link(folder / name, target)
 
 
@@ -82,6 +85,6 @@ def _link(source: Path, target: Path) -> None:
         shutil.copy2(source, target, follow_symlinks=False)
 
 
-def _disposable(workshop: Path) -> Path:
-    """A new name each time, since Windows may keep the last one until its worker ends."""
-    return workshop / f"removed-{secrets.token_hex(4)}"
+def _trash_path(work_folder: Path) -> Path:
+    """A place that `recover` deletes. Each is new, as Windows may hold the last one open."""
+    return work_folder / f"removed-{secrets.token_hex(4)}"

@@ -18,11 +18,18 @@ from ovswap.config.names import is_hub_id
 from ovswap.config.spec import Conversion, ModelSpec, ServedName
 from ovswap.errors import OvswapError, StoreError
 from ovswap.store.claims import claims_on
-from ovswap.store.files import file_identity, locked, read_json, read_optional_text
+from ovswap.store.files import file_identity, list_folder, locked, read_json, read_optional_text
 from ovswap.store.gguf_files import is_gguf, is_outdated_conversion
 from ovswap.store.inspection import ModelFacts, inspect_as_configured, needs_conversion
 from ovswap.store.originals import lacks_embedder_files
-from ovswap.store.records import RECORD_FILE, Record, list_files, read_record, suits, write_record
+from ovswap.store.records import (
+    RECORD_FILE,
+    Record,
+    file_digests,
+    read_record,
+    satisfies,
+    write_record,
+)
 from ovswap.store.replacing import recover, remove_folder, replace_folder
 from ovswap.store.versions import default_version, is_version, served_versions
 
@@ -36,7 +43,10 @@ _MODEL_FILES = re.compile(r"graph\.pbtxt|openvino.*\.xml|model_index\.json")
 
 @dataclass(frozen=True)
 class Repository:
-    """Finds, lists, publishes and removes stored models."""
+    """A store of pulled models: maps a spec to its folder, and lists, publishes and removes them.
+
+    It holds no state, so any process may make one. Changes are made under `working_on`'s lock.
+    """
 
     root: Path
 
@@ -49,7 +59,7 @@ class Repository:
         return self.root / ".unfinished"
 
     def folder(self, model_id: str) -> Path:
-        """The id may be a copy's."""
+        """Where a model is or would be stored. The id may be a copy's, such as ORG/NAME+int4."""
         source, _, copy = model_id.partition(_COPY_MARK)
         if not (is_hub_id(source) and re.fullmatch(r"[\w+-]*", copy, re.ASCII)):
             raise StoreError(f"{model_id!r} is not a model id such as ORG/NAME")
@@ -63,29 +73,31 @@ class Repository:
             return _holds_model(self.folder(model_id))
         return False
 
-    def keeping(self, spec: ModelSpec) -> "Repository":
+    def store_for(self, spec: ModelSpec) -> "Repository":
+        """The repository that this model belongs in, which need not be this one."""
         if spec.path and is_gguf(spec.path):
             return Repository(home.gguf_folder())
         return Repository(spec.conversion.into or self.root)
 
     def stored_id(self, spec: ModelSpec) -> str | None:
-        """What its copies are kept under, or None if it is served from its own folder."""
+        """The id that its copies are stored under, or None if it is served from its own folder."""
         if spec.path is None or spec.is_adapter or not needs_conversion(spec.path):
             return spec.source
         digest = hashlib.sha256(repr((spec.path, file_identity(spec.path))).encode()).hexdigest()
         return f"{CONVERTED}/{digest[:16]}"
 
     def locate(self, spec: ModelSpec) -> Path:
-        """If no stored copy is what the spec asks for, this folder holds no model."""
+        """The folder to serve it from, which holds no model if no stored copy fits the spec."""
         if (model_id := self.stored_id(spec)) is None:
             assert spec.path is not None
             return spec.path
-        return self.keeping(spec)._copy_for(model_id, spec.conversion)
+        return self.store_for(spec)._copy_for(model_id, spec.conversion)
 
     def inspect(self, spec: ModelSpec) -> ModelFacts:
         return inspect_default_version(spec, self.locate(spec))
 
     def lacks(self, spec: ModelSpec) -> bool:
+        """Whether it has to be pulled or converted before it can be served."""
         if self.stored_id(spec) is None:
             return False
         if not _holds_model(folder := self.locate(spec)):
@@ -101,7 +113,7 @@ class Repository:
         return lacks_embedder_files(self.locate(spec), spec.source)
 
     def with_clashes_refused(self, names: Iterable[ServedName]) -> Iterator[ServedName]:
-        """A model that is OpenVINO IR or GGUF already cannot be had in two weight formats."""
+        """Give a problem to each name that wants ready-made IR or GGUF in a second format."""
         firsts: dict[Path, ModelSpec] = {}
         for served in names:
             if (wanted := served.worker.conversion.weight_format) and not served.problem:
@@ -116,12 +128,12 @@ class Repository:
             yield served
 
     def why_missing(self, spec: ModelSpec) -> str | None:
-        """None if it is there, or is served from its own folder."""
+        """What to tell a client that asks for a model that is not stored, or else None."""
         if (model_id := self.stored_id(spec)) is None:
             return None
         if (folder := self.locate(spec)).exists() and not read_record(folder).get("is_removed"):
             return None
-        failure = read_optional_text(self.keeping(spec).failure_note(model_id))
+        failure = read_optional_text(self.store_for(spec).failure_note(model_id))
         stated = {
             "--weight-format": spec.conversion.weight_format,
             "--revision": spec.conversion.revision,
@@ -131,11 +143,11 @@ class Repository:
         return failure or f"it has not been pulled; run: {command}"
 
     def failure_note(self, model_id: str) -> Path:
-        """Says why the last conversion failed, so that a request for the model can be told."""
-        return Path(f"{self._workshop(model_id)}.failure")
+        """The file that says why the last conversion failed, for `why_missing`."""
+        return Path(f"{self._work_folder(model_id)}.failure")
 
     def folders(self) -> dict[str, Path]:
-        """Of the models that it holds, by id."""
+        """Every stored model's folder, by id."""
         found = {}
         for folder, children, _ in os.walk(self.root):
             children[:] = [child for child in children if not child.startswith(".")]
@@ -153,63 +165,65 @@ class Repository:
         folder = self.folder(model_id)
         if _holds_model(folder) and not (folder / RECORD_FILE).exists():
             raise StoreError(f"ovswap did not pull {model_id}, so it will not delete {folder}")
-        if not (_holds_model(folder) or self._workshop(model_id).exists()):
+        if not (_holds_model(folder) or self._work_folder(model_id).exists()):
             known = ", ".join(self.model_ids()) or "nothing"
             raise StoreError(f"{model_id} is not in {self.root}, which holds {known}")
 
     def remove(self, model_id: str) -> list[str]:
-        """Gives the names of the user's own files in its folder, which are left there."""
+        """Delete a model. Gives the names of the user's own files, which stay in its folder."""
         self.check_removable(model_id)
         folder = self.folder(model_id)
-        with self.working_on(model_id) as workshop:
-            left = remove_folder(folder, workshop) if _holds_model(folder) else []
-            shutil.rmtree(workshop, ignore_errors=True)
+        with self.working_on(model_id) as work_folder:
+            left = remove_folder(folder, work_folder) if _holds_model(folder) else []
+            shutil.rmtree(work_folder, ignore_errors=True)
         if folder.parent != self.root:
             with contextlib.suppress(OSError):
                 folder.parent.rmdir()
         return left
 
     def clear_unfinished(self) -> None:
-        for workshop in filter(Path.is_dir, self.unfinished.glob("*")):
-            with self.working_on(workshop.name.replace("+", "/").replace("=", _COPY_MARK)):
-                shutil.rmtree(workshop, ignore_errors=True)
+        for work_folder in filter(Path.is_dir, self.unfinished.glob("*")):
+            with self.working_on(work_folder.name.replace("+", "/").replace("=", _COPY_MARK)):
+                shutil.rmtree(work_folder, ignore_errors=True)
 
     @contextlib.contextmanager
     def working_on(self, model_id: str) -> Iterator[Path]:
         """Lock a model and give a folder for unfinished work, which outlasts an interruption."""
-        workshop = self._workshop(model_id)
+        work_folder = self._work_folder(model_id)
         try:
-            with locked(Path(f"{workshop}.lock"), f"pulling {model_id}"):
-                workshop.mkdir(exist_ok=True)
-                recover(self.root / model_id.replace(":", _TAG_MARK), workshop)
-                yield workshop
+            with locked(Path(f"{work_folder}.lock"), f"pulling {model_id}"):
+                work_folder.mkdir(exist_ok=True)
+                recover(self.root / model_id.replace(":", _TAG_MARK), work_folder)
+                yield work_folder
         except OSError as error:
             raise StoreError(f"cannot change {model_id} in {self.root}: {error}") from error
 
     def publish(self, model_id: str, finished: Path, record: Record) -> Path:
         """Move a finished folder into place, and give that place. Call inside `working_on`."""
-        write_record(finished, record | {"files": list_files(finished)})
+        write_record(finished, record | {"files": file_digests(finished)})
         for file in finished.rglob("*"):
             if file.is_file():
                 with file.open("rb+") as content:
                     os.fsync(content.fileno())
-        folder, workshop = self.folder(model_id), self._workshop(model_id)
+        folder, work_folder = self.folder(model_id), self._work_folder(model_id)
         if record.get("is_extra") and _holds_model(folder):
             copy_id = _copy_id(model_id, record)
-            with self.working_on(copy_id) as own_workshop:
-                replace_folder(folder := self.folder(copy_id), finished, own_workshop)
-                shutil.rmtree(own_workshop, ignore_errors=True)
+            with self.working_on(copy_id) as copy_work_folder:
+                replace_folder(folder := self.folder(copy_id), finished, copy_work_folder)
+                shutil.rmtree(copy_work_folder, ignore_errors=True)
         else:
-            if _listing(folder) and not (_holds_model(folder) or (folder / RECORD_FILE).exists()):
+            if list_folder(folder) and not (
+                _holds_model(folder) or (folder / RECORD_FILE).exists()
+            ):
                 raise StoreError(f"{folder} is in the way: it holds files, but is no model")
             self._move_needed_copy_aside(model_id, record)
-            replace_folder(folder, finished, workshop)
+            replace_folder(folder, finished, work_folder)
         self.failure_note(model_id).unlink(missing_ok=True)
-        shutil.rmtree(workshop, ignore_errors=True)
+        shutil.rmtree(work_folder, ignore_errors=True)
         return folder
 
     def _move_needed_copy_aside(self, model_id: str, successor: Record) -> None:
-        """One that was stored for its format or revision, or that a server needs for them."""
+        """Keep the old copy as an extra if it was one, or a server needs its format or revision."""
         folder = self.folder(model_id)
         old = read_record(folder)
         stated = (
@@ -217,7 +231,7 @@ class Repository:
             for each in claims_on(folder)
             if each.is_listed
         )
-        is_needed = old.get("is_extra") or not all(suits(successor, each) for each in stated)
+        is_needed = old.get("is_extra") or not all(satisfies(successor, each) for each in stated)
         copy_id = _copy_id(model_id, old)
         is_other = copy_id not in (model_id, _copy_id(model_id, successor))
         if is_needed and is_other and not self.folder(copy_id).exists():
@@ -226,19 +240,19 @@ class Repository:
     def _copy_for(self, model_id: str, wanted: Conversion) -> Path:
         first = self.folder(model_id)
         record, is_stated = read_record(first), bool(wanted.weight_format or wanted.revision)
-        is_right = suits(record, wanted) if is_stated else not record.get("is_extra")
+        is_right = satisfies(record, wanted) if is_stated else not record.get("is_extra")
         if is_right and _holds_model(first):
             return first
         copies = sorted(first.parent.glob(f"{first.name}{_COPY_MARK}*")) if is_stated else ()
         for copy in copies:
-            if _holds_model(copy) and suits(read_record(copy), wanted):
+            if _holds_model(copy) and satisfies(read_record(copy), wanted):
                 return copy
         return first.with_name(first.name + _COPY_MARK) if _holds_model(first) else first
 
     def _id_at(self, folder: Path) -> str:
         return folder.relative_to(self.root).as_posix().replace(_TAG_MARK, ":")
 
-    def _workshop(self, model_id: str) -> Path:
+    def _work_folder(self, model_id: str) -> Path:
         name = model_id.replace(_COPY_MARK, "=").replace("/", "+").replace(":", _TAG_MARK)
         return self.unfinished / name
 
@@ -261,23 +275,16 @@ def _copy_id(model_id: str, record: Record) -> str:
 
 
 def _holds_model(folder: Path) -> bool:
-    names = _listing(folder)
+    names = list_folder(folder)
     if RECORD_FILE in names:
         return not read_record(folder).get("is_removed")
     if any(map(_MODEL_FILES.fullmatch, names)):
         return True
-    return any(_is_version_of_parent(folder / name) for name in names if is_version(name))
+    return any(_is_version_folder(folder / name) for name in names if is_version(name))
 
 
-def _is_version_of_parent(folder: Path) -> bool:
-    """Rather than a model whose name is a number, such as ORG/2025."""
+def _is_version_folder(folder: Path) -> bool:
+    """Tell a numbered version from a model whose name is a number, such as ORG/2025."""
     own_id = f"{folder.parent.name}/{folder.name}"
-    has_graph = any(name.endswith((".xml", ".onnx")) for name in _listing(folder))
+    has_graph = any(name.endswith((".xml", ".onnx")) for name in list_folder(folder))
     return has_graph and read_record(folder).get("source") != own_id
-
-
-def _listing(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []

@@ -8,7 +8,7 @@ from ovswap.store.sentence_files import POOLING_FILE
 
 
 def check_retrieval(options: WorkerOptions, facts: ModelFacts) -> None:
-    """Raises ModelUnavailable with the cause. Models of other tasks pass."""
+    """Raise ModelUnavailable for an embedder or reranker that would answer wrongly."""
     sentence = facts.sentence
     if sentence.later_layers and (sentence.pooled_width is None or facts.task == "rerank"):
         remedy = "; export it with optimum-cli's --library sentence_transformers"

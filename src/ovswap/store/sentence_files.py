@@ -45,7 +45,7 @@ class SentenceFacts:
     default_prompt: str = ""
     lowercases: bool = False
     trained_length: int | None = None
-    """Where its makers cut its input, which can be short of its context."""
+    """The tokens that its input was truncated to in training, which can be under its context."""
     pooling_modes: tuple[str, ...] = ()
     """In the file's own words. With several, their vectors are joined."""
     pools_prompt: bool = True
@@ -69,12 +69,12 @@ def read_sentence_facts(folder: Path, tokenizer_config: Mapping[str, Any]) -> Se
         folder = tokenizer_folder(folder)
     settings, pooling = read_json(folder / SETTINGS_FILE), read_json(folder / POOLING_FILE)
     transformer = read_json(folder / "sentence_bert_config.json")
-    verdict = read_json(folder / "1_LogitScore/config.json")
+    scoring = read_json(folder / "1_LogitScore/config.json")
     stated = settings.get("prompts")
     stated = stated if isinstance(stated, dict) else {}
     prompts = {name: text for name, text in stated.items() if isinstance(text, str)}
     lengths = transformer.get("max_seq_length"), tokenizer_config.get("model_max_length")
-    answers = verdict.get("false_token_id"), verdict.get("true_token_id")
+    answers = scoring.get("false_token_id"), scoring.get("true_token_id")
     pooled, tokens = _POOLED_OUTPUT.search(graph), _TOKEN_OUTPUT.search(graph)
     # A graph lists each layer after those that it reads.
     has_dense_layer = tokens and b'"MatMul"' in graph[tokens.end() :]

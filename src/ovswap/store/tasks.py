@@ -53,11 +53,11 @@ def detect_task(folder: Path, name: str = "") -> Task:
     return task
 
 
-def is_bare(folder: Path, file: Path) -> bool:
+def is_tensor_model(folder: Path, file: Path) -> bool:
     """Whether no pipeline can run this model file, so that it takes tensors."""
     if not file.name.startswith("openvino_") or not (folder / "config.json").exists():
         return not (folder / "model_index.json").exists()
-    read_json(folder / "config.json")  # A broken file is a fault, not a sign.
+    read_json(folder / "config.json")  # Raises for a damaged file, which the `except` would hide.
     try:
         task = detect_task(folder)
     except ModelUnavailable:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from ovswap.config.spec import VersionPolicy
+from ovswap.store.files import list_folder
 
 MODEL_SUFFIXES = (".xml", ".onnx", ".pdmodel", ".pb", ".tflite")
 _TOKENIZER_IRS = ("openvino_tokenizer.xml", "openvino_detokenizer.xml")
@@ -11,7 +12,7 @@ _USUAL_NAMES = ("openvino_model", "model", "saved_model")
 
 
 def served_versions(base: Path, policy: VersionPolicy) -> list[int] | None:
-    """Ascending. None if the model lies in the folder itself."""
+    """The versions to serve, in ascending order. None if the model lies in the folder itself."""
     try:
         with os.scandir(base) as found:
             entries = list(found)
@@ -24,7 +25,7 @@ def served_versions(base: Path, policy: VersionPolicy) -> list[int] | None:
     if not numbers:
         return None
     # An empty folder is a version that is about to be copied in.
-    numbers = [number for number in numbers if _has_files(base / str(number))] or numbers
+    numbers = [number for number in numbers if list_folder(base / str(number))] or numbers
     if policy.specific:
         return [number for number in numbers if number in policy.specific]
     return numbers[-policy.latest :] if policy.latest else numbers
@@ -44,10 +45,7 @@ def model_file(path: Path) -> Path | None:
     if path.suffix in MODEL_SUFFIXES and path.is_file():
         return path
     for folder in path, path / "onnx":
-        try:
-            names = [name for name in os.listdir(folder) if name.endswith(MODEL_SUFFIXES)]
-        except OSError:
-            continue
+        names = [name for name in list_folder(folder) if name.endswith(MODEL_SUFFIXES)]
         if files := [folder / name for name in names if not name.startswith(".")]:
             return min(files, key=_preference)
     return None
@@ -56,10 +54,3 @@ def model_file(path: Path) -> Path | None:
 def _preference(file: Path) -> tuple[bool, int, bool, str]:
     is_helper = "tokenizer" in file.stem
     return is_helper, MODEL_SUFFIXES.index(file.suffix), file.stem not in _USUAL_NAMES, file.name
-
-
-def _has_files(folder: Path) -> bool:
-    try:
-        return bool(os.listdir(folder))
-    except OSError:
-        return False
