@@ -17,6 +17,6 @@ def bound() -> dict[str, str]:
 
 
 def lift_bound() -> None:
-    """For a worker that turns out not to park, before it compiles anything."""
+    """Undo `bound` in a worker that will not park. Call before it compiles anything."""
     if os.environ.pop(_IS_OURS, None):
         del os.environ[_CAPACITY]

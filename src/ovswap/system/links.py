@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def linked_view(folder: Path, view: Path) -> Path:
-    """The view, or the folder itself where links cannot be made, as across volumes."""
+    """Mirror the folder in `view`. Returns that, or the folder if links cannot be made."""
     try:
         for file in folder.rglob("*"):
             link = view / file.relative_to(folder)
@@ -23,7 +23,7 @@ def linked_view(folder: Path, view: Path) -> Path:
 
 
 def remove_orphaned_views(views: Path) -> None:
-    """A view takes no space until its weights' other names are gone."""
+    """Remove the views whose models were deleted, since they alone keep that disk space in use."""
     for view in views.glob("[0-9a-f]" * 16):
         with contextlib.suppress(OSError):
             if any(file.stat().st_nlink == 1 for file in view.rglob("*.bin")):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import fcntl
 import glob
 import os
 import resource
@@ -12,7 +13,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import psutil
 
@@ -24,6 +25,7 @@ assert sys.platform != "win32"
 _ANCESTOR = "OVSWAP_ANCESTOR"
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_NETWORK_FILESYSTEMS = ("nfs", "cifs", "smb", "ceph", "9p", "virtiofs", "fuse", "lustre", "gfs")
 
 OPEN_FILES_BLOCK_RENAMES = False
 PRIVATE_SUBFOLDER_MODE = 0o700
@@ -40,7 +42,7 @@ def has_input(descriptor: int, seconds: float = 0) -> bool:
 
 
 def die_with_parent() -> None:
-    """Called by a child of ours. See `adopt` for the parent's half."""
+    """Have this process killed when its parent ends. See `adopt` for the parent's half."""
     if sys.platform == "linux":
         parent = os.getppid()
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -72,19 +74,19 @@ def end_descendants_at_exit() -> None:
             folder=${file%/*}; kill -s KILL "${folder##*/}"
         done
     """
-    watched, held = os.pipe()  # The watcher wakes when `held` closes, which only our end does.
+    read_end, write_end = os.pipe()  # The watcher wakes when our exit closes `write_end`.
     subprocess.Popen(
         ["/bin/sh", "-c", script, str(os.getpid()), f"{_ANCESTOR}={mark}"],
-        stdin=watched,
+        stdin=read_end,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         **DETACHED,
     )
-    os.close(watched)
+    os.close(read_end)
     os.environ[_ANCESTOR] = mark
     # A forked child must not hold it. Replacing it is safe in that child's own forks too.
-    nothing = os.open(os.devnull, os.O_WRONLY)
-    os.register_at_fork(after_in_child=lambda: os.dup2(nothing, held, inheritable=False))
+    null = os.open(os.devnull, os.O_WRONLY)
+    os.register_at_fork(after_in_child=lambda: os.dup2(null, write_end, inheritable=False))
 
 
 def kill_group(pid: int) -> None:
@@ -131,6 +133,37 @@ def open_handles(pid: int) -> int:
     return psutil.Process(pid).num_fds()
 
 
+def open_without_writers(file: Path) -> BinaryIO:
+    """Only Windows can keep writers out."""
+    return file.open("rb")
+
+
+def has_writer(file: Path) -> bool | None:
+    """Whether any process has it open for writing. None if unknown, as for another user's file."""
+    if sys.platform != "linux":
+        return None
+    with file.open("rb", buffering=0) as content:
+        # A writer that comes meanwhile is announced by a signal. This one is ignored.
+        fcntl.fcntl(content, fcntl.F_SETSIG, signal.SIGURG)
+        try:
+            fcntl.fcntl(content, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except BlockingIOError:
+            return None if _is_on_network(content) else True
+        except OSError:
+            return None
+        return None if _is_on_network(content) else False
+
+
+def _is_on_network(content: BinaryIO) -> bool:
+    """On a network filesystem, a lease can fail for other reasons, and misses other machines."""
+    device = os.fstat(content.fileno()).st_dev
+    number = f"{os.major(device)}:{os.minor(device)}"
+    for mount in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+        if mount.split()[2] == number:
+            return mount.partition(" - ")[2].startswith(_NETWORK_FILESYSTEMS)
+    return False
+
+
 def prefetch_file(file: Path) -> None:
     step = 1 << 20  # The kernel reads little more than this for one call.
     with contextlib.suppress(OSError, AttributeError), file.open("rb") as content:
@@ -145,7 +178,7 @@ def drop_from_page_cache(file: Path) -> None:
 
 
 def stop_hoarding_memory() -> None:
-    """Left alone, glibc lets each thread keep twice the largest block that was ever freed."""
+    """Make glibc return freed memory. By default, a thread keeps twice the largest size freed."""
     with contextlib.suppress(AttributeError):  # Only glibc has this.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 20)

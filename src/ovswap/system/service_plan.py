@@ -13,7 +13,7 @@ class ServicePlan:
     variables: Mapping[str, str]
     working_folder: Path
     account: str | None = None
-    """An existing one to run as, in place of one of its own."""
+    """An existing account to run as, instead of a new one for the service."""
     files: frozenset[Path] = frozenset()
     """To read. An editor may replace them, so access goes through their folders."""
     folders: frozenset[Path] = frozenset()
@@ -25,6 +25,6 @@ class ServicePlan:
 
 
 def outermost(folders: Iterable[Path]) -> list[Path]:
-    """Those that lie in none of the others."""
+    """The folders that lie in none of the others."""
     everything = set(folders)
     return sorted(folder for folder in everything if everything.isdisjoint(folder.parents))

@@ -3,13 +3,14 @@
 The system's runs in a sandbox, under an account of its own.
 """
 
+import grp
 import os
 import pwd
 import subprocess
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
-from ovswap.system import systemd_sandbox as sandbox
 from ovswap.system.service_plan import ServicePlan, outermost
 
 assert sys.platform != "win32"
@@ -40,36 +41,69 @@ OOMPolicy=continue
 [Install]
 WantedBy={target}
 """
+# MemoryDenyWriteExecute is left out because OpenVINO generates code, and ProcSubset because the
+# memory budget comes from /proc/meminfo.
+_SANDBOX = """\
+NoNewPrivileges=yes
+LockPersonality=yes
+RestrictNamespaces=yes
+RestrictRealtime=yes
+RestrictSUIDSGID=yes
+RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6 AF_NETLINK
+SystemCallArchitectures=native
+SystemCallFilter=@system-service mincore process_madvise
+SystemCallErrorNumber=EPERM
+"""
+_SYSTEM_SANDBOX = """\
+ProtectSystem=strict
+ProtectHome=tmpfs
+PrivateTmp=yes
+ProtectProc=invisible
+ProtectClock=yes
+ProtectControlGroups=yes
+ProtectHostname=yes
+ProtectKernelLogs=yes
+ProtectKernelModules=yes
+ProtectKernelTunables=yes
+DevicePolicy=closed
+# GPUs and NPUs; then GPUs under WSL, and NVIDIA's and AMD's for the servers that `cmd` runs.
+DeviceAllow=char-drm rw
+DeviceAllow=char-accel rw
+DeviceAllow=/dev/dxg rw
+DeviceAllow=char-nvidia* rw
+DeviceAllow=char-kfd rw
+"""
+"""These need namespaces, which a user's own systemd is often not allowed to make."""
+
+_HIDDEN = tuple(map(Path, ("/home", "/root", "/run/user", "/tmp", "/var/tmp")))
 
 
 def define(plan: ServicePlan) -> str:
-    if plan.account and os.geteuid():
+    if plan.account and not _is_root():
         raise OSError("only root can choose a service's account")
-    words = [
-        _quoted(plan.program[0]),
-        *(_quoted(w).replace("$", "$$") for w in (*plan.program[1:], *plan.arguments)),
-    ]
+    program, *arguments = *plan.program, *plan.arguments
+    words = [_quoted(program), *(_quoted(each).replace("$", "$$") for each in arguments)]
     return _UNIT.format(
         description=_DESCRIPTION,
         command=" ".join(words),
         folder=str(plan.working_folder).replace("%", "%%").replace("\n", "\\n"),
         variables=" ".join(_quoted(f"{key}={value}") for key, value in plan.variables.items()),
-        limits=sandbox.FOR_ANY_UNIT + ("" if os.geteuid() else _system_settings(plan)),
-        target="default.target" if os.geteuid() else "multi-user.target",
+        limits=_SANDBOX + (_system_settings(plan) if _is_root() else ""),
+        target="multi-user.target" if _is_root() else "default.target",
     )
 
 
 def install(plan: ServicePlan) -> str:
-    """Gives what to tell the user."""
+    """Install and start the unit. Returns a message for the user."""
     file, definition = _unit_file(plan.name), define(plan)
     _systemctl("daemon-reload")  # Fails before anything is written, where there is no systemd.
-    if not os.geteuid():
+    if _is_root():
         _prepare_account(plan)
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(definition, encoding="utf-8", errors="surrogateescape")
     for step in ["daemon-reload"], ["enable", file.name], ["restart", file.name]:
         _systemctl(*step)
-    if os.geteuid():
+    if not _is_root():
         return (
             f"Installed {file}. Its log: journalctl --user -u {plan.name}\n"
             "To run it while logged out: loginctl enable-linger"
@@ -92,9 +126,11 @@ def uninstall(name: str) -> None:
 
 def _system_settings(plan: ServicePlan) -> str:
     capabilities = "CAP_NET_BIND_SERVICE" if plan.has_low_port else ""
+    # These own /dev/dri and /dev/accel. Naming one that is missing would fail the unit.
+    groups = sorted({"render", "video"} & {group.gr_name for group in grp.getgrall()})
     lines = [
         f"User={plan.account or _OWN_ACCOUNT}",
-        f"SupplementaryGroups={' '.join(sandbox.device_groups())}",
+        f"SupplementaryGroups={' '.join(groups)}",
         f"CapabilityBoundingSet={capabilities}",
         f"AmbientCapabilities={capabilities}",
     ]
@@ -107,15 +143,15 @@ def _system_settings(plan: ServicePlan) -> str:
     lines += [f"BindPaths={_quoted(str(folder))}" for folder in writable]
     # The dash lets the service start when one of its models has been deleted.
     lines += [f"BindReadOnlyPaths={_quoted(f'-{folder}')}" for folder in readable]
-    return sandbox.FOR_A_SYSTEM_UNIT + "".join(f"{line}\n" for line in lines)
+    return _SYSTEM_SANDBOX + "".join(f"{line}\n" for line in lines)
 
 
 def _home_folders(plan: ServicePlan) -> list[Path]:
-    """The one that holds `models` comes first."""
+    """The service's own folders. The one that holds `models` comes first."""
     chosen = [Path(plan.variables["OVSWAP_HOME"])] if "OVSWAP_HOME" in plan.variables else []
     if not plan.account:
         return chosen or [_STATE_FOLDERS / plan.name]
-    home = Path(_entry_of(plan.account).pw_dir)
+    home = Path(_passwd_entry(plan.account).pw_dir)
     return [*(chosen or [home / ".local/share/ovswap"]), home / ".cache"]
 
 
@@ -126,7 +162,12 @@ def _mounts(plan: ServicePlan) -> tuple[list[Path], list[Path]]:
         writable.discard(_STATE_FOLDERS / plan.name)  # systemd makes this one.
     read = {plan.working_folder, *plan.folders, *(file.parent for file in plan.files)}
     read = {folder for folder in read if not any(map(folder.is_relative_to, writable))}
-    return outermost(writable), sandbox.hidden_among(read)
+    return outermost(writable), _hidden_among(read)
+
+
+def _hidden_among(folders: Iterable[Path]) -> list[Path]:
+    """The folders that ProtectHome or PrivateTmp hides, and that have to be mounted again."""
+    return outermost(each for each in folders if any(map(each.is_relative_to, _HIDDEN)))
 
 
 def _prepare_account(plan: ServicePlan) -> None:
@@ -135,25 +176,25 @@ def _prepare_account(plan: ServicePlan) -> None:
     if not plan.account and name not in {entry.pw_name for entry in pwd.getpwall()}:
         options = ["--system", "--user-group", "--no-create-home", "--shell", "/usr/sbin/nologin"]
         _run("useradd", *options, "--home-dir", str(_STATE_FOLDERS / name), name)
-    account = _entry_of(name)
+    account = _passwd_entry(name)
     writable, readable = _mounts(plan)
     mounted = outermost([*writable, *readable])
     remedy = "or give --user an account that can"
     # A link may lead through a folder that is closed here but not in the sandbox.
     for path in sorted({p.resolve() for p in (plan.working_folder, *plan.folders, *plan.files)}):
-        if not _may(account, "-r", path, mounted):
+        if not _can_access(account, "-r", path, mounted):
             raise OSError(f"the account {name} cannot read {path}; allow or move it, {remedy}")
     for folder in writable:
         for missing in reversed([each for each in (folder, *folder.parents) if not each.exists()]):
             missing.mkdir()
             os.chown(missing, account.pw_uid, account.pw_gid)
-        if not _may(account, "-w", folder, mounted):
+        if not _can_access(account, "-w", folder, mounted):
             raise OSError(f"the account {name} cannot write to {folder}; chown -R it, {remedy}")
 
 
-def _may(account: pwd.struct_passwd, access: str, path: Path, mounted: list[Path]) -> bool:
-    """Ask as the account itself. In the sandbox, what lies above a hidden folder is no obstacle."""
-    start = next(filter(path.is_relative_to, sandbox.hidden_among(mounted)), Path("/"))
+def _can_access(account: pwd.struct_passwd, access: str, path: Path, mounted: list[Path]) -> bool:
+    """Run `test` as the account, ignoring the parent folders that the sandbox replaces."""
+    start = next(filter(path.is_relative_to, _hidden_among(mounted)), Path("/"))
     answer = subprocess.run(
         ["/bin/sh", "-c", 'test "$0" "./$1"', access, path.relative_to(start)],
         cwd=start,
@@ -165,16 +206,20 @@ def _may(account: pwd.struct_passwd, access: str, path: Path, mounted: list[Path
     return answer.returncode == 0
 
 
-def _entry_of(account: str) -> pwd.struct_passwd:
+def _passwd_entry(account: str) -> pwd.struct_passwd:
     try:
         return pwd.getpwnam(account)
     except KeyError:
         raise OSError(f"there is no account {account!r}") from None
 
 
+def _is_root() -> bool:
+    return os.geteuid() == 0
+
+
 def _unit_file(name: str) -> Path:
     settings = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    folder = settings / "systemd/user" if os.geteuid() else SYSTEM_UNITS
+    folder = SYSTEM_UNITS if _is_root() else settings / "systemd/user"
     file = folder / f"{name}.service"
     if file.exists() and _DESCRIPTION not in file.read_text(errors="replace"):
         raise OSError(f"{file} belongs to something else")
@@ -182,7 +227,7 @@ def _unit_file(name: str) -> Path:
 
 
 def _systemctl(*arguments: str) -> None:
-    _run("systemctl", *(["--user"] if os.geteuid() else []), *arguments)
+    _run("systemctl", *([] if _is_root() else ["--user"]), *arguments)
 
 
 def _run(*command: str) -> None:

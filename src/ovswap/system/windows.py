@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Iterator
 from ctypes import wintypes
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import psutil
 
@@ -27,6 +27,8 @@ _KILL_ON_JOB_CLOSE = 0x2000
 _LIMIT_PROCESS_MEMORY = 0x100
 _EXTENDED_LIMIT_INFORMATION = 9
 _SET_QUOTA_AND_TERMINATE = 0x0101
+_SHARE_READ_AND_DELETE = 0x5
+_SHARING_VIOLATION = 32
 _PIPE_POLL_SECONDS = 0.005
 
 OPEN_FILES_BLOCK_RENAMES = True
@@ -79,7 +81,7 @@ def _new_job(memory_limit: int = 0) -> wintypes.HANDLE:
     return job
 
 
-_lifelong_job = functools.cache(_new_job)
+_process_job = functools.cache(_new_job)
 
 
 def has_input(descriptor: int, seconds: float = 0) -> bool:
@@ -96,13 +98,13 @@ def has_input(descriptor: int, seconds: float = 0) -> bool:
 
 
 def die_with_parent() -> None:
-    """The parent's `adopt` sees to that. Here the child takes its own children along."""
+    """The parent's `adopt` does that. This makes the child's own children end with it."""
     end_descendants_at_exit()
 
 
 def end_descendants_at_exit() -> None:
     """Have all that this process starts killed when it ends, however it ends."""
-    _assign(_lifelong_job(), os.getpid())
+    _assign(_process_job(), os.getpid())
 
 
 def kill_group(pid: int) -> None:
@@ -111,7 +113,7 @@ def kill_group(pid: int) -> None:
 
 def adopt(pid: int) -> None:
     """Make a child end when this process does."""
-    _assign(_lifelong_job(), pid)
+    _assign(_process_job(), pid)
 
 
 def _assign(job: wintypes.HANDLE, pid: int) -> None:
@@ -137,7 +139,7 @@ def process_group(pid: int) -> Iterator[None]:
 
 
 def interrupt_group(pid: int) -> None:
-    """Windows has no polite way that console programs agree on."""
+    """Kills them, since Windows has no graceful signal that console programs agree on."""
     subprocess.run(["taskkill", "/f", "/t", "/pid", str(pid)], capture_output=True, check=False)
 
 
@@ -164,6 +166,21 @@ def open_handles(pid: int) -> int:
     return psutil.Process(pid).num_handles()
 
 
+def open_without_writers(file: Path) -> BinaryIO:
+    """Unlike `open`, fails while a writer has the file, and keeps writers out until closed."""
+    access, sharing, null = _winapi.GENERIC_READ, _SHARE_READ_AND_DELETE, _winapi.NULL
+    handle = _winapi.CreateFile(str(file), access, sharing, null, _winapi.OPEN_EXISTING, 0, null)
+    return open(msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT), "rb")
+
+
+def has_writer(file: Path) -> bool | None:
+    try:
+        open_without_writers(file).close()
+    except OSError as error:
+        return True if error.winerror == _SHARING_VIOLATION else None
+    return False
+
+
 def prefetch_file(file: Path) -> None:
     buffer = bytearray(8 << 20)
     with contextlib.suppress(OSError), file.open("rb", buffering=0) as content:
@@ -176,7 +193,7 @@ def drop_from_page_cache(file: Path) -> None:
 
 
 def stop_hoarding_memory() -> None:
-    """Windows's heap gives large blocks back at once."""
+    """Windows's heap gives large allocations back at once."""
 
 
 def return_free_memory() -> None:

@@ -25,6 +25,8 @@ def account_of(service: str) -> str:
 
 @dataclass(frozen=True)
 class Setup:
+    """The folders, access rights and commands that install one service."""
+
     plan: ServicePlan
     home: Path
     open_to_all: Sequence[Path]
@@ -38,7 +40,7 @@ class Setup:
 
     @property
     def writable(self) -> list[Path]:
-        """They have to exist before the commands run."""
+        """The folders to write to, which have to exist before the commands run."""
         return [self.home, *self._caches, *sorted(self.plan.writable)]
 
     def grants(self) -> dict[Path, str]:
@@ -55,7 +57,7 @@ class Setup:
         return grants
 
     def commands(self) -> list[list[str]]:
-        """The first creates the service, which can start only after the last but one."""
+        """The first creates the service disabled, so that it cannot start until it is set up."""
         name, account = self.plan.name, account_of(self.plan.name)
         program = self._command_line()
         return [
@@ -76,7 +78,7 @@ class Setup:
         return [self.home / "cache" / name for name in _PRIVATE_CACHES]
 
     def _private_folders(self) -> Iterator[Path]:
-        """Those that a server made for its user alone, and that so inherit no grant."""
+        """Cache folders that a server made private to its user, and that so inherit no grant."""
         for cache in self._caches:
             for folder, _, _ in os.walk(cache):
                 path = Path(folder)

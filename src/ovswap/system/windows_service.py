@@ -44,7 +44,7 @@ def define(plan: ServicePlan) -> str:
 
 
 def install(plan: ServicePlan) -> str:
-    """Gives what to tell the user."""
+    """Install and start the service. Returns a message for the user."""
     setup = _setup_of(plan)
     for folder in setup.writable:
         folder.mkdir(parents=True, exist_ok=True)
@@ -89,7 +89,7 @@ def _setup_of(plan: ServicePlan) -> Setup:
 
 @contextlib.contextmanager
 def running_as_service(name: str, log: Path) -> Iterator[None]:
-    """The block runs on the main thread, and a request to stop reaches it as SIGTERM."""
+    """Report to the service manager during the `with`. A request to stop arrives as SIGTERM."""
     log.parent.mkdir(parents=True, exist_ok=True)
     sys.stdout = sys.stderr = log.open("a", buffering=1, encoding="utf-8")
     handles: list[wintypes.HANDLE] = []
@@ -100,7 +100,7 @@ def running_as_service(name: str, log: Path) -> Iterator[None]:
         for handle in handles:
             _advapi32.SetServiceStatus(handle, status)
 
-    def obey(control: int) -> None:
+    def handle_control(control: int) -> None:
         if control in (_STOP, _SHUTDOWN):
             report(_STOP_PENDING)
             signal.raise_signal(signal.SIGTERM)
@@ -109,16 +109,15 @@ def running_as_service(name: str, log: Path) -> Iterator[None]:
         handles.append(wintypes.HANDLE(_advapi32.RegisterServiceCtrlHandlerW(name, handler)))
         report(_RUNNING)
 
-    handler = _Handler(obey)
+    handler = _Handler(handle_control)
     table = (_TableEntry * 2)(_TableEntry(name, _ServiceMain(register)))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until the server has its own handler.
-    threading.Thread(
-        target=_advapi32.StartServiceCtrlDispatcherW, args=[table], daemon=True
-    ).start()
+    dispatch = _advapi32.StartServiceCtrlDispatcherW
+    threading.Thread(target=dispatch, args=[table], daemon=True).start()
     try:
         yield
-    except SystemExit as ending:
-        if ending.code:  # Ending without a report makes Windows restart the service.
+    except SystemExit as error:
+        if error.code:  # Ending without a report makes Windows restart the service.
             raise
     report(_STOPPED)
 
@@ -128,6 +127,6 @@ def _run(command: Sequence[str]) -> None:
     program = Path(os.environ["SYSTEMROOT"], "System32", command[0])
     result = subprocess.run([program, *command[1:]], capture_output=True, check=False)
     if result.returncode:
-        said = " ".join((result.stderr + result.stdout).decode("oem", "replace").split())
+        output = " ".join((result.stderr + result.stdout).decode("oem", "replace").split())
         hint = _HINTS.get(result.returncode, "")
-        raise OSError(f"{' '.join(command[:2])} failed: {said}{hint}")
+        raise OSError(f"{' '.join(command[:2])} failed: {output}{hint}")

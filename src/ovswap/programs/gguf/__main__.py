@@ -11,7 +11,7 @@ from ovswap.programs.gguf.reading import GgufModel, Unreadable
 from ovswap.programs.gguf.vocabulary import stop_tokens, write_tokenizer
 
 _VERSION = 2
-"""Of what is written here. `store/gguf_files.py` reads every version."""
+"""The version of the converted folder. `store/gguf_files.py` reads every version."""
 _SAMPLING_KEYS = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -36,15 +36,15 @@ def convert(parts: list[Path], folder: Path) -> None:
 
 
 def _sampling(source: GgufModel) -> dict[str, float]:
-    """Only what the file states. Its 32-bit floats are rounded to what their author typed."""
-    stated = {
+    """The file's sampling defaults. Rounding makes an f32 such as 0.699999988 into 0.7 again."""
+    settings = {
         ours: round(value, 6)
         for ours, theirs in _SAMPLING_KEYS.items()
         if isinstance(value := source.get(f"general.sampling.{theirs}"), int | float)
     }
-    if "repetition_penalty" in stated:
-        stated.setdefault("repeat_last_n", _PENALTY_WINDOW)
-    return stated
+    if "repetition_penalty" in settings:
+        settings.setdefault("repeat_last_n", _PENALTY_WINDOW)
+    return settings
 
 
 if __name__ == "__main__":

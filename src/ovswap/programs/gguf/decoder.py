@@ -7,21 +7,21 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from ovswap.programs.gguf import weights
-from ovswap.programs.gguf.reading import INSTEAD, GgufModel, Unreadable
+from ovswap.programs.gguf.reading import ADVICE, GgufModel, Unreadable
 
 
 class Family(NamedTuple):
     class_name: str
     interleaves_rotary: bool
     """llama.cpp has reordered the rows of its queries and keys."""
-    unrotated_every: int = 0
+    no_rope_layer_step: int = 0
 
 
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", interleaves_rotary=True),
     "qwen2": Family("Qwen2ForCausalLM", interleaves_rotary=False),
     "qwen3": Family("Qwen3ForCausalLM", interleaves_rotary=False),
-    "smollm3": Family("SmolLM3ForCausalLM", interleaves_rotary=True, unrotated_every=4),
+    "smollm3": Family("SmolLM3ForCausalLM", interleaves_rotary=True, no_rope_layer_step=4),
 }
 _MODULES = {
     **{f"attn_{each}": f"self_attn.{each}_proj" for each in "qkv"},
@@ -30,44 +30,42 @@ _MODULES = {
 }
 """PyTorch's names, by which adapters find them."""
 _MASKED = -65504.0
-_TO_THE_END = np.iinfo(np.int64).max
+_MAX_INDEX = np.iinfo(np.int64).max
 
 
 class Decoder:
+    """Builds a stateful graph, and its config.json, from a GGUF model's tensors and metadata."""
+
     def __init__(self, source: GgufModel) -> None:
         """Raises Unreadable for anything that it would not compute as llama.cpp does."""
-        if source.architecture not in FAMILIES:
+        if (name := source.architecture) not in FAMILIES:
             known = ", ".join(FAMILIES)
-            raise Unreadable(
-                f"its architecture is {source.architecture}, not one of {known}; {INSTEAD}"
-            )
-        self._source, self._family = source, FAMILIES[source.architecture]
+            raise Unreadable(f"its architecture is {name}, not one of {known}; {ADVICE}")
+        self._source, self._family = source, FAMILIES[name]
         self._unused = dict(source.tensors)
         self._layers = source.require(".block_count")
-        self._width = source.require(".embedding_length")
+        self._hidden_size = source.require(".embedding_length")
         self._heads = source.require(".attention.head_count")
         self._kv_heads = source.get(".attention.head_count_kv", self._heads)
-        self._head_size = source.get(".attention.key_length", self._width // self._heads)
+        self._head_size = source.get(".attention.key_length", self._hidden_size // self._heads)
         self._epsilon = source.require(".attention.layer_norm_rms_epsilon")
         self._sinks: list[Any] = []
         scaling = source.get(".rope.scaling.type", "none")
-        for is_unusual, what in (
+        rotary_size = source.get(".rope.dimension_count", self._head_size)
+        for is_unsupported, what in (
             (source.get(".expert_count"), "a mixture of experts"),
             (source.get(".pooling_type"), "an embedder or a reranker"),
             (scaling not in ("none", "linear"), f"scaled by {scaling}"),
-            (
-                source.get(".rope.dimension_count", self._head_size) != self._head_size,
-                "partly rotary",
-            ),
+            (rotary_size != self._head_size, "partly rotary"),
         ):
-            if is_unusual:
-                raise Unreadable(f"it is {what}, which cannot be read from GGUF; {INSTEAD}")
+            if is_unsupported:
+                raise Unreadable(f"it is {what}, which cannot be read from GGUF; {ADVICE}")
 
     def config(self) -> dict[str, Any]:
         return {
             "architectures": [self._family.class_name],
             "model_type": self._source.architecture,
-            "hidden_size": self._width,
+            "hidden_size": self._hidden_size,
             "num_hidden_layers": self._layers,
             "num_attention_heads": self._heads,
             "num_key_value_heads": self._kv_heads,
@@ -79,27 +77,27 @@ class Decoder:
     def build(self) -> ov.Model:
         names = "input_ids", "attention_mask", "position_ids"
         inputs = [_input(name, [-1, -1], np.int64) for name in names]
-        ids, attended, positions = inputs
-        self._beams = _input("beam_idx", [-1], np.int32)
+        ids, attention_mask, positions = inputs
+        self._beam_idx = _input("beam_idx", [-1], np.int32)
         self._batch = _dimension(ids, 0)
-        self._mask = _causal_mask(ids, attended)
-        self._cosines, self._sines = self._angles(positions)
+        self._mask = _causal_mask(ids, attention_mask)
+        self._cosines, self._sines = self._rope_tables(positions)
         embeddings = weights.matrix(self._take("token_embd.weight"))
         states = ops.gather(embeddings, ops.convert(ids, np.int32), 0)
         for layer in range(self._layers):
-            normalised = self._norm(states, f"blk.{layer}.attn_norm")
+            normalised = self._rms_norm(states, f"blk.{layer}.attn_norm")
             states = ops.add(states, self._attention(normalised, layer))
-            normalised = self._norm(states, f"blk.{layer}.ffn_norm")
+            normalised = self._rms_norm(states, f"blk.{layer}.ffn_norm")
             gate, up = (self._linear(normalised, layer, each) for each in ("ffn_gate", "ffn_up"))
             gated = ops.multiply(ops.swish(gate), up)
             states = ops.add(states, self._linear(gated, layer, "ffn_down"))
         is_tied = "output.weight" not in self._unused
         head = embeddings if is_tied else weights.matrix(self._take("output.weight"))
-        logits = ops.matmul(self._norm(states, "output_norm"), head, False, True)
+        logits = ops.matmul(self._rms_norm(states, "output_norm"), head, False, True)
         logits.output(0).set_names({"logits"})
         if self._unused:
-            raise Unreadable(f"its tensor {min(self._unused)} is unusual; {INSTEAD}")
-        return ov.Model([ops.result(logits)], self._sinks, [*inputs, self._beams])
+            raise Unreadable(f"its tensor {min(self._unused)} is unusual; {ADVICE}")
+        return ov.Model([ops.result(logits)], self._sinks, [*inputs, self._beam_idx])
 
     def _take(self, name: str) -> Any:
         if name not in self._unused:
@@ -120,7 +118,7 @@ class Decoder:
         bias = weights.vector(self._take(f"{name}.bias"))
         return ops.add(result, (bias if order is None else bias[order]).reshape(1, 1, -1))
 
-    def _norm(self, states: ov.Node, name: str) -> ov.Node:
+    def _rms_norm(self, states: ov.Node, name: str) -> ov.Node:
         mean = ops.reduce_mean(ops.power(states, np.float32(2)), [-1], True)
         root = ops.sqrt(ops.add(mean, np.float32(self._epsilon)))
         normalised = ops.multiply(states, ops.divide(np.float32(1), root))
@@ -128,10 +126,11 @@ class Decoder:
 
     def _attention(self, states: ov.Node, layer: int) -> ov.Node:
         query, key, value = (self._per_head(states, layer, each) for each in "qkv")
-        every = self._family.unrotated_every
-        if not every or (layer + 1) % every:
-            query, key = self._rotated(query), self._rotated(key)
-        key, value = self._with_past(key, layer, "key"), self._with_past(value, layer, "value")
+        step = self._family.no_rope_layer_step
+        if not step or (layer + 1) % step:
+            query, key = self._apply_rope(query), self._apply_rope(key)
+        key = self._with_kv_cache(key, layer, "key")
+        value = self._with_kv_cache(value, layer, "value")
         scale = np.float32(self._head_size**-0.5)
         mixed = ops.scaled_dot_product_attention(query, key, value, self._mask, scale)
         joined = ops.reshape(ops.transpose(mixed, [0, 2, 1, 3]), [0, 0, -1], True)
@@ -141,16 +140,15 @@ class Decoder:
         shape = [0, 0, self._heads if kind == "q" else self._kv_heads, self._head_size]
         heads = ops.reshape(self._linear(states, layer, f"attn_{kind}"), shape, True)
         if f"blk.{layer}.attn_{kind}_norm.weight" in self._unused:
-            heads = self._norm(heads, f"blk.{layer}.attn_{kind}_norm")
+            heads = self._rms_norm(heads, f"blk.{layer}.attn_{kind}_norm")
         return ops.transpose(heads, [0, 2, 1, 3])
 
-    def _angles(self, positions: ov.Node) -> tuple[ov.Node, ov.Node]:
+    def _rope_tables(self, positions: ov.Node) -> tuple[ov.Node, ov.Node]:
         source, size = self._source, self._head_size
         frequencies = source.get(".rope.freq_base", 10000) ** -(np.arange(0, size, 2) / size)
         if source.get(".rope.scaling.type") != "none":
-            frequencies /= (
-                source.get(".rope.scaling.factor") or source.get(".rope.scale_linear") or 1
-            )
+            factor = source.get(".rope.scaling.factor") or source.get(".rope.scale_linear")
+            frequencies /= factor or 1
         if "rope_freqs.weight" in self._unused:  # Llama 3's scaling.
             frequencies /= weights.vector(self._take("rope_freqs.weight"))
         shape = ops.concat([self._batch, _integers(1), _integers(1)], 0)
@@ -161,23 +159,22 @@ class Decoder:
         angles = ops.concat([half, half], -1)
         return ops.unsqueeze(ops.cos(angles), 1), ops.unsqueeze(ops.sin(angles), 1)
 
-    def _rotated(self, heads: ov.Node) -> ov.Node:
+    def _apply_rope(self, heads: ov.Node) -> ov.Node:
         middle = self._head_size // 2
         first = ops.slice(heads, [0], [middle], [1], [3])
-        second = ops.slice(heads, [middle], [_TO_THE_END], [1], [3])
-        turned = ops.concat([ops.multiply(second, np.float32(-1)), first], -1)
-        return ops.add(ops.multiply(heads, self._cosines), ops.multiply(turned, self._sines))
+        second = ops.slice(heads, [middle], [_MAX_INDEX], [1], [3])
+        rotated = ops.concat([ops.multiply(second, np.float32(-1)), first], -1)
+        return ops.add(ops.multiply(heads, self._cosines), ops.multiply(rotated, self._sines))
 
-    def _with_past(self, heads: ov.Node, layer: int, kind: str) -> ov.Node:
+    def _with_kv_cache(self, heads: ov.Node, layer: int, kind: str) -> ov.Node:
         count, size = self._kv_heads, self._head_size
         info = ov.op.util.VariableInfo()
         info.variable_id = f"past_key_values.{layer}.{kind}present.{layer}.{kind}"
         info.data_shape, info.data_type = ov.PartialShape([-1, count, -1, size]), ov.Type.f32
         variable = ov.op.util.Variable(info)
-        empty = ops.broadcast(
-            np.float32(0), ops.concat([self._batch, _integers(count, 0, size)], 0)
-        )
-        past = ops.gather(ops.read_value(empty, variable), self._beams, 0)
+        empty_shape = ops.concat([self._batch, _integers(count, 0, size)], 0)
+        empty = ops.broadcast(np.float32(0), empty_shape)
+        past = ops.gather(ops.read_value(empty, variable), self._beam_idx, 0)
         whole = ops.concat([past, heads], -2)
         self._sinks.append(ops.assign(whole, variable))
         if count == self._heads:
@@ -187,12 +184,12 @@ class Decoder:
         return ops.reshape(spread, [0, self._heads, -1, size], True)
 
 
-def _causal_mask(ids: ov.Node, attended: ov.Node) -> ov.Node:
-    new, length = (ops.squeeze(_dimension(each, 1), 0) for each in (ids, attended))
+def _causal_mask(ids: ov.Node, attention_mask: ov.Node) -> ov.Node:
+    new, length = (ops.squeeze(_dimension(each, 1), 0) for each in (ids, attention_mask))
     keys = ops.range(np.int64(0), length, np.int64(1), "i64")
     queries = ops.range(ops.subtract(length, new), length, np.int64(1), "i64")
     is_earlier = ops.less_equal(keys, ops.unsqueeze(queries, 1))
-    is_real = ops.unsqueeze(ops.not_equal(attended, np.int64(0)), [1, 2])
+    is_real = ops.unsqueeze(ops.not_equal(attention_mask, np.int64(0)), [1, 2])
     return ops.select(ops.logical_and(is_earlier, is_real), np.float32(0), np.float32(_MASKED))
 
 

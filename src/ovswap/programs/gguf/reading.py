@@ -5,7 +5,7 @@ from typing import Any
 
 import gguf
 
-INSTEAD = "pull the original model with 'ovswap pull', or serve this file with a llama-server 'cmd'"
+ADVICE = "pull the original model with 'ovswap pull', or serve this file with a llama-server 'cmd'"
 
 
 class Unreadable(Exception):
@@ -26,7 +26,7 @@ class GgufModel:
             raise Unreadable(f"it holds no model, but has the type {self.get('general.type')!r}")
 
     def get(self, key: str, default: Any = None) -> Any:
-        """A key that starts with a dot is one of its architecture's."""
+        """A metadata value. A key that starts with a dot gets the architecture as its prefix."""
         field = self._fields.get(self.architecture + key if key.startswith(".") else key)
         return default if field is None else field.contents()
 
@@ -38,15 +38,15 @@ class GgufModel:
 
 def _open(file: Path) -> gguf.GGUFReader:
     with file.open("rb") as content:
-        if (opening := content.read(24))[:4] != b"GGUF":
-            is_pointer = opening.startswith(b"version https://git-lfs")
+        if (header := content.read(24))[:4] != b"GGUF":
+            is_pointer = header.startswith(b"version https://git-lfs")
             what = "only a Git LFS pointer" if is_pointer else "not a GGUF file"
             raise Unreadable(f"{file.name} is {what}")
     try:
         reader = gguf.GGUFReader(file)
     except (ValueError, IndexError, KeyError) as error:
         if "GGMLQuantizationType" in str(error):
-            raise Unreadable(f"its quantization is unknown ({error}); {INSTEAD}") from None
+            raise Unreadable(f"its quantization is unknown ({error}); {ADVICE}") from None
         raise Unreadable(f"{file.name} is cut short or damaged; fetch it again") from None
     if reader.byte_order != "I":
         raise Unreadable(f"{file.name} was made for a machine of the other byte order")

@@ -10,14 +10,14 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 from tokenizers.processors import TemplateProcessing
 
-from ovswap.programs.gguf.reading import INSTEAD, GgufModel, Unreadable
+from ovswap.programs.gguf.reading import ADVICE, GgufModel, Unreadable
 
 
-class Splitting(NamedTuple):
+class PreTokenizer(NamedTuple):
     """How a text is cut up before merging. A GGUF file has only a name for this."""
 
     patterns: tuple[str, ...]
-    prefers_whole_words: bool = False
+    ignore_merges: bool = False
     adds_bos: bool = False
 
 
@@ -29,23 +29,23 @@ _GPT2 = rf"{_ENDINGS}| ?\p{{L}}+| ?\p{{N}}+|{_MARKS}|\s+(?!\S)|\s+"
 _QWEN = rf"(?i:{_ENDINGS})|{_LEAD}\p{{L}}+|\p{{N}}|{_MARKS}[\r\n]*|{_SPACES}"
 _LLAMA3 = _QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_MARKS}[\r\n/]*|{_SPACES}"
-SPLITTINGS = {
-    "gpt-2": Splitting((_GPT2,)),
-    "smollm": Splitting((r"\p{N}", _GPT2)),
-    "qwen2": Splitting((_QWEN,)),
-    "deepseek-r1-qwen": Splitting((_QWEN,)),
-    "smaug-bpe": Splitting((_LLAMA3,)),
-    "llama-bpe": Splitting((_LLAMA3,), prefers_whole_words=True, adds_bos=True),
-    "tekken": Splitting((_TEKKEN,), prefers_whole_words=True, adds_bos=True),
+_PRE_TOKENIZERS = {
+    "gpt-2": PreTokenizer((_GPT2,)),
+    "smollm": PreTokenizer((r"\p{N}", _GPT2)),
+    "qwen2": PreTokenizer((_QWEN,)),
+    "deepseek-r1-qwen": PreTokenizer((_QWEN,)),
+    "smaug-bpe": PreTokenizer((_LLAMA3,)),
+    "llama-bpe": PreTokenizer((_LLAMA3,), ignore_merges=True, adds_bos=True),
+    "tekken": PreTokenizer((_TEKKEN,), ignore_merges=True, adds_bos=True),
 }
 _NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 
 def stop_tokens(source: GgufModel) -> list[int]:
-    """Those that the file names. The front finds the rest by their spelling."""
+    """The stop tokens that the file names. The front finds the rest by their spelling."""
     names = "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
-    stated = (source.get(f"tokenizer.ggml.{name}_token_id") for name in names)
-    return list(dict.fromkeys(token for token in stated if token is not None))
+    ids = (source.get(f"tokenizer.ggml.{name}_token_id") for name in names)
+    return list(dict.fromkeys(token for token in ids if token is not None))
 
 
 def write_tokenizer(source: GgufModel, folder: Path) -> None:
@@ -70,7 +70,7 @@ def write_tokenizer(source: GgufModel, folder: Path) -> None:
             config |= {"tokenizer_class": "LlamaTokenizer", "added_tokens_decoder": added}
             config["add_bos_token"] = source.get("tokenizer.ggml.add_bos_token", True)
         case _:
-            raise Unreadable(f"its tokenizer is {model}, not gpt2 or llama; {INSTEAD}")
+            raise Unreadable(f"its tokenizer is {model}, not gpt2 or llama; {ADVICE}")
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     templates = [{"name": n, "template": source.get(k)} for n, k in keys.items() if source.get(k)]
     config |= {"chat_template": templates} if templates else {}
@@ -80,21 +80,19 @@ def write_tokenizer(source: GgufModel, folder: Path) -> None:
 def _byte_level(
     source: GgufModel, tokens: list[str], added: dict[int, Any], config: dict[str, Any]
 ) -> Tokenizer:
-    if (name := source.get("tokenizer.ggml.pre")) not in SPLITTINGS:
-        known = ", ".join(SPLITTINGS)
-        raise Unreadable(
-            f"its pre-tokenizer is {name or 'unstated'}, not one of {known}; {INSTEAD}"
-        )
-    splitting = SPLITTINGS[name]
+    if (name := source.get("tokenizer.ggml.pre")) not in _PRE_TOKENIZERS:
+        known = ", ".join(_PRE_TOKENIZERS)
+        raise Unreadable(f"its pre-tokenizer is {name or 'unstated'}, not one of {known}; {ADVICE}")
+    pre = _PRE_TOKENIZERS[name]
     merges = [tuple(each.split(" ", 1)) for each in source.require("tokenizer.ggml.merges")]
     ids = {token: at for at, token in enumerate(tokens)}
-    tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=splitting.prefers_whole_words))
-    splits = [pre_tokenizers.Split(Regex(each), "isolated") for each in splitting.patterns]
+    tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=pre.ignore_merges))
+    splits = [pre_tokenizers.Split(Regex(each), "isolated") for each in pre.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_tokens([AddedToken(**each, normalized=False) for each in added.values()])
-    if source.get("tokenizer.ggml.add_bos_token", splitting.adds_bos) and "bos_token" in config:
+    if source.get("tokenizer.ggml.add_bos_token", pre.adds_bos) and "bos_token" in config:
         first = config["bos_token"]
         tokenizer.post_processor = TemplateProcessing(
             single=[first, "$A"], special_tokens=[(first, ids[first])]
@@ -105,9 +103,8 @@ def _byte_level(
 def _sentencepiece(source: GgufModel, tokens: list[str], kinds: list[int]) -> bytes:
     """GGUF numbers its kinds of token as SentencePiece does."""
     model = sentencepiece_model_pb2.ModelProto()
-    for token, score, kind in zip(
-        tokens, source.require("tokenizer.ggml.scores"), kinds, strict=True
-    ):
+    scores = source.require("tokenizer.ggml.scores")
+    for token, score, kind in zip(tokens, scores, kinds, strict=True):
         model.pieces.add(piece=token, score=score, type=kind)
     model.trainer_spec.model_type = model.trainer_spec.BPE
     model.trainer_spec.byte_fallback = TokenType.BYTE in kinds

@@ -6,10 +6,10 @@ import gguf
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
-from gguf import GGMLQuantizationType as Kind
+from gguf import GGMLQuantizationType as QuantType
 from numpy.typing import NDArray
 
-from ovswap.programs.gguf.reading import INSTEAD, Unreadable
+from ovswap.programs.gguf.reading import ADVICE, Unreadable
 
 Array = NDArray[Any]
 Groups = tuple[Array, Array, Array | int]
@@ -17,8 +17,8 @@ Groups = tuple[Array, Array, Array | int]
 
 _GROUP = 32
 _ROWS_AT_ONCE = 512
-_FLOATS = {Kind.F32: ov.Type.f32, Kind.F16: ov.Type.f16, Kind.BF16: ov.Type.bf16}
-_LARGEST_ZERO_POINT = 1e4
+_FLOATS = {QuantType.F32: ov.Type.f32, QuantType.F16: ov.Type.f16, QuantType.BF16: ov.Type.bf16}
+_MAX_ZERO_POINT = 1e4
 
 
 def vector(tensor: gguf.ReaderTensor) -> Array:
@@ -38,7 +38,7 @@ def matrix(tensor: gguf.ReaderTensor, row_order: Array | None = None) -> ov.Node
             for at in range(0, rows, _ROWS_AT_ONCE)
         ]
     except NotImplementedError:
-        raise Unreadable(f"its quantization {kind.name} cannot be read; {INSTEAD}") from None
+        raise Unreadable(f"its quantization {kind.name} cannot be read; {ADVICE}") from None
     codes, scales = (np.concatenate([each[part] for each in slices]) for part in (0, 1))
     code_type = ov.Type.u8 if codes.shape[-1] == _GROUP else ov.Type.u4
     shape = [rows, columns // _GROUP]
@@ -52,40 +52,40 @@ def matrix(tensor: gguf.ReaderTensor, row_order: Array | None = None) -> ov.Node
 
 
 def _constant(content: Array, kind: ov.Type, shape: list[int]) -> ov.Node:
-    """Copied, since a constant would not keep the array alive."""
+    """A constant with a copy of the array, since it would not keep a shared one alive."""
     raw = np.array(content, order="C").view(np.uint8)
     return ov.op.Constant(ov.Tensor(raw, ov.Shape(shape), kind), shared_memory=False)
 
 
-def _groups(rows: Array, kind: Kind) -> Groups:
-    if kind not in (Kind.Q4_0, Kind.Q4_1, Kind.Q4_K, Kind.Q8_0):
+def _groups(rows: Array, kind: QuantType) -> Groups:
+    if kind not in (QuantType.Q4_0, QuantType.Q4_1, QuantType.Q4_K, QuantType.Q8_0):
         # OpenVINO has no other widths. Eight bits lose far less than any of these already have.
-        rows, kind = gguf.quantize(gguf.dequantize(rows, kind), Kind.Q8_0), Kind.Q8_0
+        rows, kind = gguf.quantize(gguf.dequantize(rows, kind), QuantType.Q8_0), QuantType.Q8_0
     blocks = rows.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
-    scales = _half(blocks, 0)
-    if kind == Kind.Q8_0:
+    scales = _f16_at(blocks, 0)
+    if kind == QuantType.Q8_0:
         return blocks[:, 2:] ^ 0x80, scales, 128
-    if kind == Kind.Q4_K:
+    if kind == QuantType.Q4_K:
         own_scales, own_minimums = gguf.quants.Q4_K.get_scale_min(blocks[:, 4:16])
         halves = blocks[:, 16:].reshape(-1, 4, 1, _GROUP)
         codes = np.concatenate([halves & 15, halves >> 4], axis=2).reshape(-1, _GROUP)
         steps = scales.astype("f") * own_scales
-        return _with_zero_points(codes, steps, _half(blocks, 2).astype("f") * own_minimums)
+        return _with_zero_points(codes, steps, _f16_at(blocks, 2).astype("f") * own_minimums)
     codes = np.concatenate([blocks[:, -16:] & 15, blocks[:, -16:] >> 4], axis=1)
-    if kind == Kind.Q4_0:
+    if kind == QuantType.Q4_0:
         return _packed(codes), scales, 8
-    return _with_zero_points(codes, scales.astype("f"), -_half(blocks, 2).astype("f"))
+    return _with_zero_points(codes, scales.astype("f"), -_f16_at(blocks, 2).astype("f"))
 
 
 def _with_zero_points(codes: Array, steps: Array, offsets: Array) -> Groups:
     """From `code * step - offset` to `(code - zero) * step`."""
     steps, offsets = steps.reshape(-1, 1), offsets.reshape(-1, 1)
-    is_flat = np.abs(steps) * _LARGEST_ZERO_POINT <= np.abs(offsets)
+    is_flat = np.abs(steps) * _MAX_ZERO_POINT <= np.abs(offsets)
     codes, steps = np.where(is_flat, np.uint8(0), codes), np.where(is_flat, 1, steps)
     return _packed(codes), steps.astype(np.float16), (offsets / steps).astype(np.float16)
 
 
-def _half(blocks: Array, at: int) -> Array:
+def _f16_at(blocks: Array, at: int) -> Array:
     return np.ascontiguousarray(blocks[:, at : at + 2]).view(np.float16)
 
 

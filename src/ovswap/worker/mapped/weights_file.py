@@ -10,7 +10,7 @@ import numpy as np
 import openvino as ov
 
 from ovswap.protocol.base import Property
-from ovswap.system.writers import open_without_writers
+from ovswap.system import host
 from ovswap.worker.devices import core
 from ovswap.worker.mapped.rewriting import WEIGHTS, map_weights
 from ovswap.worker.parking.spans import Span, joined
@@ -23,10 +23,10 @@ _open_files: "weakref.WeakSet[WeightsFile]" = weakref.WeakSet()
 
 
 class WeightsFile:
-    """It must outlive every model that it has read, and every request that it has made."""
+    """The mapping that the kernels read. It must outlive its models and their infer requests."""
 
     def __init__(self, file: Path) -> None:
-        with open_without_writers(file) as content:
+        with host.open_without_writers(file) as content:
             self._mapping = mmap.mmap(content.fileno(), 0, access=mmap.ACCESS_READ)
         self._start: int = np.frombuffer(self._mapping, np.uint8).ctypes.data
         # OpenVINO refuses a read-only array, and Windows would charge for a copy-on-write mapping.
