@@ -1,4 +1,4 @@
-// One token alone, which is most steps of a reply. Here memory sets the pace, and it is fastest
+// A batch of one token, as in most decode steps. It is bound by memory, which is fastest
 // when read in order. So each row is multiplied as it lies, and only its integer sums are
 // transposed.
 #pragma once

@@ -16,7 +16,7 @@ from ovswap.worker.parking import ParkingError, open_parking
 def main() -> None:
     host.die_with_parent()
     faulthandler.enable()
-    channel = Channel.from_standard_streams()
+    channel = Channel()
     # OpenVINO would import its converter, which stays in the memory of a parked worker.
     sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
     try:

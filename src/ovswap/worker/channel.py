@@ -1,9 +1,8 @@
-"""The worker's end of the pipe. It uses no thread, because none may run during a spill."""
+"""The worker's end of the pipe. It has no reader thread, since none may work during a spill."""
 
 import os
 import threading
 from collections import deque
-from typing import Self
 
 from ovswap.protocol.frames import FRAME_HEADER, Order, Report, decode_order, frame
 from ovswap.protocol.storage import Allowance, RoomWanted
@@ -12,34 +11,31 @@ from ovswap.system import host
 
 
 class Channel:
-    def __init__(self, incoming: int, outgoing: int) -> None:
-        self._incoming = open(incoming, "rb", buffering=0)  # noqa: SIM115
-        self._outgoing = open(outgoing, "wb")  # noqa: SIM115
-        self._sending = threading.Lock()
-        self._set_aside: deque[Order] = deque()
+    """Takes over standard input and output. Only the main thread receives, and any may send."""
 
-    @classmethod
-    def from_standard_streams(cls) -> Self:
-        channel = cls(os.dup(0), os.dup(1))
+    def __init__(self) -> None:
+        self._incoming = open(os.dup(0), "rb", buffering=0)  # noqa: SIM115
+        self._outgoing = open(os.dup(1), "wb")  # noqa: SIM115
         os.dup2(2, 1)  # Libraries print; that must not land among the frames.
-        with open(os.devnull, "rb") as nothing:  # Nor may a handler's child read our orders.
-            os.dup2(nothing.fileno(), 0)
-        return channel
+        with open(os.devnull, "rb") as null:  # Nor may a handler's child read our orders.
+            os.dup2(null.fileno(), 0)
+        self._send_lock = threading.Lock()
+        self._deferred: deque[Order] = deque()
 
     def has_order(self, within: float = 0) -> bool:
         """Waits up to `within` seconds for one."""
-        return bool(self._set_aside) or host.has_input(self._incoming.fileno(), within)
+        return bool(self._deferred) or host.has_input(self._incoming.fileno(), within)
 
     def receive(self) -> Order:
-        order = self._set_aside.popleft() if self._set_aside else self._read_message()
+        order = self._deferred.popleft() if self._deferred else self._read_message()
         assert not isinstance(order, Allowance)
         return order
 
     def ask_for_room(self, wanted: RoomWanted) -> Allowance:
-        """Waits for the answer. Orders that come first are kept for `receive`."""
+        """Ask for disk space, and wait. Orders that come first are kept for `receive`."""
         self.send([wanted])
         while not isinstance(message := self._read_message(), Allowance):
-            self._set_aside.append(message)
+            self._deferred.append(message)
         return message
 
     def _read_message(self) -> Order | Allowance:
@@ -52,7 +48,7 @@ class Channel:
     def send(self, reports: list[Report]) -> None:
         if reports:
             content = frame(reports)
-            with self._sending:
+            with self._send_lock:
                 self._outgoing.write(content)
                 self._outgoing.flush()
 

@@ -10,6 +10,6 @@ def core() -> ov.Core:
 
 
 def open_device(name: str) -> None:
-    """Loading a plugin and its driver is slow, and a spare worker has the time."""
+    """Load a device's plugin and driver, which is slow, while this worker is still a spare."""
     with contextlib.suppress(RuntimeError):  # A load will report it.
         core().get_property(name, "FULL_DEVICE_NAME")

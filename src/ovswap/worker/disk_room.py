@@ -1,4 +1,4 @@
-"""Ask the front for room in the cache folders, and tell it which files have changed."""
+"""Ask the front for space in the cache folders, and tell it which files have changed."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -14,8 +14,8 @@ class DiskRoom:
     def __init__(self) -> None:
         self._ask: Callable[[RoomWanted], Allowance] = lambda _: Allowance(is_granted=True)
         self._send: Callable[[list[Report]], None] = lambda _: None
-        self._changed: list[str] | None = None
-        """Gathered for one report, while room is held."""
+        self._changed_paths: list[str] | None = None
+        """Collected for one report, during a reservation."""
 
     def connect(
         self, ask: Callable[[RoomWanted], Allowance], send: Callable[[list[Report]], None]
@@ -24,22 +24,22 @@ class DiskRoom:
 
     @contextlib.contextmanager
     def reserved(self, size: int, *, for_conversation: bool = False) -> Iterator[bool]:
-        """Whether this many bytes may be written before the block ends."""
+        """Reserve `size` bytes until the `with` ends. Yields whether they were granted."""
         if not self._ask(RoomWanted(size=size, for_conversation=for_conversation)).is_granted:
             yield False
             return
-        changed = self._changed = []
+        changed = self._changed_paths = []
         try:
             yield True
         finally:
-            self._changed = None
+            self._changed_paths = None
             self._send([FilesChanged(paths=changed)])
 
     def note_change(self, file: Path) -> None:
-        if self._changed is None:
+        if self._changed_paths is None:
             self._send([FilesChanged(paths=[str(file)])])
         else:
-            self._changed.append(str(file))
+            self._changed_paths.append(str(file))
 
 
 DISK_ROOM = DiskRoom()

@@ -6,6 +6,6 @@ _SOURCE_LOCATION = re.compile(r"(Caught exception: |Exception from \S+|(?<= fail
 
 
 def plain_message(error: Exception) -> str:
-    """OpenVINO's messages come with a trail of source locations; keep the rest."""
+    """The error's message on one line, without the C++ source locations that OpenVINO adds."""
     words = _SOURCE_LOCATION.sub("", str(error)).split() or str(error).split()
     return " ".join(words)[-1000:] or type(error).__name__

@@ -33,8 +33,8 @@ _LOCAL_FILESYSTEMS = 0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0xF2F52010, 0x7
 _leased: set["_MappedFile"] = set()
 
 
-def hold_mapped(files: Iterable[Path], stack: contextlib.ExitStack) -> list[Callable[[], bool]]:
-    """Hold those of the files that are mapped until the stack closes, and give a check for each.
+def lease_mapped(files: Iterable[Path], stack: contextlib.ExitStack) -> list[Callable[[], bool]]:
+    """Lease those files that are mapped, until the stack closes. Returns an `is_intact` for each.
 
     Call this, and close the stack, with REMAPPING held.
     """
@@ -46,7 +46,10 @@ def hold_mapped(files: Iterable[Path], stack: contextlib.ExitStack) -> list[Call
 
 
 class _MappedFile:
-    """Only a file's owner gets a lease. Without one, a write can be noticed but not survived."""
+    """A mapped file and its lease.
+
+    Only a file's owner gets a lease. Without one, a write can be noticed but not survived.
+    """
 
     def __init__(self, path: Path, mapping: Mapping) -> None:
         self._id = mapping.device, mapping.inode
@@ -60,20 +63,20 @@ class _MappedFile:
                 _leased.add(self)
 
     def is_intact(self) -> bool:
-        if self in _leased and not self._is_wanted_by_a_writer():
-            return True
         if self in _leased:
-            self.make_way()
+            if not self._has_waiting_writer():
+                return True
+            self.yield_to_writer()
         return self._is_copied or self._read_stamp() == self._stamp
 
-    def make_way(self) -> None:
+    def yield_to_writer(self) -> None:
         """If a writer is waiting, move to a copy and let the writer go on."""
         with REMAPPING:
-            if self not in _leased or not self._is_wanted_by_a_writer():
+            if self not in _leased or not self._has_waiting_writer():
                 return
             try:
                 try:
-                    self._map_a_copy()
+                    self._remap_to_copy()
                 finally:  # This fails if the lease has run out, and so the writer has begun.
                     fcntl.fcntl(self._file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
                 self._is_copied = True
@@ -86,10 +89,10 @@ class _MappedFile:
         _leased.discard(self)
         self._file.close()
 
-    def _is_wanted_by_a_writer(self) -> bool:
+    def _has_waiting_writer(self) -> bool:
         return fcntl.fcntl(self._file, fcntl.F_GETLEASE) != fcntl.F_RDLCK
 
-    def _map_a_copy(self) -> None:
+    def _remap_to_copy(self) -> None:
         home.spill_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=home.spill_folder()) as copy:
             shutil.copyfileobj(self._file, copy)
@@ -112,10 +115,11 @@ def _listener() -> int | None:
         while signal.sigwait([signal.SIGIO]):
             with REMAPPING:  # A lease that is being taken is not in the set yet.
                 for file in list(_leased):
-                    file.make_way()
+                    file.yield_to_writer()
 
     # Each lease takes a descriptor, and the shared worker can hold hundreds of models.
-    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO])  # The new thread inherits this.
     thread = threading.Thread(target=listen, daemon=True)
     thread.start()

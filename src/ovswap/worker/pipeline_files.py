@@ -1,27 +1,61 @@
 """What a pipeline needs on disk while it is being built."""
 
 import contextlib
+import os
+import shutil
 from collections.abc import Iterator
+from pathlib import Path
 
 import msgspec
 
 from ovswap.protocol.loading import Load
-from ovswap.worker.storage import pipeline_cache
+from ovswap.protocol.storage import UNFINISHED
+from ovswap.worker.disk_room import DISK_ROOM
+from ovswap.worker.storage import make_private
 from ovswap.worker.tokenizer_ir import folder_with_tokenizer
 
 
 @contextlib.contextmanager
 def pipeline_files(order: Load) -> Iterator[Load]:
-    """The order with a compile cache and a folder that has a tokenizer IR, for this block only."""
+    """The order with a compile cache and a tokenizer IR, both valid until the `with` ends."""
     with compile_cache(order) as cached, folder_with_tokenizer(order) as path:
         yield msgspec.structs.replace(cached, path=path)
 
 
 @contextlib.contextmanager
 def compile_cache(order: Load) -> Iterator[Load]:
+    """The order with a CACHE_DIR until the `with` ends, if it uses one and there is disk space.
+
+    OpenVINO writes its blobs in place, so a first load gets a temporary folder that is renamed once
+    it has succeeded. The front counts what is there when the load ends.
+    """
     if not (order.storage and order.uses_compile_cache):
         yield order
         return
-    with pipeline_cache(order.storage) as folder:
-        cache = {"CACHE_DIR": folder} if folder else {}
-        yield msgspec.structs.replace(order, properties={**order.properties, **cache})
+    folder = Path(order.storage.compiled, "pipeline")
+    with contextlib.ExitStack() as stack:
+        cache = None
+        with contextlib.suppress(OSError):  # Without a cache, loads are only slower.
+            if blobs := list(folder.glob("*")):
+                for blob in blobs:
+                    os.utime(blob)
+                cache = folder
+            elif stack.enter_context(DISK_ROOM.reserved(order.storage.blob_bytes)):
+                make_private(folder.parent)
+                (temporary := folder.with_name(f"{os.getpid()}{UNFINISHED}")).mkdir(exist_ok=True)
+                cache = temporary
+        if not cache:
+            yield order
+            return
+        properties = order.properties | {"CACHE_DIR": str(cache)}
+        try:
+            yield msgspec.structs.replace(order, properties=properties)
+        except BaseException:
+            shutil.rmtree(cache, ignore_errors=True)  # The cache may be what failed.
+            raise
+        if cache != folder:
+            with contextlib.suppress(OSError):
+                shutil.rmtree(folder, ignore_errors=True)
+                cache.rename(folder)
+                for blob in folder.iterdir():
+                    DISK_ROOM.note_change(blob)

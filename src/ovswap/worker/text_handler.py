@@ -14,7 +14,7 @@ from ovswap.protocol.loading import HandlerFile
 from ovswap.worker.handler import Handler, HandlerFailed, Script, decode_body, to_builtin
 
 _Generated = Future[Postprocess | None]
-"""What the model made of a request's prompts, or None if the request has been given up."""
+"""The model's output for a request's prompts, or None if the request was cancelled."""
 
 
 class TextHandler:
@@ -40,16 +40,15 @@ class TextHandler:
     def _preprocess(self, job: Preprocess) -> None:
         if (generated := self._requests.get(job.job)) is None:
             return
-        is_open = False
+        awaits_postprocess = False
         with self._handling(job.job):
             script, body = self._handler.script(), decode_body(job.body)
             prompts = _prompts(script.preprocess(body)) if script.has("preprocess") else None
             has_postprocess = script.has("postprocess")
-            self._send(
-                [Preprocessed(job=job.job, prompts=prompts, awaits_postprocess=has_postprocess)]
-            )
-            is_open = has_postprocess
-        if not is_open:
+            report = Preprocessed(job=job.job, prompts=prompts, awaits_postprocess=has_postprocess)
+            self._send([report])
+            awaits_postprocess = has_postprocess
+        if not awaits_postprocess:
             self._requests.pop(job.job, None)
             return
         finish = functools.partial(self._postprocess, script, body, generated)

@@ -32,20 +32,18 @@ def folder_with_tokenizer(order: Load) -> Iterator[str]:
                 os.utime(cache / file)
                 shutil.copyfile(cache / file, view / file)
         else:
-            _convert(order, view)
-            with contextlib.suppress(OSError):  # Without a cache, loads are only slower.
-                if cache:
-                    _keep(view, cache)
+            _convert(tokenizer_folder(folder), view)
+            if cache:
+                _save_to_cache(view, cache)
         for source in *folder.iterdir(), *tokenizer_folder(folder).iterdir():
             if source.is_file() and not (view / source.name).exists():
-                _link(source, view / source.name)
+                _link_or_copy(source, view / source.name)
         yield name
 
 
-def _convert(order: Load, target: Path) -> None:
-    source = str(tokenizer_folder(Path(order.path)))
+def _convert(source: Path, target: Path) -> None:
     result = subprocess.run(
-        children.command("ovswap.programs.tokenizer_ir", source, str(target)),
+        children.command("ovswap.programs.tokenizer_ir", str(source), str(target)),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         encoding="utf-8",
@@ -57,16 +55,17 @@ def _convert(order: Load, target: Path) -> None:
         raise RuntimeError(f"it has no tokenizer IR, and none could be made: {cause}")
 
 
-def _keep(view: Path, cache: Path) -> None:
-    make_private(cache)
-    for file in _FILES:
-        with published(cache / file) as draft:
-            shutil.copyfile(view / file, draft)
+def _save_to_cache(view: Path, cache: Path) -> None:
+    with contextlib.suppress(OSError):  # Without a cache, loads are only slower.
+        make_private(cache)
+        for file in _FILES:
+            with published(cache / file) as temporary:
+                shutil.copyfile(view / file, temporary)
 
 
-def _link(source: Path, link: Path) -> None:
+def _link_or_copy(source: Path, link: Path) -> None:
     for make in os.symlink, os.link:  # Windows may allow neither.
         with contextlib.suppress(OSError):
-            return make(source, link)
+            make(source, link)
+            return
     shutil.copyfile(source, link)
-    return None

@@ -13,11 +13,11 @@ class Waking:
         self._parking = parking
         self._began, self._kernel_seconds = time.monotonic(), os.times().system
         parking.wake(mapped_weights(), everything=everything)
-        self._asked = time.monotonic()
+        self._issued_at = time.monotonic()
 
     def report(self) -> Awake:
-        """Pages that never left memory need no reading, but the kernel has to map them again."""
+        """The longer of reading from disk, and the kernel's time to map cached pages again."""
         now = time.monotonic()
-        reading = max(self._asked, self._parking.read_back_at() or now) - self._began
-        mapping = os.times().system - self._kernel_seconds
-        return Awake(seconds=min(max(reading, mapping), now - self._began))
+        read_seconds = max(self._issued_at, self._parking.read_back_at() or now) - self._began
+        map_seconds = os.times().system - self._kernel_seconds
+        return Awake(seconds=min(max(read_seconds, map_seconds), now - self._began))

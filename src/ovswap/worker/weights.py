@@ -12,7 +12,7 @@ from ovswap.system.writers import refuse_unfinished
 from ovswap.worker.parking.base import REMAPPING
 
 if sys.platform == "linux":
-    from ovswap.worker.file_leases import hold_mapped
+    from ovswap.worker.file_leases import lease_mapped
 
 WEIGHTS_CHANGED = "its weights were written to while it was using them"
 
@@ -26,21 +26,21 @@ class WeightGuard:
 
     def __init__(self, order: Load) -> None:
         """Raises StillBeingWritten."""
-        refuse_unfinished(_files_read(order))
+        refuse_unfinished(_files_to_check(order))
         self._order = order
         self._stamps = _stamps(order)
         self._checks: list[Callable[[], bool]] = []
-        self._held = contextlib.ExitStack()
+        self._leases = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """Wraps each reading of the model's files. Raises unless they are still the first ones."""
+        """Wraps each reading of the model's files. Raises if they have changed."""
         with self.unloading():
             yield
             if sys.platform == "linux":
-                self._checks = hold_mapped(self._stamps, self._held)
+                self._checks = lease_mapped(self._stamps, self._leases)
             if _stamps(self._order) != self._stamps:
-                self._held.close()
+                self._leases.close()
                 raise RuntimeError(WEIGHTS_CHANGED)
 
     @contextlib.contextmanager
@@ -48,7 +48,7 @@ class WeightGuard:
         """Wraps the freeing of the model, so that no copy is mapped where its weights were."""
         with REMAPPING:
             self._checks = []
-            self._held.close()
+            self._leases.close()
             yield
 
     def is_intact(self) -> bool:
@@ -65,8 +65,8 @@ def _stamps(order: Load) -> dict[Path, tuple[int, int, int]]:
     return stamps
 
 
-def _files_read(order: Load) -> set[Path]:
-    """Those in which a blank part would go unnoticed. In JSON or XML it is a syntax error."""
+def _files_to_check(order: Load) -> set[Path]:
+    """Files that could load while half written. Unwritten JSON or XML is a syntax error."""
     files, path = set(_weight_files(order)), Path(order.path)
     if order.task != "tensors":
         for pattern in "*/openvino*tokenizer.bin", "voices/*.bin":

@@ -17,7 +17,7 @@ class BlobNotes(msgspec.Struct, frozen=True, kw_only=True):
     version: int
     multiplied: list[Span]
     default_properties: dict[str, Property]
-    """Those that were chosen to suit the graph."""
+    """The compile properties that were chosen to suit the graph."""
 
 
 def read_notes(blob: Path) -> BlobNotes:
@@ -32,5 +32,5 @@ def read_notes(blob: Path) -> BlobNotes:
 
 def write_notes(blob: Path, multiplied: list[Span], properties: dict[str, Property]) -> None:
     notes = BlobNotes(version=VERSION, multiplied=multiplied, default_properties=properties)
-    with published(blob.with_suffix(".json")) as draft:
-        draft.write_bytes(msgspec.json.encode(notes))
+    with published(blob.with_suffix(".json")) as temporary:
+        temporary.write_bytes(msgspec.json.encode(notes))

@@ -42,34 +42,32 @@ class Matrix(NamedTuple):
         return self.codes, self.zero_points, self.scales
 
     def fields(self) -> list[int]:
-        """As `StoredMatrix` in native/extension.cpp has them."""
+        """The matrix as integers, in the order of `StoredMatrix` in native/extension.cpp."""
         tables = ((each.offset, _TYPES.index(each.type), each.values) for each in self.tables)
         return [self.rows, self.width, self.group, *itertools.chain(*tables)]
 
 
-def matrix_behind(weights: ov.Output, locate: Locate) -> Matrix | None:
+def match_matrix(weights: ov.Output, locate: Locate) -> Matrix | None:
     """None unless each row is groups of 4-bit or 8-bit codes, with a scale for each group."""
     shape = weights.get_partial_shape()
     if shape.is_dynamic or len(shape) != 2:
         return None
     rows, width = shape.to_shape()
-    node = _before_converts(weights)
+    node = _skip_converts(weights)
     if node.get_type_name() == "Reshape":
-        node = _before_converts(node.input_value(0))
+        node = _skip_converts(node.input_value(0))
     if node.get_type_name() != "Multiply":
         return None
-    codes, scales = map(_before_converts, node.input_values())
+    codes, scales = map(_skip_converts, node.input_values())
     zero_points = None
     if codes.get_type_name() == "Subtract":
-        codes, zero_points = map(_before_converts, codes.input_values())
+        codes, zero_points = map(_skip_converts, codes.input_values())
     code_table, scale_table = _table(codes, locate), _table(scales, locate)
     zero_table = _table(zero_points, locate) if zero_points else _NO_ZERO_POINTS
     if not (code_table and zero_table and scale_table) or code_table.type not in _CODES:
         return None
     *groups, group = list(codes.shape) or [0]
-    is_by_rows = (
-        rows * width > 0 and groups[:1] == [rows] and math.prod(codes.shape) == rows * width
-    )
+    is_by_rows = groups[:1] == [rows] and math.prod(codes.shape) == rows * width > 0
     if not is_by_rows or list(scales.shape) != [*groups, 1]:
         return None
     if zero_points and math.prod(zero_points.shape) != 1 and zero_points.shape != scales.shape:
@@ -77,7 +75,7 @@ def matrix_behind(weights: ov.Output, locate: Locate) -> Matrix | None:
     return Matrix(rows, width, group, code_table, zero_table, scale_table)
 
 
-def _before_converts(output: ov.Output) -> ov.Node:
+def _skip_converts(output: ov.Output) -> ov.Node:
     node = output.get_node()
     while node.get_type_name() == "Convert" and node.get_element_type() in _FLOATS:
         node = node.input_value(0).get_node()

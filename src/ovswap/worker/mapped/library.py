@@ -12,7 +12,7 @@ from openvino.utils.node_factory import NodeFactory
 
 from ovswap.worker.devices import core
 
-_CHOICE = "OVSWAP_KERNELS"
+_VARIABLE = "OVSWAP_KERNELS"
 _FILE = "ovswap_kernels.dll" if sys.platform == "win32" else "ovswap_kernels.so"
 _COMPILER = "Visual Studio's C++ build tools" if sys.platform == "win32" else "g++ 11 or later"
 
@@ -37,11 +37,11 @@ def load_kernels() -> str:
             f"their library does not load ({error}); install ovswap again, with the release of "
             "OpenVINO that it asks for"
         ) from None
-    wanted = os.environ.get(_CHOICE, "")
+    wanted = os.environ.get(_VARIABLE, "")
     if chosen := library.ovswap_choose_kernel(os.fsencode(wanted)):
         return str(chosen.decode())
     if wanted:
-        raise KernelsUnavailable(f"this processor cannot run {wanted!r}; unset {_CHOICE}")
+        raise KernelsUnavailable(f"this processor cannot run {wanted!r}; unset {_VARIABLE}")
     raise KernelsUnavailable("they need a processor with AVX2")
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from ovswap.worker.mapped.layouts import Locate, Matrix, matrix_behind
+from ovswap.worker.mapped.layouts import Locate, Matrix, match_matrix
 from ovswap.worker.mapped.library import node_factory
 
 WEIGHTS = "mapped_weights"
@@ -15,17 +15,16 @@ _HEAD_SIZES = ("num_k_heads", "k_head_size", "num_v_heads", "v_head_size")
 
 
 def map_weights(model: ov.Model, locate: Locate) -> list[Matrix]:
-    """Gives the matrices that it multiplies by. What is not recognised stays with the plugin."""
+    """Rewrite the graph, and return its MatMuls' matrices. Other layouts stay with the plugin."""
     file = ops.parameter([-1], np.uint8, name=WEIGHTS)
     file.output(0).set_names({WEIGHTS})
-    # The projections of one input become one operation, which rounds that input once.
+    # The projections of one input become one operation, which quantizes that input once.
     siblings: dict[object, list[tuple[ov.Node, Matrix]]] = defaultdict(list)
     for node in model.get_ordered_ops():
-        if _is_projection(node) and (matrix := matrix_behind(node.input_value(1), locate)):
-            siblings[node.input_value(0), matrix.codes.type.bitwidth, matrix.group].append(
-                (node, matrix)
-            )
-        elif _is_look_up(node) and (matrix := matrix_behind(node.input_value(0), locate)):
+        if _is_projection(node) and (matrix := match_matrix(node.input_value(1), locate)):
+            key = node.input_value(0), matrix.codes.type.bitwidth, matrix.group
+            siblings[key].append((node, matrix))
+        elif _is_embedding_lookup(node) and (matrix := match_matrix(node.input_value(0), locate)):
             indices = ops.convert(node.input_value(1), np.int32).output(0)
             _replace("MappedGather", [indices, file.output(0)], [(node, matrix)])
     for found in siblings.values():
@@ -37,11 +36,11 @@ def map_weights(model: ov.Model, locate: Locate) -> list[Matrix]:
 
 def keep_head_sizes(attention: ov.Node) -> None:
     """Let a compiled model with this paged attention be imported; see native/head_sizes.h."""
-    readers, known = attention.output(0).get_target_inputs(), attention.get_rt_info()
-    sizes = {name: int(known[name].value) for name in _HEAD_SIZES}
+    consumers, info = attention.output(0).get_target_inputs(), attention.get_rt_info()
+    sizes = {name: int(info[name].value) for name in _HEAD_SIZES}
     carrier = node_factory().create("HeadSizes", [attention.output(0)], sizes)
-    for reader in readers:
-        reader.replace_source_output(carrier.output(0))
+    for consumer in consumers:
+        consumer.replace_source_output(carrier.output(0))
 
 
 def carries_head_sizes(model: ov.Model) -> bool:
@@ -52,18 +51,18 @@ def _is_projection(node: ov.Node) -> bool:
     return (
         node.get_type_name() == "MatMul"
         and node.get_attributes() == {"transpose_a": False, "transpose_b": True}
-        and _gives_floats(node)
+        and _outputs_f32(node)
     )
 
 
-def _is_look_up(node: ov.Node) -> bool:
+def _is_embedding_lookup(node: ov.Node) -> bool:
     if node.get_type_name() != "Gather" or node.get_attributes().get("batch_dims"):
         return False
     axis = node.input_value(2).get_node()
-    return isinstance(axis, ov.op.Constant) and not axis.data.any() and _gives_floats(node)
+    return isinstance(axis, ov.op.Constant) and not axis.data.any() and _outputs_f32(node)
 
 
-def _gives_floats(node: ov.Node) -> bool:
+def _outputs_f32(node: ov.Node) -> bool:
     return bool(
         node.get_element_type() == ov.Type.f32 and node.output(0).partial_shape.rank.is_static
     )

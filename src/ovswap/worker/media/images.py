@@ -1,5 +1,6 @@
 """Image generation and editing."""
 
+import io
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from ovswap.protocol.loading import Load
 from ovswap.protocol.media import Draw, Files
 from ovswap.worker.engines.base import BadJob
 from ovswap.worker.engines.threaded import ThreadedEngine
-from ovswap.worker.media.pictures import as_tensor, encode_image, open_image
+from ovswap.worker.media.pictures import as_tensor, open_image
 from ovswap.worker.text.genai.settings import refusal
 
 _SIZE_STEP = 16
@@ -31,6 +32,8 @@ class _StaticShape(NamedTuple):
 
 
 class ImageEngine(ThreadedEngine[Draw]):
+    """Runs a diffusion model through GenAI's text-to-image, editing and inpainting pipelines."""
+
     def __init__(self, order: Load) -> None:
         super().__init__()
         self._static: _StaticShape | None = None
@@ -53,11 +56,11 @@ class ImageEngine(ThreadedEngine[Draw]):
         if "STATIC_WIDTH" not in properties:
             return kind(order.path, order.device, **properties)
         pipeline = kind(order.path)
-        own = pipeline.get_generation_config()
+        defaults = pipeline.get_generation_config()
         self._static = shape = _StaticShape(
-            int(properties.pop("STATIC_WIDTH") or own.width),
-            int(properties.pop("STATIC_HEIGHT", 0) or own.height),
-            float(properties.pop("STATIC_GUIDANCE", own.guidance_scale)),
+            int(properties.pop("STATIC_WIDTH") or defaults.width),
+            int(properties.pop("STATIC_HEIGHT", 0) or defaults.height),
+            float(properties.pop("STATIC_GUIDANCE", defaults.guidance_scale)),
         )
         pipeline.reshape(1, shape.height, shape.width, shape.guidance_scale)
         pipeline.compile(order.device, **properties)
@@ -78,7 +81,7 @@ class ImageEngine(ThreadedEngine[Draw]):
         rounds = 1
         if self._static:
             rounds = settings.pop("num_images_per_prompt", 1)
-            settings = _fitted(settings, self._static)
+            settings = _static_settings(settings, self._static)
         steps = 0
 
         def should_stop(*_: object) -> bool:
@@ -97,10 +100,8 @@ class ImageEngine(ThreadedEngine[Draw]):
             if steps or "image_generation" not in str(error):  # Not one of GenAI's own checks.
                 raise
             raise BadJob(refusal(error)) from None
-        pixels = [each for batch in batches for each in batch] if self.carry_on(job) else []
-        return Files(
-            job=job.job, contents=[encode_image(each, job.image_format) for each in pixels]
-        )
+        images = [each for batch in batches for each in batch] if self.carry_on(job) else []
+        return Files(job=job.job, contents=[_encode(each, job.image_format) for each in images])
 
     def _pipeline(self, use: str) -> Any:
         if use not in self._pipelines:
@@ -111,19 +112,23 @@ class ImageEngine(ThreadedEngine[Draw]):
         if job.image is None:
             return self._pipeline("make images"), []
         image = open_image(job.image)
-        for side, own in zip(("width", "height"), image.size, strict=True):
-            settings.setdefault(side, max(_SIZE_STEP, own // _SIZE_STEP * _SIZE_STEP))
+        for side, length in zip(("width", "height"), image.size, strict=True):
+            settings.setdefault(side, max(_SIZE_STEP, length // _SIZE_STEP * _SIZE_STEP))
         size = settings["width"], settings["height"]
         if job.mask is None:
             return self._pipeline("edit images"), [as_tensor(image.resize(size))]
-        inputs = [
-            as_tensor(each.resize(size))
-            for each in (image, _white_where_edited(open_image(job.mask)))
-        ]
+        mask = _inpainting_mask(open_image(job.mask))
+        inputs = [as_tensor(image.resize(size)), as_tensor(mask.resize(size))]
         return self._pipeline("edit under a mask"), inputs
 
 
-def _fitted(settings: dict[str, Any], shape: _StaticShape) -> dict[str, Any]:
+def _encode(pixels: Any, image_format: str) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, image_format)
+    return file.getvalue()
+
+
+def _static_settings(settings: dict[str, Any], shape: _StaticShape) -> dict[str, Any]:
     fitted = shape._asdict() | settings
     if (fitted["width"], fitted["height"]) != (shape.width, shape.height):
         raise BadJob(f"this model was compiled for {shape.width}x{shape.height} alone")
@@ -133,7 +138,7 @@ def _fitted(settings: dict[str, Any], shape: _StaticShape) -> dict[str, Any]:
     return fitted
 
 
-def _white_where_edited(mask: Image.Image) -> Image.Image:
-    """OpenAI's masks are transparent where the image may change; OVMS's are white there."""
+def _inpainting_mask(mask: Image.Image) -> Image.Image:
+    """White where the image may change, as OVMS's masks are. OpenAI's are transparent there."""
     alpha = mask.convert("RGBA").getchannel("A")
     return mask if alpha.getextrema() == (255, 255) else ImageOps.invert(alpha)

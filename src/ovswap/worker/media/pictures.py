@@ -1,11 +1,10 @@
-"""Between image files and tensors. Pillow is imported on first use, as most workers need none."""
+"""Decode image files to tensors. Pillow is imported on first use, as most workers need none."""
 
 import io
 from typing import TYPE_CHECKING
 
 import numpy as np
 import openvino as ov
-from numpy.typing import NDArray
 
 from ovswap.protocol.media import IMAGE_FORMATS
 from ovswap.worker.engines.base import BadJob
@@ -33,11 +32,3 @@ def as_tensor(image: "Image") -> ov.Tensor:
 
 def image_tensor(content: bytes) -> ov.Tensor:
     return as_tensor(open_image(content))
-
-
-def encode_image(pixels: NDArray[np.uint8], image_format: str) -> bytes:
-    from PIL import Image
-
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, image_format)
-    return file.getvalue()

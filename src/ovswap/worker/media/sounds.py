@@ -1,4 +1,4 @@
-"""Between audio files and samples."""
+"""Decode and encode audio files."""
 
 import io
 
@@ -22,7 +22,7 @@ _ENCODERS = {  # Container and codec.
     "opus": ("ogg", "libopus"),
     "aac": ("adts", "aac"),
 }
-_BARE_PCM_RATE = 24_000
+_RAW_PCM_RATE = 24_000
 """Clients assume it, since the format has no header to say."""
 
 
@@ -49,7 +49,7 @@ def encode_audio(samples: Samples, rate: int, audio_format: str) -> bytes:
     container, codec = _ENCODERS[audio_format]
     output = io.BytesIO()
     with av.open(output, "w", container) as file:
-        target_rate = _BARE_PCM_RATE if audio_format == "pcm" else rate
+        target_rate = _RAW_PCM_RATE if audio_format == "pcm" else rate
         stream = file.add_stream(codec, target_rate, layout="mono")
         assert isinstance(stream, av.AudioStream)
         for frame in _frame(samples, rate), None:
@@ -58,10 +58,10 @@ def encode_audio(samples: Samples, rate: int, audio_format: str) -> bytes:
 
 
 def change_tempo(samples: Samples, rate: int, speed: float) -> Samples:
-    """Keeps the pitch."""
+    """Speed up or slow down, keeping the pitch."""
     graph = av.filter.Graph()
     source = graph.add_abuffer(sample_rate=rate, format="flt", layout="mono")
-    stages = [graph.add("atempo", str(speed**0.5)) for _ in range(2)]  # One halves it at most.
+    stages = [graph.add("atempo", str(speed**0.5)) for _ in range(2)]  # Each takes 0.5 or more.
     graph.link_nodes(source, *stages, graph.add("abuffersink")).configure()
     graph.push(_frame(samples, rate))
     graph.push(None)

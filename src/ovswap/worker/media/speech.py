@@ -25,16 +25,16 @@ class SpeechEngine(ThreadedEngine[Speak]):
     def __init__(self, order: Load) -> None:
         super().__init__()
         self._pipeline = genai.Text2SpeechPipeline(order.path, order.device, **order.properties)
-        self._some_voice = next(Path(order.path).glob("voices/*.bin"), None)
+        self._warm_up_voice = next(map(str, Path(order.path).glob("voices/*.bin")), None)
 
     def trial_job(self, *, thorough: bool) -> Speak:
-        return Speak(text="Hi.", voice_file=str(self._some_voice) if self._some_voice else None)
+        return Speak(text="Hi.", voice_file=self._warm_up_voice)
 
     def perform(self, job: Speak) -> Report:
         voice = self._voice(job.voice_file) if job.voice_file else None
         settings: dict[str, Any] = {"language": job.language} if job.language else {}
         pieces, rate = [np.zeros(0, np.float32)], 0
-        for passage in _passages(job.text):
+        for passage in _split_passages(job.text):
             result = self._pipeline.generate(passage, voice, **settings)
             pieces.append(result.speeches[0].data.reshape(-1).copy())
             rate = result.output_sample_rate
@@ -54,7 +54,7 @@ class SpeechEngine(ThreadedEngine[Speak]):
             raise BadJob(f"the voice {Path(file).name} should hold {wanted}: {error}") from None
 
 
-def _passages(text: str) -> list[str]:
+def _split_passages(text: str) -> list[str]:
     passages: list[str] = []
     for sentence in re.split(r"(?<=[.!?])\s+", text):
         for piece in textwrap.wrap(sentence, _PASSAGE_CHARACTERS):

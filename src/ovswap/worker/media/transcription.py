@@ -23,6 +23,8 @@ _MIN_SAMPLES = _RATE // 10
 
 
 class TranscriptionEngine(ThreadedEngine[Transcribe]):
+    """Runs Whisper through GenAI's pipeline, and adds the details of OpenAI's segments."""
+
     def __init__(self, order: Load) -> None:
         super().__init__()
         words = {"word_timestamps": True} if order.word_timestamps else {}
@@ -58,36 +60,34 @@ class TranscriptionEngine(ThreadedEngine[Transcribe]):
             return Utterance(round(min(start, end), 3), round(end, 3), text)
 
         phrases = [utterance(each.start_ts, each.end_ts, each.text) for each in result.chunks or ()]
+        words = [utterance(w.start_ts, w.end_ts, w.word.strip()) for w in result.words or ()]
         return Transcript(
             job=job.job,
             text=result.texts[0].strip() if result.texts else "",
             language=(result.language or "").strip("<|>"),
             seconds=seconds,
             segments=list(self._segments(phrases, windows)),
-            words=[
-                utterance(each.start_ts, each.end_ts, each.word.strip())
-                for each in result.words or ()
-            ],
+            words=words,
         )
 
     def _segments(self, phrases: list[Utterance], windows: list[list[int]]) -> Iterator[Segment]:
-        """Share out each window's tokens among its phrases, for which GenAI gives only text."""
-        tokenizer, coming = self._pipeline.get_tokenizer(), filter(None, windows)
-        left: list[int] = []
+        """Divide each window's tokens among its phrases, for which GenAI gives only text."""
+        tokenizer, remaining = self._pipeline.get_tokenizer(), filter(None, windows)
+        tokens: list[int] = []
         seek, ratio = 0, 0.0
         for phrase in phrases:
-            if phrase.text and not left and (left := next(coming, [])):
-                seek, text = round(phrase.start * _FRAME_RATE), tokenizer.decode(left).encode()
+            if phrase.text and not tokens and (tokens := next(remaining, [])):
+                seek, text = round(phrase.start * _FRAME_RATE), tokenizer.decode(tokens).encode()
                 ratio = len(text) / len(zlib.compress(text))
-            count = _token_count(tokenizer, phrase.text, left)
-            yield Segment(phrase.start, phrase.end, phrase.text, left[:count], seek, ratio)
-            left = left[count:]
+            count = _token_count(tokenizer, phrase.text, tokens)
+            yield Segment(phrase.start, phrase.end, phrase.text, tokens[:count], seek, ratio)
+            tokens = tokens[count:]
 
     def _config(self, job: Transcribe) -> genai.WhisperGenerationConfig:
         config = self._pipeline.get_generation_config()
         config.return_timestamps = True  # They also let a long recording be cut between phrases.
         config.word_timestamps = job.words
-        config.initial_prompt = job.prompt and self._end_of(job.prompt)
+        config.initial_prompt = job.prompt and self._truncate_left(job.prompt)
         if job.temperature:
             config.do_sample, config.temperature = True, job.temperature
         known = config.lang_to_id if config.is_multilingual else {"<|en|>": 0}
@@ -99,7 +99,7 @@ class TranscriptionEngine(ThreadedEngine[Transcribe]):
             config.language = f"<|{job.language}|>" if job.language else None
         return config
 
-    def _end_of(self, prompt: str) -> str:
+    def _truncate_left(self, prompt: str) -> str:
         tokenizer = self._pipeline.get_tokenizer()
         while (count := tokenizer.encode(prompt, False).input_ids.size) > _MAX_PROMPT_TOKENS:
             prompt = prompt[len(prompt) - len(prompt) * _MAX_PROMPT_TOKENS // (count + 1) :]
@@ -107,7 +107,7 @@ class TranscriptionEngine(ThreadedEngine[Transcribe]):
 
 
 def _token_count(tokenizer: genai.Tokenizer, text: str, tokens: list[int]) -> int:
-    """How many of the first tokens spell the text. A model seldom strays from the usual ones."""
+    """How many leading tokens decode to the text. The tokenizer's own count is tried first."""
     if not text:
         return 0
     usual = min(tokenizer.encode(text, False).input_ids.size, len(tokens))

@@ -14,7 +14,7 @@ __all__ = ["Parking", "ParkingError", "open_parking"]
 
 
 def open_parking(folder: Path) -> Parking:
-    """Prove that parking works here. Call after the imports and before a load."""
+    """Set parking up, and test that it works here. Call after the imports and before a load."""
     if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
         from ovswap.worker.parking.linux import LinuxParking
 

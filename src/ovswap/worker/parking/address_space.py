@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from ovswap.worker.parking import libc
 from ovswap.worker.parking.base import ParkingError
 from ovswap.worker.parking.libc import PAGE
-from ovswap.worker.parking.spans import Span, joined
+from ovswap.worker.parking.spans import Span, joined, size_of
 
 _WINDOW = 8192 * PAGE
 _PRESENT, _SWAPPED = 0b100, 0b010  # The top bits of a pagemap entry; the third means file-backed.
@@ -36,7 +36,7 @@ class Mapping(NamedTuple):
 
 
 class AllocatorMismatch(ParkingError):
-    """The blocks found are not the ones that glibc counts."""
+    """The allocations found are not the ones that glibc counts."""
 
 
 def mappings(name_endings: tuple[bytes, ...] = (b"",)) -> list[Mapping]:
@@ -51,8 +51,8 @@ def mappings(name_endings: tuple[bytes, ...] = (b"",)) -> list[Mapping]:
     return found
 
 
-def _is_in_an_arena(address: int, region: Span) -> bool:
-    """A thread's small allocations lie in an aligned heap, which opens by describing itself."""
+def _is_in_arena(address: int, region: Span) -> bool:
+    """Whether it is in a thread's malloc arena: an aligned heap that starts with `heap_info`."""
     heap = address - address % _ARENA_BYTES
     if heap < region.start:
         return False
@@ -64,26 +64,25 @@ def _is_in_an_arena(address: int, region: Span) -> bool:
 
 
 class AddressSpace:
+    """Finds large allocations and changed pages, by glibc's headers and /proc/self/pagemap."""
+
     def __init__(self) -> None:
         self._pagemap = os.open("/proc/self/pagemap", os.O_RDONLY)
 
-    def blocks(self, regions: list[Span]) -> list[Span]:
+    def allocations(self, regions: list[Span]) -> list[Span]:
         """The allocations within these regions that glibc gave a mapping of their own."""
         found = []
         for region in joined(regions):  # One allocation can lie in several mappings.
             at = region.start
-            while at < region.end:
-                block = self._next_block(at, region)
-                if block is None:
-                    break
-                found.append(block)
-                at = block.end
-        seen = len(found), sum(block.end - block.start for block in found)
+            while at < region.end and (allocation := self._next_allocation(at, region)):
+                found.append(allocation)
+                at = allocation.end
+        seen = len(found), size_of(found)
         if seen == (counted := libc.mapped_allocations()):
             return found
-        # Data can look like a header. If one block of some size is one too many, none is trusted.
+        # Data can look like a header. If there is one too many, none of its size is trusted.
         excess = seen[1] - counted[1] if seen[0] == counted[0] + 1 else None
-        trusted = [block for block in found if block.end - block.start != excess]
+        trusted = [each for each in found if each.end - each.start != excess]
         if len(trusted) == len(found):
             raise AllocatorMismatch(f"found (blocks, bytes) {seen} where glibc counts {counted}")
         return trusted
@@ -102,9 +101,9 @@ class AddressSpace:
         entry = os.pread(self._pagemap, 8, address // PAGE * 8)
         return bool(int.from_bytes(entry, sys.byteorder) >> 61 & _PRESENT)
 
-    def _next_block(self, at: int, region: Span) -> Span | None:
+    def _next_allocation(self, at: int, region: Span) -> Span | None:
         end = region.end
-        # Blocks mostly lie side by side, so look at one page before scanning many.
+        # Allocations mostly lie side by side, so look at one page before scanning many.
         for span in Span(at, at + PAGE), Span(at + PAGE, end):
             for start, private in self._windows(span):
                 pages = np.flatnonzero(private)
@@ -114,7 +113,7 @@ class AddressSpace:
                 for page in pages[plausible].tolist():
                     address = start + page * PAGE
                     length = int(headers[page, 1]) - _IS_MMAPPED
-                    if 0 < length <= end - address and not _is_in_an_arena(address, region):
+                    if 0 < length <= end - address and not _is_in_arena(address, region):
                         return Span(address, address + length)
         return None
 

@@ -16,12 +16,12 @@ class Parking(Protocol):
         """Write out some changed memory; true once none is left. No other thread may be at work."""
 
     def rest(self, mapped_weights: list[Span], *, is_memory_needed: bool) -> None:
-        """After a complete spill, give back whatever else can be given back."""
+        """Park: after a complete spill, release whatever else the system can take back."""
 
     def wake(self, mapped_weights: list[Span], *, everything: bool = False) -> None:
-        """Start reading back what the next request is sure to need, or else all that it may."""
+        """Start prefetching the weights, or with `everything` the KV cache too."""
 
     def read_back_at(self) -> float | None:
-        """When a wake's reading last ended, on the monotonic clock. None while it goes on."""
+        """When the last prefetch ended, on the monotonic clock. None while it runs."""
 
     def disk_bytes(self) -> int: ...

@@ -22,10 +22,10 @@ _READ_ONLY = 0x100
 _PUNCH_HOLE_KEEPING_SIZE = 0x03
 
 
-class _MallocStatistics(ctypes.Structure):
+class _Mallinfo2(ctypes.Structure):
     _fields_ = (
         ("heap", c_size_t * 3),
-        ("mapped_blocks", c_size_t),
+        ("mapped_count", c_size_t),
         ("mapped_bytes", c_size_t),
         ("rest", c_size_t * 5),
     )
@@ -43,9 +43,9 @@ _memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_ssize_t, c
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 
-HAS_STATISTICS = hasattr(_libc, "mallinfo2")
-if HAS_STATISTICS:
-    _libc.mallinfo2.restype = _MallocStatistics
+HAS_MALLINFO2 = hasattr(_libc, "mallinfo2")
+if HAS_MALLINFO2:
+    _libc.mallinfo2.restype = _Mallinfo2
 
 
 def _check(result: int) -> None:
@@ -54,7 +54,7 @@ def _check(result: int) -> None:
         raise OSError(number, os.strerror(number))
 
 
-def map_allocations_from(size: int) -> None:
+def set_mmap_threshold(size: int) -> None:
     """Give every allocation of this size or more a mapping of its own."""
     _libc.mallopt(_M_MMAP_THRESHOLD, size)
 
@@ -62,7 +62,7 @@ def map_allocations_from(size: int) -> None:
 def mapped_allocations() -> tuple[int, int]:
     """How many allocations have a mapping of their own, and their total size."""
     statistics = _libc.mallinfo2()
-    return statistics.mapped_blocks, statistics.mapped_bytes
+    return statistics.mapped_count, statistics.mapped_bytes
 
 
 def trim_heap() -> None:
@@ -74,7 +74,8 @@ def view(start: int, end: int) -> memoryview:
 
 
 def protect(start: int, end: int, *, writable: bool) -> None:
-    _check(_libc.mprotect(start, end - start, mmap.PROT_READ | (mmap.PROT_WRITE * writable)))
+    access = mmap.PROT_READ | mmap.PROT_WRITE if writable else mmap.PROT_READ
+    _check(_libc.mprotect(start, end - start, access))
 
 
 def map_file_over(start: int, end: int, descriptor: int, offset: int) -> None:
@@ -92,7 +93,7 @@ def populate_many(ranges: Sequence[tuple[int, int]]) -> bool:
     """Read all these ranges in, within one call."""
     vectors = array.array("Q", (each for start, end in ranges for each in (start, end - start)))
     address, length = vectors.buffer_info()
-    arguments = _PROCESS_MADVISE, _own_process(), address, length // 2, MADV_POPULATE_READ, 0
+    arguments = _PROCESS_MADVISE, _own_pidfd(), address, length // 2, MADV_POPULATE_READ, 0
     return bool(_libc.syscall(*map(c_long, arguments)) == sum(vectors[1::2]))
 
 
@@ -107,7 +108,7 @@ def can_populate_many() -> bool:
 
 
 @functools.cache
-def _own_process() -> int:
+def _own_pidfd() -> int:
     return os.pidfd_open(os.getpid())
 
 

@@ -24,34 +24,33 @@ from ovswap.worker.parking.spans import Span, joined, overlap, pieces, size_of
 from ovswap.worker.parking.spill_file import SpillFile
 
 SLICE_BYTES = 64 << 20
-_BLOCK_BYTES = 128 << 10
+_MMAP_THRESHOLD = 128 << 10
 _BRIDGED_GAP = 8 * PAGE  # Writing a few clean pages is cheaper than one more mapping.
 _CHUNK_BYTES = 8 << 20
-_DISK_LEFT_FREE = 256 << 20
+_MIN_FREE_DISK_BYTES = 256 << 20
 _MISMATCH_RETRIES = 5
 
 
 class LinuxParking:
+    """Spills in slices, so that a request can interrupt. Its constructor runs a self-test."""
+
     def __init__(self, folder: Path) -> None:
-        if not libc.HAS_STATISTICS:
+        if not libc.HAS_MALLINFO2:
             raise ParkingError("parking needs glibc 2.33 or later")
-        libc.map_allocations_from(_BLOCK_BYTES)
+        libc.set_mmap_threshold(_MMAP_THRESHOLD)
         self._folder = folder
         self._mismatches = 0
         self._prefetcher = Prefetcher()
         self._spilled: list[Span] = []
         self._weights: list[Span] = []
-        """What is left of the first spill. Every request reads that, but few read old KV blocks."""
+        """The first spill's spans that are still in use. Later spills add mostly KV blocks."""
         sample = np.arange(1 << 17, dtype=np.uint64)
-        with _doubting():
+        with _spill_guard():
             self._memory = AddressSpace()
             self._file = SpillFile(folder, near=sample.ctypes.data)
             # The interpreter's own tables stay put: it may write to them in the midst of a spill.
-            self._exempt = {
-                block
-                for block in self._survey()[1]
-                if not block.start <= sample.ctypes.data < block.end
-            }
+            _, found = self._scan()
+            self._excluded = {s for s in found if not s.start <= sample.ctypes.data < s.end}
         self._self_test(sample)
         self._weights = []
 
@@ -61,7 +60,7 @@ class LinuxParking:
     def spill_slice(self, disk_limit: int) -> bool:
         self._prefetcher.finish()
         try:
-            with REMAPPING, _doubting():
+            with REMAPPING, _spill_guard():
                 done = self._spill_slice(disk_limit)
         except AllocatorMismatch:
             # A thread may still have been freeing what the last request used.
@@ -76,10 +75,11 @@ class LinuxParking:
 
     def rest(self, mapped_weights: list[Span], *, is_memory_needed: bool) -> None:
         libc.trim_heap()
-        # Otherwise the kernel, short of room, drops the waking model's new pages before these.
+        # Otherwise the kernel, short of memory, drops the waking model's new pages before these.
         # It slows the next wake by a few milliseconds, so it is not done with memory to spare.
-        for span in (*joined(self._spilled, PAGE), *mapped_weights) if is_memory_needed else ():
-            libc.advise(*span, libc.MADV_COLD)
+        if is_memory_needed:
+            for span in *joined(self._spilled, PAGE), *mapped_weights:
+                libc.advise(*span, libc.MADV_COLD)
         if os.environ.get("OVSWAP_PAGE_OUT_PARKED"):  # How a benchmark imitates a shortage.
             for span in *self._spilled, *mapped_weights:
                 libc.advise(*span, libc.MADV_PAGEOUT)
@@ -99,50 +99,51 @@ class LinuxParking:
     def read_back_at(self) -> float | None:
         return self._prefetcher.ended_at()
 
-    def _survey(self) -> tuple[list[Span], list[Span]]:
-        """Where the file is mapped, and where the allocator's blocks are."""
+    def _scan(self) -> tuple[list[Span], list[Span]]:
+        """Where the file is mapped, and where the large allocations are."""
         current = mappings()
         mapped = self._file.mapped_spans(current)
         anonymous = [Span(m.start, m.end) for m in current if m.mode == b"rw-p" and not m.name]
-        return mapped, self._memory.blocks(sorted(anonymous + mapped))
+        return mapped, self._memory.allocations(sorted(anonymous + mapped))
 
     def _spill_slice(self, disk_limit: int) -> bool:
-        # Blocks are freed and their addresses reused between slices, so look again each time.
-        mapped, blocks = self._survey()
-        chosen, done = self._choose_slice(blocks)
+        # Memory is freed and its addresses reused between slices, so look again each time.
+        mapped, allocations = self._scan()
+        chosen, done = self._choose_slice(allocations)
         self._file.release_unmapped(mapped)
         after = joined(sorted(mapped + chosen))
-        self._check_room(size_of(after), size_of(after) - size_of(mapped), disk_limit)
+        self._check_disk_space(size_of(after), size_of(after) - size_of(mapped), disk_limit)
         if chosen:
-            self._file.absorb(chosen)
-        for span in () if self._weights else chosen:
-            # Weights are read in huge pages. For KV blocks, that would read all their neighbours.
-            libc.advise(*span, mmap.MADV_HUGEPAGE)
+            self._file.write_and_remap(chosen)
+        # Weights are read in huge pages. For KV blocks, that would read all their neighbours.
+        if not self._weights:
+            for span in chosen:
+                libc.advise(*span, mmap.MADV_HUGEPAGE)
         self._spilled = after
         if done:
             self._weights = overlap(self._weights or after, after)
         return done
 
-    def _choose_slice(self, blocks: list[Span]) -> tuple[list[Span], bool]:
+    def _choose_slice(self, allocations: list[Span]) -> tuple[list[Span], bool]:
         chosen: list[Span] = []
-        room = SLICE_BYTES
-        for block in blocks:
-            if block in self._exempt or not self._file.covers(block):
+        remaining = SLICE_BYTES
+        for allocation in allocations:
+            if allocation in self._excluded or not self._file.covers(allocation):
                 continue
-            # The header's page stays anonymous: glibc writes to it, and a block in two kinds of
-            # mapping cannot be moved or grown by mremap, so realloc copies it instead.
-            changed = self._memory.private_spans(Span(block.start + PAGE, block.end))
+            # The header's page stays anonymous: glibc writes to it, and mremap cannot move or grow
+            # an allocation that lies in two kinds of mapping, so realloc copies it instead.
+            changed = self._memory.private_spans(Span(allocation.start + PAGE, allocation.end))
             for span in joined(changed, _BRIDGED_GAP):
-                chosen.append(Span(span.start, min(span.end, span.start + room)))
-                room -= chosen[-1].end - span.start
-                if not room:
+                chosen.append(Span(span.start, min(span.end, span.start + remaining)))
+                remaining -= chosen[-1].end - span.start
+                if not remaining:
                     return chosen, False
         return chosen, True
 
-    def _check_room(self, total: int, growth: int, disk_limit: int) -> None:
+    def _check_disk_space(self, total: int, growth: int, disk_limit: int) -> None:
         if total > disk_limit:
             raise ParkingError(f"it needs more than the {disk_limit >> 20} MiB left of diskBudget")
-        if growth and shutil.disk_usage(self._folder).free - growth < _DISK_LEFT_FREE:
+        if growth and shutil.disk_usage(self._folder).free - growth < _MIN_FREE_DISK_BYTES:
             raise ParkingError(f"the disk that holds {self._folder} is nearly full")
 
     def _self_test(self, sample: np.ndarray[tuple[int], np.dtype[np.uint64]]) -> None:
@@ -164,8 +165,9 @@ class LinuxParking:
 
 
 @contextmanager
-def _doubting() -> Iterator[None]:
-    gc.disable()  # A finalizer could free a block between finding it and mapping over it.
+def _spill_guard() -> Iterator[None]:
+    """Keep the interpreter from freeing memory, and turn an OSError into a ParkingError."""
+    gc.disable()  # A finalizer could free memory between finding it and mapping over it.
     # A name pushed out of this cache can be freed, which writes to the table of interned strings.
     getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
     try:

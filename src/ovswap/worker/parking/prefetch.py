@@ -15,8 +15,10 @@ _STREAMS = 4
 
 
 class Prefetcher:
-    """An engine's step holds the GIL, so a thread can read beside it only from within a single
-    call. Where the kernel has no call that takes a list of ranges, the reading comes first."""
+    """Reads in the background, each thread within one system call, since a step holds the GIL.
+
+    Where the kernel has no call that takes a list of ranges, `start` waits for the reading.
+    """
 
     def __init__(self) -> None:
         self._threads: list[threading.Thread] = []
@@ -25,7 +27,7 @@ class Prefetcher:
     def start(self, chunks: list[Span]) -> None:
         self.finish()
         shares = [chunks[stream::_STREAMS] for stream in range(_STREAMS)]
-        self._threads = [threading.Thread(target=self._stream, args=(s,)) for s in shares if s]
+        self._threads = [threading.Thread(target=self._read, args=(s,)) for s in shares if s]
         for thread in self._threads:
             thread.start()
         if not libc.can_populate_many():
@@ -38,14 +40,9 @@ class Prefetcher:
     def ended_at(self) -> float | None:
         return None if any(each.is_alive() for each in self._threads) else self._ended_at
 
-    def _stream(self, chunks: list[Span]) -> None:
-        _read(chunks)
+    def _read(self, chunks: list[Span]) -> None:
+        if not (libc.can_populate_many() and libc.populate_many(chunks)):
+            for chunk in chunks:
+                if not libc.advise(*chunk, libc.MADV_POPULATE_READ):  # Before Linux 5.14.
+                    libc.advise(*chunk, mmap.MADV_WILLNEED)
         self._ended_at = time.monotonic()
-
-
-def _read(chunks: list[Span]) -> None:
-    if libc.can_populate_many() and libc.populate_many(chunks):
-        return
-    for chunk in chunks:
-        if not libc.advise(*chunk, libc.MADV_POPULATE_READ):  # Before Linux 5.14.
-            libc.advise(*chunk, mmap.MADV_WILLNEED)

@@ -24,6 +24,8 @@ _ALIGNMENT = 1 << 30  # Offsets and addresses agree in their low bits, which hug
 
 
 class SpillFile:
+    """Holds spilled pages. Its window of 1 TiB is centred on the address `near`."""
+
     def __init__(self, folder: Path, near: int) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
@@ -51,7 +53,7 @@ class SpillFile:
             raise ParkingError("spilled memory has moved to another address")
         return [Span(mapping.start, mapping.end) for mapping in ours]
 
-    def absorb(self, spans: list[Span]) -> None:
+    def write_and_remap(self, spans: list[Span]) -> None:
         """Replace these pages by the same bytes in the file."""
         try:
             for span in spans:
@@ -66,7 +68,7 @@ class SpillFile:
             raise
 
     def release_unmapped(self, mapped: list[Span]) -> None:
-        """Give back the disk space of blocks that were freed."""
+        """Give back the disk space of allocations that were freed."""
         at = 0
         for span in [*joined(mapped), Span(self._base + _WINDOW, self._base + _WINDOW)]:
             gap_end = self.offset(span.start)

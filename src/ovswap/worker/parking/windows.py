@@ -1,6 +1,6 @@
 """Park by emptying the working set.
 
-As it needs room, Windows then moves private pages to its page file, and drops mapped weights.
+As it needs memory, Windows then moves private pages to its page file, and drops mapped weights.
 """
 
 import sys
@@ -14,8 +14,8 @@ from ovswap.worker.parking.base import ParkingError
 from ovswap.worker.parking.spans import Span
 
 _THIS_PROCESS = wintypes.HANDLE(-1)
-_COMMITTED, _PRIVATE, _READ_WRITE = 0x1000, 0x20000, 0x04
-_SMALLEST_PREFETCH = 128 << 10
+_PRIVATE_DATA = 0x1000, 0x20000, 0x04  # MEM_COMMIT, MEM_PRIVATE and PAGE_READWRITE.
+_MIN_PREFETCH_BYTES = 128 << 10
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 _kernel32.VirtualQuery.restype = c_size_t
@@ -47,12 +47,8 @@ class WindowsParking:
         while _kernel32.VirtualQuery(
             c_void_p(address), ctypes.byref(region), c_size_t(ctypes.sizeof(region))
         ):
-            is_data = (region.state, region.kind, region.protection) == (
-                _COMMITTED,
-                _PRIVATE,
-                _READ_WRITE,
-            )
-            if is_data and region.size >= _SMALLEST_PREFETCH:
+            is_data = (region.state, region.kind, region.protection) == _PRIVATE_DATA
+            if is_data and region.size >= _MIN_PREFETCH_BYTES:
                 ranges += region.start, region.size
             address = region.start + region.size
         entries = (c_size_t * len(ranges))(*ranges)

@@ -12,8 +12,7 @@ from ovswap.protocol.loading import Load
 from ovswap.protocol.retrieval import Encode, TokenRow
 from ovswap.protocol.text import Numbers
 from ovswap.worker.engines.base import Engine
-from ovswap.worker.retrieval.cross_encoder import CrossEncoder
-from ovswap.worker.retrieval.embedder import Embedder
+from ovswap.worker.retrieval.models import CrossEncoder, Embedder
 
 _MAX_ROWS = 128
 _MAX_PADDING = 1.1
@@ -21,20 +20,20 @@ _PRECISION = "INFERENCE_PRECISION_HINT"
 
 
 @dataclass
-class _Work:
+class _JobState:
     job: Encode
-    undone: deque[int]
+    pending: deque[int]
     """Positions in the job, shortest row first, so that a batch needs little padding."""
     results: dict[int, list[float]]
 
 
 class _EncoderEngine(Engine[Encode]):
-    """Batches the rows of all waiting jobs for a model that reads each row in one pass."""
+    """Batches the rows of all waiting jobs, for a model that takes one forward pass for each."""
 
     model_class: ClassVar[type[Embedder | CrossEncoder]]
 
     def __init__(self, order: Load) -> None:
-        self._waiting: dict[int, _Work] = {}
+        self._waiting: dict[int, _JobState] = {}
         # A CPU is fastest while a batch's activations stay in its cache; a GPU, when it is full.
         self._batch_tokens = 1024 if order.device == "CPU" else 8192
         self._order, self._properties = order, dict(order.properties)
@@ -55,7 +54,7 @@ class _EncoderEngine(Engine[Encode]):
 
     def submit(self, job: Encode) -> list[Report]:
         positions = sorted(range(len(job.rows)), key=lambda position: len(job.rows[position]))
-        self._waiting[job.job] = _Work(job, deque(positions), {})
+        self._waiting[job.job] = _JobState(job, deque(positions), {})
         return []
 
     def cancel(self, job: int) -> None:
@@ -63,44 +62,40 @@ class _EncoderEngine(Engine[Encode]):
 
     def step(self) -> list[Report]:
         batch = self._next_batch()
-        results = self._encode_in_range([(work.job, work.job.rows[at]) for work, at in batch])
-        for (work, position), result in zip(batch, results, strict=True):
-            work.results[position] = result
+        results = self._encode([(state.job, state.job.rows[at]) for state, at in batch])
+        for (state, position), result in zip(batch, results, strict=True):
+            state.results[position] = result
         # Going to the back lets a small job overtake a huge one.
         first = next(iter(self._waiting))
         self._waiting[first] = self._waiting.pop(first)
-        done = [
-            self._waiting.pop(job) for job, work in list(self._waiting.items()) if not work.undone
-        ]
-        return [_outcome(work) for work in done] or [Progress()]
+        done = [job for job, state in self._waiting.items() if not state.pending]
+        return [_outcome(self._waiting.pop(job)) for job in done] or [Progress()]
 
-    def _encode_in_range(self, batch: list[tuple[Encode, TokenRow]]) -> list[list[float]]:
-        """A GPU computes in f16, which ends at 65,504. A model that overflows moves to f32."""
+    def _encode(self, batch: list[tuple[Encode, TokenRow]]) -> list[list[float]]:
+        """Encode, and compile again in f32 if a GPU's f16, which ends at 65,504, overflowed."""
         results = self._model.encode(batch)
         can_widen = "GPU" in self._order.device and _PRECISION not in self._properties
         if not can_widen or all(map(_is_finite, results)):
             return results
-        print(
-            "The model overflowed f16, so it is compiled again in f32", file=sys.stderr, flush=True
-        )
+        print("The model overflowed f16, so it is compiled again in f32", file=sys.stderr)
         self._properties[_PRECISION] = "f32"
-        self._properties.pop("CACHE_DIR", None)  # That folder was lent only for the load.
+        self._properties.pop("CACHE_DIR", None)  # That folder was valid only during the load.
         with self.reloading():
             self._model = self._compile()
         return self._model.encode(batch)
 
-    def _next_batch(self) -> list[tuple[_Work, int]]:
-        batch: list[tuple[_Work, int]] = []
+    def _next_batch(self) -> list[tuple[_JobState, int]]:
+        batch: list[tuple[_JobState, int]] = []
         longest = total = 0
-        for work in self._waiting.values():
-            while work.undone and len(batch) < self._max_rows:
-                length = len(work.job.rows[work.undone[0]])
+        for state in self._waiting.values():
+            while state.pending and len(batch) < self._max_rows:
+                length = len(state.job.rows[state.pending[0]])
                 padded = max(longest, length) * (len(batch) + 1)
-                most = min(self._batch_tokens, (total + length) * _MAX_PADDING + 64)
-                if batch and padded > most:
+                max_tokens = min(self._batch_tokens, (total + length) * _MAX_PADDING + 64)
+                if batch and padded > max_tokens:
                     break
                 longest, total = max(longest, length), total + length
-                batch.append((work, work.undone.popleft()))
+                batch.append((state, state.pending.popleft()))
         return batch
 
 
@@ -116,9 +111,9 @@ def _is_finite(result: list[float]) -> bool:
     return math.isfinite(sum(result))
 
 
-def _outcome(work: _Work) -> Report:
-    rows = [result for _, result in sorted(work.results.items())]
+def _outcome(state: _JobState) -> Report:
+    rows = [result for _, result in sorted(state.results.items())]
     if all(map(_is_finite, rows)):
-        return Numbers(job=work.job.job, rows=rows)
+        return Numbers(job=state.job.job, rows=rows)
     cause = f"the model's output is not finite; if it overflowed, set {_PRECISION} to f32"
-    return JobFailed(job=work.job.job, cause=cause)
+    return JobFailed(job=state.job.job, cause=cause)

@@ -1,12 +1,18 @@
-"""The Open Inference Protocol's datatypes, as OpenVINO and NumPy know them."""
+"""The Open Inference Protocol's datatypes, as OpenVINO and NumPy know them.
 
+OpenVINO's Python binding passes strings through NumPy's fixed-width type, which drops trailing NUL
+bytes. So two tiny models move them instead, with the operations that pack and unpack strings.
+"""
+
+import functools
 from typing import Any
 
 import numpy as np
 import openvino as ov
+import openvino.opset15 as ops
 from numpy.typing import NDArray
 
-from ovswap.worker.tensors.strings import pack_strings, unpack_strings
+from ovswap.worker.devices import core
 
 Array = NDArray[Any]
 
@@ -59,12 +65,12 @@ def to_numbers(array: Array, datatype: str) -> Array:
 
 
 def as_tensor(array: Array, datatype: str) -> ov.Tensor:
-    """Shares the array's memory, so the array must outlive the inference."""
+    """A tensor that shares the array's memory, so the array must outlive the inference."""
     shape = ov.Shape(array.shape)
     if not array.size:
         return ov.Tensor(element_type_of(datatype), shape)
     if datatype == "BYTES":
-        return pack_strings(list(array.ravel()), shape)
+        return _pack_strings(list(array.ravel()), shape)
     if not array.ndim:
         tensor = ov.Tensor(element_type_of(datatype), shape)
         tensor.data.view(array.dtype)[...] = array
@@ -76,6 +82,40 @@ def as_array(tensor: ov.Tensor, datatype: str) -> Array:
     if not tensor.size:  # OpenVINO divides by zero when it reads an empty tensor of strings.
         return np.empty(tuple(tensor.shape), dtype_of(datatype))
     if datatype == "BYTES":
-        return np.array(unpack_strings(tensor), object).reshape(tuple(tensor.shape))
+        return np.array(_unpack_strings(tensor), object).reshape(tuple(tensor.shape))
     array: Array = tensor.data.view(dtype_of(datatype))
     return array.reshape(tuple(tensor.shape))
+
+
+def _pack_strings(strings: list[bytes], shape: ov.Shape) -> ov.Tensor:
+    offsets = np.cumsum([0, *map(len, strings)], dtype=np.int32)
+    request = _packer().create_infer_request()
+    request.start_async([offsets[:-1], offsets[1:], np.frombuffer(b"".join(strings), np.uint8)])
+    request.wait()
+    return _reshaped(request.get_output_tensor(), shape)
+
+
+def _unpack_strings(tensor: ov.Tensor) -> list[bytes]:
+    request = _unpacker().create_infer_request()
+    begins, ends, content = request.infer([_reshaped(tensor, ov.Shape([tensor.size]))]).to_tuple()
+    return [content[begin:end].tobytes() for begin, end in zip(begins, ends, strict=True)]
+
+
+def _reshaped(tensor: ov.Tensor, shape: ov.Shape) -> ov.Tensor:
+    copy = ov.Tensor(ov.Type.string, tensor.shape)
+    tensor.copy_to(copy)
+    copy.shape = shape
+    return copy
+
+
+@functools.cache
+def _packer() -> ov.CompiledModel:
+    inputs = [ops.parameter([-1], kind) for kind in (ov.Type.i32, ov.Type.i32, ov.Type.u8)]
+    return core().compile_model(ov.Model([ops.string_tensor_pack(*inputs)], inputs), "CPU")
+
+
+@functools.cache
+def _unpacker() -> ov.CompiledModel:
+    strings = ops.parameter([-1], ov.Type.string)
+    model = ov.Model(ops.string_tensor_unpack(strings).outputs(), [strings])
+    return core().compile_model(model, "CPU")

@@ -1,4 +1,4 @@
-"""Tensor models: one, or many small ones that share the worker as its tenants."""
+"""Tensor models: one, or many small ones that share the worker."""
 
 import os
 import time
@@ -30,13 +30,13 @@ class TensorEngine(Engine[TensorJob]):
     needs_steps = False
 
     def __init__(self, order: Load) -> None:
-        self._tenants: dict[int, TensorModel] = {}
-        self._weights: dict[int, WeightGuard] = {}
+        self._models: dict[int, TensorModel] = {}
+        self._guards: dict[int, WeightGuard] = {}
         self._loader = ThreadPoolExecutor(max_workers=1)
         self._unfinished: dict[int, TensorJob] = {}
         self._cancelled: set[int] = set()
         if order.path:
-            self._tenants[OWN_MODEL] = TensorModel(order)
+            self._models[OWN_MODEL] = TensorModel(order)
 
     @property
     def busy(self) -> bool:
@@ -44,20 +44,20 @@ class TensorEngine(Engine[TensorJob]):
 
     @property
     def signature(self) -> Signature | None:
-        own = self._tenants.get(OWN_MODEL)
+        own = self._models.get(OWN_MODEL)
         return own.graph.signature if own else None
 
     def trial_job(self, *, thorough: bool) -> None:
         return None
 
     def warm_up(self, *, thorough: bool) -> None:
-        for tenant in self._tenants.values():
-            tenant.warm_up()
+        for model in self._models.values():
+            model.warm_up()
 
     def submit(self, job: TensorJob) -> list[Report]:
-        threads = self._tenants[job.tenant].threads if isinstance(job, Infer) else self._loader
+        threads = self._models[job.tenant].threads if isinstance(job, Infer) else self._loader
         self._unfinished[job.job] = job
-        threads.submit(self._attempt, job.job)
+        threads.submit(self._run_job, job.job)
         return []
 
     def cancel(self, job: int) -> None:
@@ -69,7 +69,7 @@ class TensorEngine(Engine[TensorJob]):
         time.sleep(0.005)
         return []
 
-    def _attempt(self, number: int) -> None:
+    def _run_job(self, number: int) -> None:
         """Run a job, and free its memory before the engine counts as idle and may be parked.
 
         The pool holds on to a call's arguments, so this takes the job's number and not the job.
@@ -102,25 +102,25 @@ class TensorEngine(Engine[TensorJob]):
             return JobFailed(job=number, cause="the request needs more memory than there is")
 
     def _infer(self, job: Infer) -> Outcome:
-        if self._tenants[job.tenant].handler:
+        if self._models[job.tenant].handler:
             self.send([Handling(job=job.job)])
-        weights = self._weights.get(job.tenant)  # The loop guards the worker's own model.
-        if not weights or weights.is_intact():
-            outcome = self._tenants[job.tenant].infer(job)
-            if not weights or weights.is_intact():
+        guard = self._guards.get(job.tenant)  # The loop guards the worker's own model.
+        if not guard or guard.is_intact():
+            outcome = self._models[job.tenant].infer(job)
+            if not guard or guard.is_intact():
                 return outcome
         return JobFailed(job=job.job, cause=WEIGHTS_CHANGED)
 
     def _admit(self, job: Admit) -> Outcome:
         before, began = host.private_bytes(os.getpid()), time.perf_counter()
         try:
-            with (weights := WeightGuard(job.load)).loading():
+            with (guard := WeightGuard(job.load)).loading():
                 model = TensorModel(through_view(job.load))
                 built = time.perf_counter()
                 model.warm_up()
-        except Exception as error:  # One tenant's failure must not end the shared worker.
+        except Exception as error:  # One model's failure must not end the shared worker.
             return JobFailed(job=job.job, cause=plain_message(error))
-        self._tenants[job.tenant], self._weights[job.tenant] = model, weights
+        self._models[job.tenant], self._guards[job.tenant] = model, guard
         loaded = Loaded(
             private_bytes=max(0, host.private_bytes(os.getpid()) - before),
             phases={"compile": built - began, "warm_up": time.perf_counter() - built},
@@ -130,9 +130,9 @@ class TensorEngine(Engine[TensorJob]):
         return Admitted(job=job.job, loaded=loaded)
 
     def _evict(self, job: Evict) -> Outcome:
-        if job.tenant in self._tenants:
-            self._tenants[job.tenant].threads.shutdown()  # Its queued jobs still look it up.
-            with self._weights.pop(job.tenant).unloading():
-                del self._tenants[job.tenant]
+        if job.tenant in self._models:
+            self._models[job.tenant].threads.shutdown()  # Its queued jobs still look it up.
+            with self._guards.pop(job.tenant).unloading():
+                del self._models[job.tenant]
             host.return_free_memory()
         return Outcome(job=job.job)

@@ -30,27 +30,23 @@ def decode_images(files: list[bytes], port: Port, *, bgr: bool) -> Array:
     for at, file in enumerate(files):
         try:
             with warnings.catch_warnings(action="ignore"):
-                image = Image.open(io.BytesIO(file), formats=IMAGE_FORMATS)
-            if math.prod(image.size) > MAX_PIXELS:
+                opened = Image.open(io.BytesIO(file), formats=IMAGE_FORMATS)
+            if math.prod(opened.size) > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            picture = image.convert("L" if is_grey else "RGB")
+            image = opened.convert("L" if is_grey else "RGB")
         except Exception as error:  # Decoders raise all sorts.
             cause = error if type(error) is ValueError else "it is damaged, or of another format"
             raise ValueError(f"image {at} is not usable ({cause})") from None
-        # The first image sets the size of the batch.
-        size = (
-            (batch[0].shape[1], batch[0].shape[0])
-            if batch
-            else (_nearest(picture.width, width), _nearest(picture.height, height))
-        )
+        if not batch:  # The first image sets the size of the batch.
+            size = _clamp(image.width, width), _clamp(image.height, height)
         if len(files) * math.prod(size) * 3 > _MAX_VALUES:
             raise ValueError(f"the images would make more than {_MAX_VALUES:,} values")
-        pixels = np.atleast_3d(np.asarray(picture.resize(size, Image.Resampling.BILINEAR)))
+        pixels = np.atleast_3d(np.asarray(image.resize(size, Image.Resampling.BILINEAR)))
         batch.append(pixels[..., ::-1] if bgr else pixels)
     stacked = np.stack(batch)
     return from_numbers(stacked.transpose(0, 3, 1, 2) if channels_first else stacked, port.datatype)
 
 
-def _nearest(size: int, allowed: ov.Dimension) -> int:
-    most = allowed.get_max_length()
-    return int(max(allowed.get_min_length(), size if most < 0 else min(size, most)))
+def _clamp(size: int, allowed: ov.Dimension) -> int:
+    max_size = allowed.get_max_length()
+    return int(max(allowed.get_min_length(), size if max_size < 0 else min(size, max_size)))

@@ -17,6 +17,10 @@ from ovswap.worker.tensors.datatypes import Array, dtype_of, from_numbers
 from ovswap.worker.tensors.images import decode_images, takes_images
 from ovswap.worker.tensors.reading import Port
 
+_INT32_RANGE = -(1 << 31), (1 << 31) - 1
+_MAX_F32 = float(np.finfo(np.float32).max)
+_RANGES = {"INT64": _INT32_RANGE, "UINT64": _INT32_RANGE, "FP64": (-_MAX_F32, _MAX_F32)}
+
 
 def read_inputs(job: Infer, ports: list[Port], *, bgr: bool) -> list[Array]:
     """One checked array for each port, in their order."""
@@ -33,7 +37,7 @@ def read_inputs(job: Infer, ports: list[Port], *, bgr: bool) -> list[Array]:
             if job.form == "tensors":
                 array = _from_tensor(*given[port.name], port)
             else:
-                array = _from_json(given[port.name], port.datatype, or_files=takes_images(port))
+                array = _from_json(given[port.name], port.datatype, allow_b64=takes_images(port))
             if array.dtype == object and port.datatype != "BYTES":
                 array = decode_images(list(array.ravel()), port, bgr=bgr)
             if not port.shape.compatible(ov.PartialShape(list(array.shape))):
@@ -44,16 +48,15 @@ def read_inputs(job: Infer, ports: list[Port], *, bgr: bool) -> list[Array]:
     return arrays
 
 
-def handled_inputs(given: Mapping[str, Any], ports: list[Port]) -> list[Array]:
+def convert_handler_inputs(given: Mapping[str, Any], ports: list[Port]) -> list[Array]:
     """What a handler gave, in the model's own datatypes."""
     arrays = []
     try:
         _check_names(list(map(str, given)), ports)
         for port in ports:
             value = given[port.name]
-            if not (
-                isinstance(value, np.ndarray) and value.dtype == dtype_of(port.datatype) != "O"
-            ):
+            has_dtype = isinstance(value, np.ndarray) and value.dtype == dtype_of(port.datatype)
+            if not has_dtype or port.datatype == "BYTES":
                 value = _from_json(value, port.datatype)
             if not port.shape.compatible(ov.PartialShape(list(value.shape))):
                 raise ValueError(f"expected {port}, and got shape {list(value.shape)}")
@@ -61,6 +64,29 @@ def handled_inputs(given: Mapping[str, Any], ports: list[Port]) -> list[Array]:
     except (BadJob, ValueError, TypeError, OverflowError) as error:
         raise HandlerFailed(f"preprocess gave what the model cannot take: {error}") from None
     return arrays
+
+
+def check_32_bit_range(arrays: list[Array], ports: list[Port], model: ov.Model) -> None:
+    """Refuse 64-bit values that OpenVINO, which computes in 32 bits, would wrap or clamp."""
+    for at, (array, port) in enumerate(zip(arrays, ports, strict=True)):
+        if port.datatype in _RANGES:
+            lowest, highest = _RANGES[port.datatype]
+            if ((array < lowest) | (array > highest)).any() and _is_narrowed(model.input(at)):
+                raise BadJob(
+                    f"{port.name} has a value outside {lowest:.10g} to {highest:.10g}, and "
+                    f"OpenVINO computes {port.datatype} in 32 bits"
+                )
+
+
+def _is_narrowed(source: Any) -> bool:
+    """False for an input that is only passed through, or an integer that first becomes a float."""
+    is_integer = source.get_element_type().is_integral()
+    for node in (target.get_node() for target in source.get_target_inputs()):
+        kind = node.get_type_name()
+        becomes_float = kind == "Convert" and node.get_output_element_type(0).is_real()
+        if kind not in ("Result", "ShapeOf") and not (is_integer and becomes_float):
+            return True
+    return False
 
 
 def _check_names(names: list[str], ports: list[Port]) -> None:
@@ -79,13 +105,14 @@ def _parse(content: Any) -> Any:
 
 
 def _columns(document: Any, ports: list[Port], *, from_rows: bool) -> dict[str, Any]:
-    """TensorFlow Serving's forms. A model with one input needs no names."""
+    """Each input's values, from TensorFlow Serving's forms. A lone input needs no name."""
+    unnamed = {ports[0].name: document} if ports else {}
     if not from_rows:
-        return document if _has_names(document) else {ports[0].name: document} if ports else {}
+        return document if _has_names(document) else unnamed
     if not isinstance(document, list) or not document:
         raise BadJob("instances should be a list with at least one instance")
     if not any(map(_has_names, document)):
-        return {ports[0].name: document} if ports else {}
+        return unnamed
     for at, row in enumerate(document):
         try:
             _check_names(list(row) if _has_names(row) else [], ports)
@@ -104,7 +131,7 @@ def _from_tensor(tensor: TensorData, content: Any, port: Port) -> Array:
     if datatype != port.datatype and not are_images:
         raise ValueError(f"got {datatype}")
     if tensor.is_json:
-        array = _from_json(_parse(content), datatype, are_files=are_images)
+        array = _from_json(_parse(content), datatype, are_images=are_images)
     elif datatype == "BYTES":
         array = np.array(split_strings(content, count), object)
     elif len(content) != (size := count * dtype_of(datatype).itemsize):
@@ -117,37 +144,37 @@ def _from_tensor(tensor: TensorData, content: Any, port: Port) -> Array:
 
 
 def _from_json(
-    values: Any, datatype: str, *, or_files: bool = False, are_files: bool = False
+    values: Any, datatype: str, *, allow_b64: bool = False, are_images: bool = False
 ) -> Array:
-    """`are_files`: strings are images in base64. `or_files`: {"b64": ...} may replace numbers."""
+    """`are_images`: strings are base64. `allow_b64`: {"b64": ...} may replace numbers."""
     # As objects first: left to guess, NumPy would widen every element to the longest string.
-    loose = np.array(values, object)
-    kinds = set(map(type, loose.ravel()))
+    objects = np.array(values, object)
+    kinds = set(map(type, objects.ravel()))
     if list in kinds:
         raise ValueError("its lists differ in length")
-    if datatype == "BYTES" or (or_files and kinds == {dict}):
-        strings = [_as_bytes(each, is_file=are_files) for each in loose.ravel()]
-        return np.array(strings, object).reshape(loose.shape)
+    if datatype == "BYTES" or (allow_b64 and kinds == {dict}):
+        strings = [_as_bytes(each, is_image=are_images) for each in objects.ravel()]
+        return np.array(strings, object).reshape(objects.shape)
     dtype = dtype_of(datatype)
     is_float = dtype.kind == "f" or datatype == "BF16"
     if is_float and str in kinds:
-        kinds = {type(each) for each in loose.ravel() if each not in NON_FINITE.values()}
+        kinds = {type(each) for each in objects.ravel() if each not in NON_FINITE.values()}
     kinds = {type(kind().item()) if issubclass(kind, np.generic) else kind for kind in kinds}
     if not kinds <= {int, float, bool}:
         raise ValueError("got something other than numbers")
     if is_float:
-        return from_numbers(loose.astype(np.float64), datatype)
+        return from_numbers(objects.astype(np.float64), datatype)
     lowest, highest = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    if loose.size and not (lowest <= loose.min() and loose.max() <= highest):
+    if objects.size and not (lowest <= objects.min() and objects.max() <= highest):
         raise ValueError(f"got a value outside {lowest} to {highest}")
-    if float in kinds and np.any(loose % 1):
+    if float in kinds and np.any(objects % 1):
         raise ValueError("got a fraction")
-    return loose.astype(dtype)
+    return objects.astype(dtype)
 
 
-def _as_bytes(value: Any, *, is_file: bool) -> bytes:
+def _as_bytes(value: Any, *, is_image: bool) -> bytes:
     if isinstance(value, dict) and isinstance(value.get("b64"), str):
         return base64.urlsafe_b64decode(value["b64"] + "==")
     if not isinstance(value, str):
         raise ValueError('got something other than strings or {"b64": ...}')
-    return base64.urlsafe_b64decode(value + "==") if is_file else value.encode()
+    return base64.urlsafe_b64decode(value + "==") if is_image else value.encode()

@@ -15,10 +15,9 @@ from ovswap.protocol.tensors import Infer, Inferred, TensorOptions
 from ovswap.worker.devices import core
 from ovswap.worker.engines.base import BadJob
 from ovswap.worker.failures import plain_message
-from ovswap.worker.handler import Handler, Script, decode_body
+from ovswap.worker.handler import Handler, decode_body
 from ovswap.worker.tensors.datatypes import Array, as_array, as_tensor, dtype_of, to_numbers
-from ovswap.worker.tensors.inputs import handled_inputs, read_inputs
-from ovswap.worker.tensors.narrowing import check_fit
+from ovswap.worker.tensors.inputs import check_32_bit_range, convert_handler_inputs, read_inputs
 from ovswap.worker.tensors.outputs import wanted_outputs, write_outputs
 from ovswap.worker.tensors.reading import read_graph
 
@@ -37,11 +36,11 @@ class TensorModel:
         self._bgr = not options.colours or options.colours[0] == "BGR"
         self._lock = threading.Lock()
         self._compile(self.graph.model)
-        best = self._compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
+        optimal = self._compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
         if self.handler:
             self.threads = self.handler.thread
         else:  # One more than the device can run, so that the next request is decoded meanwhile.
-            self.threads = ThreadPoolExecutor(options.requests or best + 1)
+            self.threads = ThreadPoolExecutor(options.requests or optimal + 1)
 
     def warm_up(self) -> None:
         arrays: list[Array] = []
@@ -50,7 +49,7 @@ class TensorModel:
             value = b"a" if port.datatype == "BYTES" else 1
             arrays.append(np.full(shape, value, dtype_of(port.datatype)))
         # Made-up values and the smallest shape need not suit the model.
-        with contextlib.suppress(BadJob), self._inferred(arrays):
+        with contextlib.suppress(BadJob), self._inference(arrays):
             pass
 
     def infer(self, job: Infer) -> Inferred:
@@ -60,36 +59,28 @@ class TensorModel:
         script = self.handler.script() if self.handler else None
         body = decode_body(job.body) if script else None
         if script and script.has("preprocess"):
-            arrays = handled_inputs(script.preprocess(body), self.graph.inputs)
+            arrays = convert_handler_inputs(script.preprocess(body), self.graph.inputs)
         else:
             arrays = read_inputs(job, self.graph.inputs, bgr=self._bgr)
-        check_fit(arrays, self.graph.inputs, self.graph.model)
-        if script and script.has("postprocess"):
-            return self._postprocessed(job, arrays, script, body)
-        wanted = wanted_outputs(job, ports)
-        rows = len(arrays[0]) if job.form == "rows" and arrays else 0
-        with self._inferred(arrays) as (request, seconds):
+        check_32_bit_range(arrays, self.graph.inputs, self.graph.model)
+        postprocess = script.postprocess if script and script.has("postprocess") else None
+        wanted = range(len(ports)) if postprocess else wanted_outputs(job, ports)
+        with self._inference(arrays) as (request, seconds):
             results = [
                 (ports[at], as_array(request.get_output_tensor(at), ports[at].datatype))
                 for at in wanted
             ]
-            return write_outputs(job, results, rows, seconds)
-
-    def _postprocessed(
-        self, job: Infer, arrays: list[Array], script: Script, body: Any
-    ) -> Inferred:
-        with self._inferred(arrays) as (request, seconds):
-            outputs = {  # Copies, since the handler may keep them.
-                port.name: np.array(to_numbers(as_array(tensor, port.datatype), port.datatype))
-                for at, port in enumerate(self.graph.outputs)
-                for tensor in [request.get_output_tensor(at)]
-            }
-        reply = script.postprocess(outputs, body)
+            if not postprocess:
+                rows = len(arrays[0]) if job.form == "rows" and arrays else 0
+                return write_outputs(job, results, rows, seconds)
+            # Copies, since the handler may keep them.
+            outputs = {p.name: np.array(to_numbers(array, p.datatype)) for p, array in results}
+        reply = postprocess(outputs, body)
         return Inferred(job=job.job, outputs=[], buffers=[], seconds=seconds, reply=reply)
 
     @contextlib.contextmanager
-    def _inferred(self, arrays: list[Array]) -> Iterator[tuple[Any, float]]:
-        """The finished infer request and its seconds. Its outputs are valid only in the block."""
+    def _inference(self, arrays: list[Array]) -> Iterator[tuple[Any, float]]:
+        """Run the model. Yields the request, valid until the `with` ends, and its seconds."""
         with self._lock:
             request, idle = self._request_for(arrays), self._idle
         try:
@@ -98,15 +89,15 @@ class TensorModel:
             # A failure breaks the CPU plugin's graph for every request that shares it, so the
             # cause may be another request. This one is tried again alone, on a fresh graph.
             with self._lock:
-                self._compile(self._source)
+                self._compile(self._current_model)
                 request, idle = self._request_for(arrays), self._idle
                 try:
                     seconds = self._run(request, arrays)
                 except BadJob:
-                    self._compile(self._source)
+                    self._compile(self._current_model)
                     raise
         yield request, seconds
-        if self._source.get_sinks():  # One caller must not see the state that another left.
+        if self._current_model.get_sinks():  # One caller must not see the state that another left.
             request.reset_state()
         idle.append(request)
 
@@ -146,5 +137,5 @@ class TensorModel:
             properties.setdefault("CPU_RUNTIME_CACHE_CAPACITY", 500)
         self._compiled = core().compile_model(model, self._order.device, properties)
         self._shapes = [each.get_partial_shape() for each in model.inputs]
-        self._source = model
+        self._current_model = model
         self._idle: list[Any] = []

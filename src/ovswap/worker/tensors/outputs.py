@@ -39,7 +39,7 @@ def write_outputs(job: Infer, results: Results, rows: int, seconds: float) -> In
 
 
 def _predictions(results: Results, rows: int, form: str) -> Any:
-    """TensorFlow Serving's forms. A lone output has no name."""
+    """The outputs in TensorFlow Serving's forms. A lone output has no name."""
     columns = {port.name: _values(port, array) for port, array in results}
     if len(columns) == 1:
         return columns.popitem()[1]

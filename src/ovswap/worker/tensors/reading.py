@@ -78,17 +78,15 @@ def read_graph(order: Load) -> Graph:
     accepted |= {at: ov.PartialShape.dynamic(accepted[at].rank) for at in shapes.keys() - fixed}
     is_auto = batch == AUTO or len(fixed) < len(shapes)
     client_layouts = {at: layout.partition(":")[0] for at, layout in layouts.items()}
-    return Graph(
-        model,
-        [
-            Port(name, datatype_of(each.get_element_type()), accepted[at], client_layouts.get(at))
-            for at, (name, each) in enumerate(zip(inputs, model.inputs, strict=True))
-        ],
-        [
-            Port(name, datatype_of(each.get_element_type()), _output_shape(each, batch, is_auto))
-            for name, each in zip(outputs, model.outputs, strict=True)
-        ],
-    )
+    input_ports = [
+        Port(name, datatype_of(each.get_element_type()), accepted[at], client_layouts.get(at))
+        for at, (name, each) in enumerate(zip(inputs, model.inputs, strict=True))
+    ]
+    output_ports = [
+        Port(name, datatype_of(each.get_element_type()), _output_shape(each, batch, is_auto))
+        for name, each in zip(outputs, model.outputs, strict=True)
+    ]
+    return Graph(model, input_ports, output_ports)
 
 
 def _read_model(file: Path) -> ov.Model:
@@ -116,17 +114,16 @@ def _names(ports: list[Any], renames: dict[str, str], kind: str) -> list[str]:
 
 
 def _by_position(
-    option: str, stated: dict[str, str], ports: list[Any], names: list[str], others: list[str]
+    option: str, values: dict[str, str], ports: list[Any], names: list[str], outputs: list[str]
 ) -> dict[int, str]:
-    """An input may be called by the model's name for it, or by the client's."""
+    """An option's values by input position. Its keys may be the model's names or the client's."""
     positions = {name: at for at, port in enumerate(ports) for name in port.get_names()}
     positions |= {name: at for at, name in enumerate(names)}
-    if unknown := stated.keys() - {*positions, *others, EVERY_INPUT}:
-        raise RuntimeError(
-            f"its {option} names {min(unknown)!r}, but the inputs are {', '.join(names)}"
-        )
-    every = dict.fromkeys(range(len(ports)), stated[EVERY_INPUT]) if EVERY_INPUT in stated else {}
-    return every | {positions[name]: text for name, text in stated.items() if name in positions}
+    if unknown := values.keys() - {*positions, *outputs, EVERY_INPUT}:
+        inputs = ", ".join(names)
+        raise RuntimeError(f"its {option} names {min(unknown)!r}, but the inputs are {inputs}")
+    every = dict.fromkeys(range(len(ports)), values[EVERY_INPUT]) if EVERY_INPUT in values else {}
+    return every | {positions[name]: text for name, text in values.items() if name in positions}
 
 
 def _preprocessed(
