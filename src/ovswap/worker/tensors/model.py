@@ -71,7 +71,7 @@ class TensorModel:
                 for at in wanted
             ]
             if not postprocess:
-                rows = len(arrays[0]) if job.form == "rows" and arrays else 0
+                rows = len(arrays[0]) if arrays and arrays[0].ndim else 0
                 return write_outputs(job, results, rows, seconds)
             # Copies, since the handler may keep them.
             outputs = {p.name: np.array(to_numbers(array, p.datatype)) for p, array in results}
