@@ -29,7 +29,7 @@ class ToyModel:
         self.block_count, self.block_tokens = block_count, block_tokens
         self.part_sizes = [4 * block_tokens]
         self.steps = []
-        """How many tokens each read."""
+        """How many tokens each ran."""
         self._blocks = np.full((block_count, block_tokens), _UNSET, np.uint32)
 
     def run(self, spans):
@@ -41,7 +41,7 @@ class ToyModel:
                 values.append(_value(values, token, span.first_position + at))
                 block, slot = divmod(at, self.block_tokens)
                 self._blocks[span.blocks[block], slot] = values[-1]
-                if at >= span.start + len(span.tokens) - span.scored:
+                if at >= span.start + len(span.tokens) - span.num_logits:
                     rows.append(_logits(values))
         return np.array(rows, np.float32).reshape(-1, VOCABULARY)
 

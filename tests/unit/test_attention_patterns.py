@@ -18,9 +18,9 @@ def order_for(home, kind, span, context=131072):
 @pytest.mark.parametrize("span", [8, 512, 2047, 4096, 100_000])
 def test_a_window_is_found_to_the_token_and_only_in_its_layer(home, kind, span):
     order = order_for(home, kind, span)
-    verdict = PagedCheck(order).judge()
-    assert list(verdict.mends.values()) == [Pattern(span)]
-    assert verdict.loses_window == bool(StatefulCheck(order).judge().mends) == (kind != "window")
+    result = PagedCheck(order).run()
+    assert list(result.mends.values()) == [Pattern(span)]
+    assert result.loses_window == bool(StatefulCheck(order).run().mends) == (kind != "window")
 
 
 @pytest.mark.parametrize(("kind", "span"), [("causal", 0), ("window", 4096), ("chunks", 8192)])
@@ -30,7 +30,7 @@ def test_what_never_shows_within_the_context_is_no_difference(home, kind, span):
 
 @pytest.mark.parametrize("span", [1000, 8192])
 def test_chunks_are_not_taken_for_a_window(home, span):
-    assert "neither causal" in PagedCheck(order_for(home, "chunks", span)).judge().problem
+    assert "neither causal" in PagedCheck(order_for(home, "chunks", span)).run().problem
 
 
 def test_alibi_is_not_taken_for_a_window_where_it_hides_far_tokens(home):

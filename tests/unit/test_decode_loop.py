@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.fuzzing import SCALE
 from support.models import scratch_folder
 from support.toy_model import VOCABULARY, ToyModel, logits_after
 
 from ovswap.protocol.base import JobFailed
 from ovswap.protocol.loading import Storage, Tuning
 from ovswap.protocol.text import Generate, Sampling, Tokens
-from ovswap.worker.text.decoding.draft import Draft
+from ovswap.worker.text.decoding.draft import DraftModel
 from ovswap.worker.text.decoding.long_rope import LongRope
 from ovswap.worker.text.decoding.loop import DecodeLoop
 from ovswap.worker.text.decoding.sampler import Sampler, log_softmax, logprob_of
@@ -40,8 +41,10 @@ class Worker:
         storage = folder and Storage(compiled="", view="", conversations=str(folder / "a"))
         self.cache = PagedCache(self.model, BlockFiles(storage, "toy"), min_stored=4)
         self.jobs, self.reports = [], []
-        twin = self.draft_model = ToyModel(64)
-        draft = Draft(PagedCache(twin, BlockFiles(None, "toy")), lambda: len(twin.steps) / 100)
+        drafter = self.draft_model = ToyModel(64)
+        draft = DraftModel(
+            PagedCache(drafter, BlockFiles(None, "toy")), lambda: len(drafter.steps) / 100
+        )
         speculator = speculation and Speculator(None, draft if speculation == "draft" else None)
         self.loop = DecodeLoop(
             self.cache, Tuning(**tuning), new_sampler, rope, speculator, self.seconds_spent
@@ -92,12 +95,12 @@ def joined(reports, field="ids"):
 
 
 def recomputed(job, rope=NO_ROPE):
-    sampler, chances = new_sampler(job.sampling, job.prompt), []
+    sampler, logprobs = new_sampler(job.sampling, job.prompt), []
     while not sampler.finish:
         tokens = job.prompt + sampler.generated
         logits = logits_after(tokens, rope.first_position(len(tokens)))
-        chances.append(logprob_of(sampler.choose(logits), logits, 0))
-    return sampler.generated, chances
+        logprobs.append(logprob_of(sampler.choose(logits), logits, 0))
+    return sampler.generated, logprobs
 
 
 def stored(folder):
@@ -152,15 +155,15 @@ SETUPS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=250)
+@settings(max_examples=50 * SCALE)
 @given(SETUPS, st.lists(ACTIONS, min_size=8, max_size=30))
 def test_whatever_happens_each_reply_is_that_of_plain_recomputation(setup, actions):
     def check():
         worker.finish()
         for job, reports in zip(worker.jobs, worker.reports, strict=True):
-            ids, chances = recomputed(job, setup["rope"])
+            ids, logprobs = recomputed(job, setup["rope"])
             told = len(joined(reports))
-            assert (joined(reports), joined(reports, "logprobs")) == (ids[:told], chances[:told])
+            assert (joined(reports), joined(reports, "logprobs")) == (ids[:told], logprobs[:told])
             if reports and isinstance(reports[-1], JobFailed):
                 assert len(job.prompt) + told > 4 * setup["blocks"]
             elif job.job not in cancelled:
@@ -204,7 +207,7 @@ def test_a_full_cache_preempts_and_only_what_can_never_fit_fails():
     too_long = worker.submit([3] * 41)
     worker.finish()
     assert [joined(each) for each in replies] == [recomputed(job)[0] for job in worker.jobs[:3]]
-    assert sum(worker.model.steps) > 3 * 35  # Something was read twice.
+    assert sum(worker.model.steps) > 3 * 35  # Something was computed twice.
     assert "cannot hold 41 tokens" in too_long[0].cause
 
 
@@ -277,7 +280,7 @@ def test_a_long_prompt_stalls_neither_a_reply_nor_a_short_prompt():
     assert len(running) == 6 and short and not long and max(worker.model.steps) <= 65
 
 
-def test_a_burst_with_one_opening_reads_it_once():
+def test_a_burst_with_one_opening_prefills_it_once():
     worker = Worker(blocks=400)
     for token in range(4):
         worker.submit([1] * 400 + [token] * 4)
@@ -286,7 +289,7 @@ def test_a_burst_with_one_opening_reads_it_once():
 
 
 @pytest.mark.parametrize("speculation", ["lookup", "draft"])
-def test_a_reply_that_can_be_guessed_takes_few_steps(speculation):
+def test_a_reply_that_can_be_drafted_takes_few_steps(speculation):
     worker = Worker(speculation=speculation)
     worker.step_seconds = lambda size: 1 + size / 20
     first = worker.ask([0], max_tokens=200)
@@ -297,7 +300,7 @@ def test_a_reply_that_can_be_guessed_takes_few_steps(speculation):
     assert sum(each.num_accepted_tokens for each in again) == 200 - len(again)
 
 
-def test_guesses_come_only_from_the_same_keys_replies():
+def test_draft_tokens_come_only_from_the_same_keys_replies():
     worker = Worker(speculation="lookup")
     worker.step_seconds = lambda size: 1 + size / 5
     worker.ask([0], max_tokens=200)
@@ -374,7 +377,7 @@ def test_blocks_that_were_stored_without_lists_are_used_to_the_first_differing_t
     assert Worker(home).ask([*prompt[:18], 3, 3])[0].cached_tokens == 18
 
 
-def test_the_latest_conversation_is_recalled_whoever_owns_it(home):
+def test_the_latest_conversation_is_restored_whoever_owns_it(home):
     worker = Worker(home)
     for owner, token in ("second", 1), ("first", 2), ("second", 3), ("second", 1):
         worker.ask([token] * 10, owner=owner)

@@ -2,17 +2,19 @@
 
 from dataclasses import replace
 
+import msgspec
 import pytest
 from support import masked_decoder
 
 from ovswap.config.spec import Policy, WorkerSpec
 from ovswap.errors import ModelUnavailable
+from ovswap.runtime.planning.cache_key import load_fingerprint
 from ovswap.runtime.planning.machine import Device, Machine
 from ovswap.runtime.planning.planner import Planner
 from ovswap.store.inspection import inspect_model
 from ovswap.store.measurements import Measurements
 
-MACHINE = Machine((Device("CPU", "CPU", precision="f32"),))
+MACHINE = Machine((Device("CPU", "CPU", precision="f32"), Device("NPU", "NPU")))
 F16_CACHE = '<rt_info><runtime_options><KV_CACHE_PRECISION value="f16" /></runtime_options>'
 
 
@@ -63,3 +65,31 @@ def test_genai_is_told_where_long_rope_ends_its_context(folder):
     facts = replace(inspect_model(folder), short_rope_length=300)
     assert plan(replace(facts, vision=True)).load.max_length == 300
     assert plan(facts).load.max_length == 2048
+
+
+def test_the_worker_is_told_what_the_plan_was_made_from(folder):
+    facts = replace(inspect_model(folder), vision=True, is_recurrent=True, short_rope_length=300)
+    load = plan(facts).load
+    assert (load.vision, load.is_recurrent, load.short_rope_length) == (True, True, 300)
+
+
+@pytest.mark.parametrize(
+    ("changes", "spec", "engine", "public_name"),
+    [
+        ({}, {}, "paged", "paged"),
+        ({"model_type": "idefics3"}, {"engine": "batched"}, "idefics", "sequential"),
+        ({"task": "embeddings"}, {}, "embeddings", "batched"),
+        ({"task": "rerank"}, {"engine": "stateful"}, "rerank", "stateful"),
+        ({"task": "speech"}, {"device": "NPU"}, "speech", "sequential"),
+        ({"task": "tensors"}, {"device": "NPU"}, "tensors", "batched"),
+    ],
+)
+def test_the_real_engine_is_loaded_and_its_public_name_is_reported_and_hashed(
+    folder, changes, spec, engine, public_name
+):
+    chosen = plan(replace(inspect_model(folder), **changes), **spec)
+    assert chosen.load.engine == engine
+    assert chosen.public_engine_name() == chosen.public_engine_name(engine) == public_name
+    assert chosen.public_engine_name("stateful") == "stateful"
+    filed = msgspec.structs.replace(chosen.load, engine=public_name)
+    assert chosen.fingerprint == load_fingerprint(filed, None, ())

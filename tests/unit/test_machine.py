@@ -44,10 +44,10 @@ SMOLLM = ModelFacts(
 
 @pytest.fixture
 def plan(tmp_path):
-    def plan(room=8 << 30, machine=LAPTOP, facts=None, **spec):
+    def plan(budget=8 << 30, machine=LAPTOP, facts=None, **spec):
         planner = Planner(machine, Policy(), Measurements(tmp_path / "measured.json"))
         facts = facts or SMOLLM
-        return planner.plan(WorkerSpec(name="a", **spec), facts, (), machine.budgets(room), 0)
+        return planner.plan(WorkerSpec(name="a", **spec), facts, (), machine.budgets(budget), 0)
 
     return plan
 
@@ -200,7 +200,7 @@ def test_an_npu_gets_its_own_prefix_cache_for_plain_text(plan):
 
     assert setting() == setting(long | {"ENABLE_STARTUP_FALLBACK": False}, "AUTO:NPU") == "YES"
     assert setting(long | {name: "NO"}) == "NO"
-    assert setting({}) is None  # It would read each prompt in one chunk, and reuse nothing.
+    assert setting({}) is None  # It would prefill each prompt in one chunk, and reuse nothing.
     assert setting(tuning=Tuning(prefix_caching=False)) is None
     assert setting(facts=replace(SMOLLM, vision=True)) is None
 
@@ -275,6 +275,7 @@ def test_the_key_that_conversations_are_stored_under_never_changes():
 
 def test_every_setting_of_a_load_is_in_its_key_or_left_out_on_purpose():
     left_out = {
+        *("vision", "is_recurrent", "short_rope_length"),  # They follow from the model's files.
         "kv_tokens",
         "fallbacks",
         "storage",

@@ -1,4 +1,4 @@
-"""Conversations that were stored in format versions 1 and 2."""
+"""Conversations that were stored in format version 1."""
 
 import struct
 import zlib
@@ -8,14 +8,13 @@ import numpy as np
 import pytest
 
 from ovswap.protocol.loading import Load, Storage, Tuning
-from ovswap.worker.text.decoding.cache import Scope
-from ovswap.worker.text.decoding.long_rope import LongRope
+from ovswap.worker.text.decoding.cache import CacheScope
 from ovswap.worker.text.stored import segments
 from ovswap.worker.text.stored.block_files import Damaged
 from ovswap.worker.text.stored.segments import Header, OlderConversations
 
 
-def write(home, name, tokens, version=2, parent=None, start=0):
+def write(home, name, tokens, version=1, parent=None, start=0):
     """Each token's value is the token itself."""
     header = msgspec.msgpack.encode(Header(version, parent, start, tokens, [("key", 1, 1)]))
     parts = [header, np.array(tokens, np.float16).tobytes()]
@@ -25,13 +24,14 @@ def write(home, name, tokens, version=2, parent=None, start=0):
     return home / "anyone" / name
 
 
-def restore(home, tokens, device="CPU", boundary=None):
+def restore(home, tokens, device="CPU", boundary=None, first_position=0):
     storage = Storage(compiled="", view="", conversations=str(home))
     tuning = Tuning(max_batched_tokens=2)
     order = Load(
         path="", engine="paged", device=device, kv_tokens=0, storage=storage, tuning=tuning
     )
-    chain = OlderConversations(order, LongRope(boundary)).longest_prefix(Scope(""), tokens)
+    order = msgspec.structs.replace(order, short_rope_length=boundary)
+    chain = OlderConversations(order).longest_prefix(CacheScope("", first_position), tokens)
     values = np.empty((1, chain.length, 1), np.float16)
     chain.read(0, values)
     return values.ravel().tolist()
@@ -39,12 +39,17 @@ def restore(home, tokens, device="CPU", boundary=None):
 
 @pytest.mark.parametrize(
     ("version", "device", "boundary", "trusted"),
-    [(1, "CPU", None, 8), (1, "CPU", 5, 3), (1, "GPU", None, 0), (2, "GPU", 5, 8)],
+    [(1, "CPU", None, 8), (1, "CPU", 5, 3), (1, "GPU", None, 0), (2, "CPU", None, 0)],
 )
 def test_files_are_used_as_far_as_they_are_trusted(home, version, device, boundary, trusted):
     file = write(home, "a.kv", list(range(8)), version)
     assert restore(home, list(range(9)), device, boundary) == list(range(trusted))
     assert file.exists() == bool(trusted)
+
+
+def test_nothing_is_restored_under_the_long_scaling(home):
+    file = write(home, "a.kv", [1, 2, 3])
+    assert restore(home, [1, 2, 3], first_position=5) == [] and file.exists()
 
 
 def test_the_longest_branch_is_found(home):

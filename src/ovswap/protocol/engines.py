@@ -4,13 +4,17 @@ from dataclasses import dataclass
 from typing import Literal
 
 EngineName = Literal["paged", "batched", "stateful", "sequential"]
-"""The engines for text. Every other task has one engine, which goes by the task's name."""
+"""The text engines that a config can ask for. Every other task's engine has the task's name."""
 
 
 @dataclass(frozen=True)
 class EngineCapabilities:
     implementation: str
     """The engine's class, within `ovswap.worker`."""
+    model_type: str | None = None
+    """It runs every text model of this architecture, and no other."""
+    public_name: str | None = None
+    """What users and cache keys call it, if not its row's name."""
     batches: bool = False
     """It runs several requests at once."""
     needs_tokenizer_ir: bool = False
@@ -63,6 +67,9 @@ ENGINES = {
         stores_conversations=True,
         exports_own_blob=True,
         cpu_kv_precision="f16",
+    ),
+    "idefics": EngineCapabilities(
+        "text.idefics.engine.IdeficsEngine", model_type="idefics3", public_name="sequential"
     ),
     "embeddings": EngineCapabilities(
         "retrieval.encoders.EmbeddingEngine", batches=True, maps_weights=True

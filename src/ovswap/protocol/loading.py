@@ -9,7 +9,7 @@ from ovswap.protocol.engines import EngineCapabilities, EngineName, capabilities
 from ovswap.protocol.tensors import Signature, TensorOptions
 
 Pooling = Literal["cls", "mean", "last"]
-HELD_ADAPTER_BYTES = 256 << 20
+ADAPTER_CACHE_BYTES = 256 << 20
 """A worker keeps this much of the adapters that it used last, and always the very last."""
 
 
@@ -35,7 +35,7 @@ class HandlerFile(msgspec.Struct, frozen=True):
 
 
 class Storage(msgspec.Struct, frozen=True, kw_only=True):
-    """Folders for this model's files and settings alone. The front grants the room in them."""
+    """Folders for this model's files and settings alone. The front grants the space in them."""
 
     compiled: str
     view: str
@@ -55,7 +55,8 @@ class Load(Message, frozen=True, kw_only=True):
 
     path: str
     task: Task = "text"
-    engine: EngineName
+    engine: str
+    """A key of `ENGINES`."""
     device: str
     kv_tokens: int
     tuning: Tuning = Tuning()
@@ -63,6 +64,10 @@ class Load(Message, frozen=True, kw_only=True):
     maps_weights: bool = False
     """The native kernels read its quantized weights from their file."""
     vocabulary_size: int | None = None
+    vision: bool = False
+    is_recurrent: bool = False
+    short_rope_length: int | None = None
+    """These three are as in the front's `ModelFacts`, which the plan was made from."""
     pooling: Pooling = "cls"
     max_length: int | None = None
     word_timestamps: bool = False
@@ -134,6 +139,6 @@ class Admitted(Outcome, frozen=True, kw_only=True):
 
 
 class Fatal(Message, frozen=True, kw_only=True):
-    """The worker's last words."""
+    """Why the worker is about to exit."""
 
     cause: str

@@ -10,7 +10,7 @@ UNFINISHED = ".unfinished"
 
 
 class RoomWanted(Message, frozen=True, kw_only=True):
-    """Answered by `Allowance`. Room that is granted is held until `FilesChanged`."""
+    """Answered by `Allowance`. Space that is granted is held until `FilesChanged`."""
 
     size: int
     for_conversation: bool

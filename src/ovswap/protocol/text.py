@@ -40,7 +40,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def takes_the_likeliest(self) -> bool:
-        """Whether each token is the model's own first choice."""
+        """Whether decoding is greedy, with nothing that changes the logits."""
         penalties = self.repetition_penalty - 1, self.presence_penalty, self.frequency_penalty
         is_steered = any(penalties) or self.logit_bias or self.constraint or self.min_tokens
         return not (self.temperature or self.beams > 1 or is_steered)
@@ -70,7 +70,7 @@ class Generate(Job, frozen=True, kw_only=True):
 
 
 class Logprob(msgspec.Struct, frozen=True, array_like=True):
-    """How likely a token was."""
+    """A token's log probability."""
 
     logprob: float
     top: list[tuple[int, float]] = []
@@ -86,7 +86,6 @@ class Tokens(Outcome, frozen=True, kw_only=True):
     cached_tokens: int = 0
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
-    """How many of the draft tokens were right."""
     prompt_tokens: int | None = None
     """Only where the front could not count them, because of images."""
 

@@ -2,16 +2,17 @@
 
 import contextlib
 import gc
+import importlib
 import os
 import time
 import traceback
 from typing import Any
 
 import msgspec
+import openvino_genai  # noqa: F401  So that a spare worker has done this slow import already.
 
 from ovswap.protocol.loading import Load, Loaded
 from ovswap.system import host, kernel_cache
-from ovswap.worker.engines import build_engine
 from ovswap.worker.engines.base import Engine
 from ovswap.worker.failures import plain_message
 from ovswap.worker.mapped.weights_file import mapped_weights
@@ -35,6 +36,13 @@ def load_engine(order: Load) -> tuple[Engine[Any], Loaded]:
         gc.collect()
         order = msgspec.structs.replace(order, engine=fallback)
     return _load(order, causes)
+
+
+def build_engine(order: Load) -> Engine[Any]:
+    """Only the module of the engine that is asked for is imported."""
+    module, name = order.capabilities.implementation.rsplit(".", 1)
+    engine: Engine[Any] = getattr(importlib.import_module(f"ovswap.worker.{module}"), name)(order)
+    return engine
 
 
 def _load(order: Load, fallback_causes: list[str]) -> tuple[Engine[Any], Loaded]:

@@ -4,7 +4,7 @@ import os
 from typing import assert_never
 
 from ovswap.protocol.base import Cancel, Job, JobFailed, Outcome, Progress
-from ovswap.protocol.engines import capabilities_of
+from ovswap.protocol.engines import ENGINES
 from ovswap.protocol.frames import Order, Report
 from ovswap.protocol.handlers import Postprocess, Preprocess
 from ovswap.protocol.loading import Fatal, Finish, Load, Open
@@ -25,6 +25,8 @@ _QUIET_SECONDS = 1
 
 
 class WorkerLoop:
+    """Loads a worker's one model, and then serves the front's orders on a single thread."""
+
     def __init__(self, channel: Channel, parking: Parking | None) -> None:
         self._channel = channel
         self._parking = parking
@@ -41,7 +43,7 @@ class WorkerLoop:
             self._handler = TextHandler(order.handler, channel.send)
         with self._weights.loading():
             self._engine, loaded = load_engine(order)
-        self._takes_adapters = capabilities_of(order.task, loaded.engine).takes_adapters
+        self._takes_adapters = ENGINES[loaded.engine].takes_adapters
         self._engine.send, self._engine.reloading = self._send, self._weights.loading
         channel.send([loaded])
 
@@ -49,7 +51,7 @@ class WorkerLoop:
         engine = self._engine
         while True:
             if self._channel.has_order():
-                self._obey(self._channel.receive())
+                self._handle(self._channel.receive())
             elif engine.busy and (engine.needs_steps or self._spill):
                 self._send(engine.step())
             elif engine.has_unsaved_state and not self._parks_first():
@@ -59,7 +61,7 @@ class WorkerLoop:
             elif self._spill:
                 self._channel.send([self._spill_slice(self._spill)])
             else:
-                self._obey(self._channel.receive())
+                self._handle(self._channel.receive())
 
     def _parks_first(self) -> bool:
         return bool(self._spill and self._spill.park) and not self._engine.saving_delays_parking
@@ -76,7 +78,7 @@ class WorkerLoop:
             self._channel.send([Fatal(cause=WEIGHTS_CHANGED)])
             os._exit(1)
 
-    def _obey(self, order: Order) -> None:
+    def _handle(self, order: Order) -> None:
         match order:
             case Preprocess() | Postprocess():
                 assert self._handler is not None

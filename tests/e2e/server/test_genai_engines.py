@@ -169,7 +169,7 @@ def test_the_tokens_of_images_count_against_the_context(engine):
         fields = {"text": "<ov_genai_image_0>What is it?", "images": [picture.getvalue()]}
         return reports_of(engine, request([1] * 5, tokens, **fields))
 
-    engine = load(tiny.qwen_vision(), engine, max_length=50)
+    engine = load(tiny.qwen_vision(), engine, max_length=50, vision=True)
     short = ask(112, 3)
     assert len(ids_of(short)) == 3 and short[-1].finish == "length"
     for wanted in 40, 45:

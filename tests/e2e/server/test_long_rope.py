@@ -13,7 +13,7 @@ from support.models import linked_copy, scratch_folder, transformers
 from support.server import Server
 from support.tiny import DECODER, chat_tokenizer, tiny
 
-from ovswap.worker.text.decoding.angles import with_precise_angles
+from ovswap.worker.text.decoding.long_rope import with_precise_angles
 
 BOUNDARY, CONTEXT = 300, 1200
 # As Phi-4-mini's config.json has it, in the format of transformers 4.

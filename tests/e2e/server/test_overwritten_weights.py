@@ -107,7 +107,7 @@ def table(folder):
     rows = ops.constant(np.arange(1 << 16, dtype=np.float32).reshape(-1, 2))
     tensor_models.save(folder, [x], {"y": ops.gather(rows, x, 0)})
     path = str(folder / "model.xml")
-    return Load(path=path, task="tensors", engine="batched", device="CPU", kv_tokens=0)
+    return Load(path=path, task="tensors", engine="tensors", device="CPU", kv_tokens=0)
 
 
 def test_an_idle_parked_worker_keeps_its_weights_and_holds_no_writer_up(worker, home):

@@ -15,7 +15,6 @@ from support.server import Server, eventually
 from support.tiny import random_decoder
 
 from ovswap.protocol.loading import Load
-from ovswap.worker.text.decoding.long_rope import LongRope
 from ovswap.worker.text.paged.interface import Span
 from ovswap.worker.text.paged.model import PagedModel
 
@@ -156,7 +155,7 @@ def test_cached_tokens_and_timings_add_up(server):
 def test_a_step_of_any_shape_gives_the_logits_of_one_token_at_a_time(settings):
     path, tokens = str(random_decoder()), list(range(100, 150))
     order = Load(path=path, engine="paged", device="CPU", kv_tokens=128, properties=settings)
-    model = PagedModel(order, LongRope())
+    model = PagedModel(order)
 
     def last_logits(*steps):
         model.clear(0), model.clear(1)
@@ -172,7 +171,7 @@ def test_a_step_of_any_shape_gives_the_logits_of_one_token_at_a_time(settings):
 def test_only_integer_weights_leave_the_plugins_precision_for_f32(small):
     def precision(path, **settings):
         order = Load(path=str(path), engine="paged", device="CPU", kv_tokens=64)
-        model = PagedModel(msgspec.structs.replace(order, properties=settings), LongRope())
+        model = PagedModel(msgspec.structs.replace(order, properties=settings))
         return model.cached.compiled.get_property("INFERENCE_PRECISION_HINT")
 
     usual = ov.Core().get_property("CPU", "INFERENCE_PRECISION_HINT")

@@ -15,7 +15,8 @@ from support.server import Server, eventually
 from ovswap.protocol.base import JobFailed
 from ovswap.protocol.loading import Load, Tuning
 from ovswap.protocol.text import Generate, Sampling, Tokens
-from ovswap.worker.engines import build_engine
+from ovswap.store.inspection import inspect_model
+from ovswap.worker.loading import build_engine
 from ovswap.worker.text.genai import batched
 
 WORDS = ["river", "candle", "window", "tiger"]
@@ -133,9 +134,10 @@ def hybrid_decoder(folder):
 
 
 def load(kv_tokens=4096, path=None, engine="batched", **tuning):
-    path = str(path or short_vocabulary_decoder())
+    facts = inspect_model(path or short_vocabulary_decoder())
     settings = {"kv_tokens": kv_tokens, "tuning": Tuning(**tuning), "properties": EXACT}
-    return build_engine(Load(path=path, engine=engine, device="CPU", **settings))
+    settings |= {"vision": facts.vision, "is_recurrent": facts.is_recurrent}
+    return build_engine(Load(path=str(facts.folder), engine=engine, device="CPU", **settings))
 
 
 @pytest.fixture(scope="module")

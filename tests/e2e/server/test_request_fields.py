@@ -158,8 +158,8 @@ def test_other_stop_tokens_do_not_index_the_vocabulary_again(monkeypatch):
     samplers = Samplers(str(tiny.random_decoder()))
     for stops in (END,), (END, 1), (END,), (END, 0):
         sampling = Sampling(max_tokens=9, stop_token_ids=stops, constraint=Pattern("7"))
-        guide = samplers(sampling, []).guide
-        (seven,) = guide.allowed(1000).nonzero()[0]
-        guide.accept(seven)
-        assert set(guide.allowed(1000).nonzero()[0]) == set(stops)
+        matcher = samplers(sampling, []).matcher
+        (seven,) = matcher.allowed(1000).nonzero()[0]
+        matcher.accept(seven)
+        assert set(matcher.allowed(1000).nonzero()[0]) == set(stops)
     assert len(made) == 1

@@ -72,7 +72,7 @@ def test_every_kind_of_file_is_checked(home, monkeypatch, task, path, unfinished
     monkeypatch.setattr("ovswap.system.writers._PATIENCE_SECONDS", 0)
     (file := home / unfinished).parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(b"weights")
-    fields = {"engine": "batched", "device": "CPU", "kv_tokens": 1}
+    fields = {"engine": "batched" if task == "text" else task, "device": "CPU", "kv_tokens": 1}
     tuning = Tuning(draft_path=str(home / "draft/small"))
     order = Load(path=str(home / path), task=task, tuning=tuning, **fields)
     with being_copied(file), pytest.raises(OSError, match=f"{file.name} is still being written"):

@@ -12,7 +12,7 @@ from ovswap.chat.replies.events import Arguments, CallStart
 from ovswap.chat.replies.parser import ReplyFormat, ReplyParser
 from ovswap.chat.tokenizer import TokenizerCache
 from ovswap.worker.text.decoding.grammar import Grammars
-from ovswap.worker.text.genai.grammar_check import indifferent_pipeline
+from ovswap.worker.text.genai.grammar_check import uniform_pipeline
 from ovswap.worker.text.genai.settings import prompt_tensor
 from ovswap.worker.text.genai.structural_tags import structured_output
 
@@ -35,7 +35,7 @@ def syntaxes():
 
 
 def walk_with_xgrammar(folder, size):
-    pipeline = indifferent_pipeline(openvino_genai.Tokenizer(folder), size)
+    pipeline = uniform_pipeline(openvino_genai.Tokenizer(folder), size)
 
     def walk(constraint, limit=MAX_TOKENS):
         config = openvino_genai.GenerationConfig(max_new_tokens=limit, stop_token_ids={END})
@@ -49,10 +49,10 @@ def walk_with_llguidance(folder, size):
     grammars = Grammars(folder, END)
 
     def walk(constraint, limit=MAX_TOKENS):
-        guide, tokens = grammars.guide(constraint, (END,)), []
+        matcher, tokens = grammars.matcher(constraint, (END,)), []
         while tokens[-1:] != [END] and len(tokens) < limit:
-            tokens.append(int(guide.allowed(size).argmax()))
-            guide.accept(tokens[-1])
+            tokens.append(int(matcher.allowed(size).argmax()))
+            matcher.accept(tokens[-1])
         return tokens
 
     return walk

@@ -26,7 +26,7 @@ from ovswap.runtime.planning.machine import Device, Machine
 from ovswap.runtime.planning.planner import Planner
 from ovswap.store.inspection import inspect_model
 from ovswap.store.measurements import Measurements
-from ovswap.worker.engines import build_engine
+from ovswap.worker.loading import build_engine
 
 MACHINE = Machine((Device("CPU", "Intel Core"), Device("NPU", "Intel AI Boost")))
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}

@@ -65,7 +65,7 @@ def _npu_properties(
         return {"STATIC_WIDTH": width, "STATIC_HEIGHT": height, **guidance, **given}
     # The cache is keyed by token ids, which do not tell one picture from another.
     is_plain_text = facts.task == "text" and not (facts.vision or spec.draft)
-    # It works only where a prompt is read in several chunks, and is emptied for each other client.
+    # It works only where prefill takes several chunks, and is emptied for each other client.
     chunk = int(given.get("NPUW_LLM_PREFILL_CHUNK_SIZE", _NPU_CHUNK_TOKENS))
     is_useful = is_plain_text and int(given.get("MAX_PROMPT_LEN", NPU_PROMPT_TOKENS)) > chunk
     if is_useful and spec.tuning.prefix_caching and given.keys().isdisjoint(_NPU_OTHER_CACHES):

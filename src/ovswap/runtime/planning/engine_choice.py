@@ -1,65 +1,88 @@
-"""Choose a text model's engine."""
+"""Choose a model's engine, and on a CPU its kernels."""
 
 from typing import NamedTuple
 
 from ovswap.config.spec import WorkerSpec
 from ovswap.errors import ModelUnavailable
-from ovswap.protocol.engines import ENGINES, EngineName, capabilities_of
+from ovswap.protocol.engines import ENGINES, EngineCapabilities, EngineName
 from ovswap.runtime.planning.placement import Placement
 from ovswap.store.inspection import ModelFacts
 
+_BY_MODEL_TYPE = {row.model_type: name for name, row in ENGINES.items() if row.model_type}
+_QUANTIZATION_GROUP = 32
+"""The activations that share a scale in the native kernels."""
+_MIN_ENCODER_WIDTH = 512
 
-class Choice(NamedTuple):
-    engine: EngineName
+
+class EngineChoice(NamedTuple):
+    engine: str
+    """A key of `ENGINES`."""
     reason: str
+    public_name: str
+    """What the API, the log and cache keys call it."""
 
 
-def choose_engine(spec: WorkerSpec, facts: ModelFacts, placement: Placement) -> Choice:
-    if facts.task == "tensors":
-        return Choice("batched", "it takes tensors")
-    if facts.task == "text" and facts.is_recurrent and facts.graph.cached_layers == 0:
+def choose_engine(spec: WorkerSpec, facts: ModelFacts, placement: Placement) -> EngineChoice:
+    if facts.task != "text":
+        public_name = _public_name_of_other_task(spec, facts, placement)
+        return EngineChoice(facts.task, f"its task is {facts.task}", public_name)
+    engine, reason = _choose_for_text(spec, facts, placement)
+    return EngineChoice(engine, reason, ENGINES[engine].public_name or engine)
+
+
+def _choose_for_text(spec: WorkerSpec, facts: ModelFacts, placement: Placement) -> tuple[str, str]:
+    if facts.is_recurrent and facts.graph.cached_layers == 0:
         raise ModelUnavailable(
             "it has only recurrent layers, as Mamba and Falcon-Mamba do, and no engine can run a "
             "model without attention; hybrids such as LFM2 and Granite 4 work"
         )
-    if facts.model_type == "idefics3":
-        return Choice("sequential", "GenAI has no pipeline for its architecture")
+    if engine := _BY_MODEL_TYPE.get(facts.model_type):
+        return engine, "GenAI has no pipeline for its architecture"
     if placement.name == "NPU":
-        return Choice("sequential", "an NPU runs nothing else")
+        return "sequential", "an NPU runs nothing else"
     if spec.engine not in ("auto", "paged"):
         if _suits(spec.engine, spec, facts):
-            return Choice(spec.engine, "its config says so")
-        return Choice("sequential", f"the {spec.engine} engine has no vision or speculation")
-    if facts.task != "text" or facts.vision:
-        return Choice("batched", "it has vision")
+            return spec.engine, "its config says so"
+        return "sequential", f"the {spec.engine} engine has no vision or speculation"
+    if facts.vision:
+        return "batched", "it has vision"
     if facts.is_recurrent:
-        return Choice("batched", "it has a recurrent state, which no block can hold")
+        return "batched", "it has a recurrent state, which no block can hold"
     if placement.name != placement.main.name:
         if (limit := context_limit(facts, "batched")) < facts.context_length:
-            return Choice(
-                "stateful", f"GenAI cannot follow its LongRoPE scaling past {limit} tokens"
-            )
-        return Choice("batched", f"{placement.name} may split it between devices")
-    return Choice("paged", "it is a text model" if spec.engine == "auto" else "its config says so")
+            return "stateful", f"GenAI cannot follow its LongRoPE scaling past {limit} tokens"
+        return "batched", f"{placement.name} may split it between devices"
+    return "paged", "it is a text model" if spec.engine == "auto" else "its config says so"
 
 
-def fallbacks_of(engine: EngineName, spec: WorkerSpec, facts: ModelFacts) -> tuple[EngineName, ...]:
+def _public_name_of_other_task(spec: WorkerSpec, facts: ModelFacts, placement: Placement) -> str:
+    """Users' cache keys and `/api/models` have a text engine's name for every model."""
+    if facts.task == "tensors":
+        return "batched"
+    if placement.name == "NPU" or facts.model_type in _BY_MODEL_TYPE:
+        return "sequential"
+    if spec.engine in ("auto", "paged"):
+        return "batched"
+    return spec.engine if _suits(spec.engine, spec, facts) else "sequential"
+
+
+def fallbacks_of(engine: str, spec: WorkerSpec, facts: ModelFacts) -> tuple[EngineName, ...]:
     """Only those with the same context, since prompts are checked before the load."""
-    listed, context = capabilities_of(facts.task, engine).fallbacks, context_limit(facts, engine)
+    listed, context = ENGINES[engine].fallbacks, context_limit(facts, engine)
     usable = tuple(each for each in listed if context_limit(facts, each) == context)
-    if facts.is_recurrent:  # Not every recurrent export can read a prompt in chunks.
+    if facts.is_recurrent:  # Not every recurrent export can prefill in chunks.
         usable = tuple(each for each in usable if each != "stateful")
     return tuple(each for each in usable if _suits(each, spec, facts)) or usable
 
 
-def _suits(engine: EngineName, spec: WorkerSpec, facts: ModelFacts) -> bool:
+def _suits(engine: str, spec: WorkerSpec, facts: ModelFacts) -> bool:
     capabilities, asks_for_speculation = ENGINES[engine], spec.draft or spec.tuning.prompt_lookup
     return (capabilities.has_vision or not facts.vision) and (
         capabilities.speculates or not asks_for_speculation
     )
 
 
-def context_limit(facts: ModelFacts, engine: EngineName) -> int:
+def context_limit(facts: ModelFacts, engine: str) -> int:
     """The most tokens for which this engine gives the model's true output.
 
     A LongRoPE model rescales every position once the longest sequence in an inference passes a
@@ -69,3 +92,28 @@ def context_limit(facts: ModelFacts, engine: EngineName) -> int:
     if facts.task != "text" or ENGINES[engine].follows_long_rope or not facts.short_rope_length:
         return facts.context_length
     return min(facts.context_length, facts.short_rope_length)
+
+
+def suits_native_kernels(
+    spec: WorkerSpec, facts: ModelFacts, placement: Placement, engine: EngineCapabilities
+) -> bool:
+    """Otherwise it gets the CPU plugin's. docs/kernels.md has the reasons."""
+    if not (spec.mapped_weights and placement.name == "CPU" and engine.maps_weights):
+        return False
+    # An encoder runs on whole texts, which the plugin does faster with AMX, or if it is narrow.
+    has_amx = placement.main.precision == "bf16" and "Intel" in placement.main.description
+    if facts.task != "text" and (has_amx or facts.width < _MIN_ENCODER_WIDTH):
+        return False
+    return 2 * facts.graph.quantized_bytes > facts.weight_bytes and not _sets_arithmetic(spec)
+
+
+def _sets_arithmetic(spec: WorkerSpec) -> bool:
+    """Whether its properties ask for more precision than the kernels have, or for 16-bit floats."""
+    properties = {name: str(value).lower() for name, value in spec.properties.items()}
+    group = properties.get("DYNAMIC_QUANTIZATION_GROUP_SIZE", "")
+    return (
+        (group.isdecimal() and int(group) < _QUANTIZATION_GROUP)
+        or properties.get("EXECUTION_MODE_HINT") == "accuracy"
+        or properties.get("INFERENCE_PRECISION_HINT", "f32") != "f32"
+        or "bf16" in properties.values()
+    )

@@ -80,7 +80,7 @@ def budgets_for(
 ) -> dict[str, int]:
     """What each pool has for these models. Another server's command is taken to use the CPU."""
     devices: set[Device] = set()
-    has_tenants = False
+    has_shared_worker = False
     for spec, facts in models:
         with contextlib.suppress(ModelUnavailable):  # Planning the model will report it.
             if spec.launch:
@@ -88,9 +88,9 @@ def budgets_for(
             elif not spec.upstream:
                 placement = place(machine, spec, facts.task if facts else "text")
                 devices.update(placement.devices)
-                has_tenants |= bool(facts and can_share(spec, facts, placement.name))
+                has_shared_worker |= bool(facts and can_share(spec, facts, placement.name))
     budgets = machine.budgets(policy.memory_budget, devices)
-    if has_tenants:
+    if has_shared_worker:
         budgets[HOST] = max(budgets[HOST] - SHARED_WORKER_BYTES, budgets[HOST] // 2)
     return budgets
 

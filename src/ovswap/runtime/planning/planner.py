@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from ovswap.config.spec import Launch, Policy, WorkerSpec
-from ovswap.protocol.engines import EngineName, capabilities_of
+from ovswap.protocol.engines import ENGINES, EngineName
 from ovswap.protocol.loading import HandlerFile, Load, Tuning
-from ovswap.runtime.planning import sizing
+from ovswap.runtime.planning import engine_choice, sizing
 from ovswap.runtime.planning.cache_key import fingerprint_of, load_fingerprint
 from ovswap.runtime.planning.device_properties import (
     NPU_PROMPT_TOKENS,
@@ -16,13 +16,6 @@ from ovswap.runtime.planning.device_properties import (
     configured_properties,
     properties_for,
 )
-from ovswap.runtime.planning.engine_choice import (
-    Choice,
-    choose_engine,
-    context_limit,
-    fallbacks_of,
-)
-from ovswap.runtime.planning.kernel_choice import suits_native_kernels
 from ovswap.runtime.planning.machine import Machine
 from ovswap.runtime.planning.placement import Placement, place
 from ovswap.runtime.planning.storage import DiskFacts, StorageKeys, storage_keys
@@ -33,7 +26,7 @@ from ovswap.store.measurements import Measurement, Measurements
 
 _LOAD_BYTES_PER_SECOND = 150 << 20
 _MAX_PARKED_NEIGHBOURS = 4
-_NOTHING_AROUND = DiskFacts()
+_EMPTY_DISK = DiskFacts()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,15 +45,23 @@ class WorkerPlan(Plan):
     facts: ModelFacts
     load: Load
     storage: StorageKeys
-    engine_reason: str
+    chosen_engine: engine_choice.EngineChoice
     is_tenant: bool = False
     """Whether it runs in the worker that small tensor models share."""
     context_cap: int | None = None
     """The `context_length` of the name that the plan is used under."""
 
     @property
+    def engine_reason(self) -> str:
+        return self.chosen_engine.reason
+
+    def public_engine_name(self, loaded: str | None = None) -> str:
+        """What users are told. `loaded` is the worker's engine, which may be a fallback."""
+        return loaded if loaded and loaded != self.load.engine else self.chosen_engine.public_name
+
+    @property
     def context_length(self) -> int:
-        limit = context_limit(self.facts, self.load.engine)
+        limit = engine_choice.context_limit(self.facts, self.load.engine)
         limit = min(limit, self.context_cap or limit)
         return min(limit, self.load.kv_tokens or self.load.max_length or 0)
 
@@ -87,55 +88,56 @@ class Planner:
         spec: WorkerSpec,
         facts: ModelFacts,
         identity: FileIdentity,
-        rooms: dict[str, int],
+        budgets: dict[str, int],
         neighbours: int,
         running: WorkerPlan | None = None,
-        surroundings: DiskFacts = _NOTHING_AROUND,
+        disk: DiskFacts = _EMPTY_DISK,
     ) -> WorkerPlan:
-        """`rooms` is each budget less what is pinned. A `running` process keeps its choices."""
+        """`budgets` is each pool's, less what is pinned. A `running` process keeps its choices."""
         placement = place(self.machine, spec, facts.task)
         device, pool = placement.name, placement.main.pool
         can_park = device == "CPU" and self.policy.parking and not self.machine.parking_problem
         # A handler may start threads, and none may run during a spill.
         can_park = can_park and not spec.handler
-        choice = choose_engine(spec, facts, placement)
+        choice = engine_choice.choose_engine(spec, facts, placement)
+        kv_tokens = None
         if running:
-            choice = Choice(running.load.engine, running.engine_reason)
-        kv_tokens = running.load.kv_tokens if running else None
-        engine = capabilities_of(facts.task, choice.engine)
+            choice, kv_tokens = running.chosen_engine, running.load.kv_tokens
+        engine = ENGINES[choice.engine]
         properties = properties_for(spec, facts, placement, engine)
-        longest = context_limit(facts, choice.engine)
+        longest = engine_choice.context_limit(facts, choice.engine)
         max_length = min(spec.options.max_length or longest, longest)
         if device == "NPU" and facts.task in ("embeddings", "rerank"):
             max_length = int(properties["MAX_PROMPT_LEN"])
-        maps_weights = suits_native_kernels(spec, facts, placement, engine)
+        maps_weights = engine_choice.suits_native_kernels(spec, facts, placement, engine)
         load = Load(
             path=str(facts.model_file or facts.folder),
             task=facts.task,
             engine=choice.engine,
-            fallbacks=fallbacks_of(choice.engine, spec, facts),
+            fallbacks=engine_choice.fallbacks_of(choice.engine, spec, facts),
             device=device,
             kv_tokens=0,
-            tuning=self._tuning(spec, surroundings.draft),
+            tuning=self._tuning(spec, disk.draft),
             properties=properties,
             maps_weights=maps_weights and self.machine.kernels is not None,
             vocabulary_size=facts.vocabulary_size,
+            vision=facts.vision,
+            is_recurrent=facts.is_recurrent,
+            short_rope_length=facts.short_rope_length,
             pooling=spec.options.pooling or facts.pooling,
             max_length=max_length,
             word_timestamps=spec.options.word_timestamps,
             tensors=spec.tensors if facts.task == "tensors" else None,
             handler=HandlerFile(str(spec.handler), str(facts.folder)) if spec.handler else None,
         )
-        fingerprint = load_fingerprint(load, spec.kv_cache, identity)
-        filed_under = fingerprint
+        as_public = msgspec.structs.replace(load, engine=choice.public_name)
+        filed_under = fingerprint = load_fingerprint(as_public, spec.kv_cache, identity)
         if engine.stores_conversations:
             filed_under = _conversations_key(load, spec, placement, identity)
         if device == "CPU" and self.machine.thread_limit:
             # Unpinned, or every container on the node would take the same cores.
-            limits = {
-                "INFERENCE_NUM_THREADS": self.machine.thread_limit,
-                "ENABLE_CPU_PINNING": False,
-            }
+            threads = self.machine.thread_limit
+            limits = {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
             load = msgspec.structs.replace(load, properties=limits | load.properties)
         measured = self.measurements.get(fingerprint)
         # A process's own size says nothing of what a GPU or NPU driver holds for it.
@@ -143,41 +145,34 @@ class Planner:
         actual = msgspec.structs.replace(
             load, engine=self.fallbacks_taken.get(fingerprint, load.engine)
         )
-        footprint = sizing.estimate(
-            facts, actual, placement.main, private_bytes, surroundings.draft
-        )
-        room = _room(placement, load, rooms)
+        footprint = sizing.estimate(facts, actual, placement.main, private_bytes, disk.draft)
+        capacity = _capacity(placement, load, budgets)
         if is_tenant := sizing.can_share(spec, facts, device):
             kv_tokens, can_park = 0, False
         elif facts.task != "text":
             kv_tokens = 0
-            sizing.check_fits(footprint, room)
+            sizing.check_fits(footprint, capacity)
         elif kv_tokens is None or actual.engine != load.engine:  # Its tokens may be larger.
             parked = min(neighbours, _MAX_PARKED_NEIGHBOURS) if can_park else 0
-            fitting = sizing.choose_kv_tokens(footprint, facts, spec, room, parked)
+            fitting = sizing.choose_kv_tokens(footprint, facts, spec, capacity, parked)
             kv_tokens = min(fitting, kv_tokens or fitting)
             if device == "NPU":
                 kv_tokens = _npu_context(load)
-        size = (
-            sizing.tenant_bytes(facts, private_bytes)
-            if is_tenant
-            else footprint.resident_bytes(kv_tokens)
-        )
+        size = footprint.resident_bytes(kv_tokens)
+        if is_tenant:
+            size = sizing.shared_model_bytes(facts, private_bytes)
         keys = storage_keys(spec.name, filed_under, placement, maps_weights=load.maps_weights)
-        mapped_bytes = (
-            facts.graph.quantized_bytes
-            if load.maps_weights and actual.capabilities.maps_weights
-            else 0
-        )
+        is_mapped = load.maps_weights and actual.capabilities.maps_weights
+        mapped_bytes = facts.graph.quantized_bytes if is_mapped else 0
         profile = replace(
             _profile(spec),
             on_cpu=device == "CPU",
             pool=pool,
-            resident_bytes=min(size, rooms[pool]),
+            resident_bytes=min(size, budgets[pool]),
             parked_bytes=sizing.PARKED_BYTES if can_park else None,
             spill_bytes=facts.weight_bytes - mapped_bytes,
             mapped_bytes=mapped_bytes,
-            needs_compiling=load.uses_compile_cache and keys.compiled not in surroundings.compiled,
+            needs_compiling=load.uses_compile_cache and keys.compiled not in disk.compiled,
             load_seconds=_load_seconds(facts, measured),
             max_running=spec.tuning.max_sequences if actual.capabilities.batches else 1,
         )
@@ -187,21 +182,19 @@ class Planner:
             load=msgspec.structs.replace(load, kv_tokens=kv_tokens),
             storage=keys,
             profile=profile,
-            engine_reason=choice.reason,
+            chosen_engine=choice,
             is_tenant=is_tenant,
         )
 
-    def plan_command(
-        self, spec: WorkerSpec, launch: Launch, room: int, surroundings: DiskFacts
-    ) -> Plan:
+    def plan_command(self, spec: WorkerSpec, launch: Launch, budget: int, disk: DiskFacts) -> Plan:
         fingerprint = fingerprint_of(launch, spec.upstream)
         measured = self.measurements.get(fingerprint)
-        if launch.memory is not None and launch.memory > room:
-            raise sizing.never_fits(launch.memory, sizing.Room(room))
-        size = measured.private_bytes if measured else surroundings.named_bytes
+        if launch.memory is not None and launch.memory > budget:
+            raise sizing.never_fits(launch.memory, sizing.Capacity(budget))
+        size = measured.private_bytes if measured else disk.named_bytes
         profile = replace(
             _profile(spec),
-            resident_bytes=min(size, room) if launch.memory is None else launch.memory,
+            resident_bytes=min(size, budget) if launch.memory is None else launch.memory,
             load_seconds=measured.load_seconds if measured else 10,
             prewarms=False,
             max_running=self.policy.max_queue,
@@ -249,14 +242,14 @@ def _profile(spec: WorkerSpec) -> ModelProfile:
     )
 
 
-def _room(placement: Placement, load: Load, rooms: dict[str, int]) -> sizing.Room:
+def _capacity(placement: Placement, load: Load, budgets: dict[str, int]) -> sizing.Capacity:
     main = placement.main
     if "MODEL_DISTRIBUTION_POLICY" in load.properties and len(placement.devices) > 1:
         pools = {device.pool for device in placement.devices}  # Its layers are shared among them.
-        return sizing.Room(sum(rooms[pool] for pool in pools), placement.name)
-    if main.shared_memory and main.shared_memory <= rooms[main.pool]:
-        return sizing.Room(main.shared_memory, main.name)
-    return sizing.Room(rooms[main.pool], main.name if main.own_memory else None)
+        return sizing.Capacity(sum(budgets[pool] for pool in pools), placement.name)
+    if main.shared_memory and main.shared_memory <= budgets[main.pool]:
+        return sizing.Capacity(main.shared_memory, main.name)
+    return sizing.Capacity(budgets[main.pool], main.name if main.own_memory else None)
 
 
 def _npu_context(load: Load) -> int:

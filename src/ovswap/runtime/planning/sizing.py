@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ovswap.config.quantities import show_size
 from ovswap.config.spec import WorkerSpec
 from ovswap.errors import ModelUnavailable
-from ovswap.protocol.loading import HELD_ADAPTER_BYTES, Load
+from ovswap.protocol.loading import ADAPTER_CACHE_BYTES, Load
 from ovswap.runtime.planning.machine import Device
 from ovswap.store.inspection import ModelFacts
 
@@ -16,12 +16,12 @@ PARKED_BYTES = 120 << 20
 SHARED_WORKER_BYTES = 128 << 20
 """The worker that small tensor models share, without them."""
 
-_MAX_TENANT_BYTES = 16 << 20
-_TENANT_BYTES = 2 << 20
+_MAX_SHARED_WEIGHT_BYTES = 16 << 20
+_SHARED_MODEL_BYTES = 2 << 20
 _PROCESS_BYTES = 130 << 20
 _WORKING_BYTES = 32 << 20
 _REMEASURING_BYTES = 32 << 20
-"""Loads of one model differ in size. With no room for that, a neighbour could never park."""
+"""Loads of one model differ in size. With no margin for that, a neighbour could never park."""
 _SPILL_SLICE_BYTES = 64 << 20
 _MIN_KV_TOKENS = 256
 _COMFORTABLE_KV_TOKENS = 1024
@@ -30,7 +30,7 @@ _DEFAULT_KV_TOKENS = 8192
 _KV_ELEMENT_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "u8": 1.25, "i8": 1.25, "u4": 0.75, "i4": 0.75}
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """The most memory that one model can be given."""
 
     size: int
@@ -65,7 +65,8 @@ def estimate(
     if not measured and device.precision_with(load.properties) == "f32":
         weight_bytes += facts.half_float_bytes
     loaded_bytes = measured or weight_bytes * 11 // 10 + _PROCESS_BYTES
-    return Footprint(loaded_bytes + HELD_ADAPTER_BYTES * load.tuning.takes_adapters, token_bytes)
+    adapter_bytes = ADAPTER_CACHE_BYTES if load.tuning.takes_adapters else 0
+    return Footprint(loaded_bytes + adapter_bytes, token_bytes)
 
 
 def _token_bytes(facts: ModelFacts, load: Load, device: Device) -> int:
@@ -80,44 +81,48 @@ def _token_bytes(facts: ModelFacts, load: Load, device: Device) -> int:
 
 def can_share(spec: WorkerSpec, facts: ModelFacts, device: str) -> bool:
     """A GPU's memory is returned only by ending its process, so only CPU models share one."""
-    is_small = facts.weight_bytes <= _MAX_TENANT_BYTES
+    is_small = facts.weight_bytes <= _MAX_SHARED_WEIGHT_BYTES
     return facts.task == "tensors" and device == "CPU" and is_small and not spec.handler
 
 
-def tenant_bytes(facts: ModelFacts, measured: int | None) -> int:
-    """A measurement can be too low, since a tenant reuses memory that others have freed."""
-    return max(_TENANT_BYTES + 2 * facts.weight_bytes, measured or 0)
+def shared_model_bytes(facts: ModelFacts, measured: int | None) -> int:
+    """A measurement can be too low, since the model reuses memory that others have freed."""
+    return max(_SHARED_MODEL_BYTES + 2 * facts.weight_bytes, measured or 0)
 
 
 def choose_kv_tokens(
-    footprint: Footprint, facts: ModelFacts, spec: WorkerSpec, room: Room, parked_neighbours: int
+    footprint: Footprint,
+    facts: ModelFacts,
+    spec: WorkerSpec,
+    capacity: Capacity,
+    parked_neighbours: int,
 ) -> int:
-    """Shrinks the cache before giving up."""
+    """The size of the KV cache. It is shrunk to fit before the model is refused."""
     token_bytes = max(1, footprint.token_bytes)
-    most = (room.size - footprint.fixed_bytes) // token_bytes
-    fewest = min(_MIN_KV_TOKENS, facts.context_length)
-    if most < fewest:
-        raise never_fits(footprint.resident_bytes(fewest), room)
+    max_tokens = (capacity.size - footprint.fixed_bytes) // token_bytes
+    min_tokens = min(_MIN_KV_TOKENS, facts.context_length)
+    if max_tokens < min_tokens:
+        raise never_fits(footprint.resident_bytes(min_tokens), capacity)
     if spec.kv_cache:
         wanted = spec.kv_cache // token_bytes
     else:
-        stated, usual = spec.context_lengths, room.size // 3 // token_bytes
+        stated, usual = spec.context_lengths, capacity.size // 3 // token_bytes
         longest = min(facts.context_length, max(each or usual for each in stated))
         wanted = max(longest, _DEFAULT_KV_TOKENS)
     set_aside = parked_neighbours * PARKED_BYTES + _REMEASURING_BYTES if parked_neighbours else 0
-    beside_parked = most - set_aside // token_bytes
-    return max(fewest, min(wanted, most, max(beside_parked, _COMFORTABLE_KV_TOKENS)))
+    beside_parked = max_tokens - set_aside // token_bytes
+    return max(min_tokens, min(wanted, max_tokens, max(beside_parked, _COMFORTABLE_KV_TOKENS)))
 
 
-def check_fits(footprint: Footprint, room: Room) -> None:
-    if footprint.fixed_bytes > room.size:
-        raise never_fits(footprint.fixed_bytes, room)
+def check_fits(footprint: Footprint, capacity: Capacity) -> None:
+    if footprint.fixed_bytes > capacity.size:
+        raise never_fits(footprint.fixed_bytes, capacity)
 
 
-def never_fits(needed: int, room: Room) -> ModelUnavailable:
-    limit = f"the memory of {room.device}" if room.device else "the memory budget"
-    remedy = "choose another device" if room.device else "raise memoryBudget"
+def never_fits(needed: int, capacity: Capacity) -> ModelUnavailable:
+    limit = f"the memory of {capacity.device}" if capacity.device else "the memory budget"
+    remedy = "choose another device" if capacity.device else "raise memoryBudget"
     return ModelUnavailable(
         f"it needs {show_size(needed)}, but {limit} leaves it "
-        f"{show_size(max(0, room.size))}; {remedy} or use a smaller weight format"
+        f"{show_size(max(0, capacity.size))}; {remedy} or use a smaller weight format"
     )

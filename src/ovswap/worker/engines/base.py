@@ -17,7 +17,10 @@ class BadJob(Exception):
 
 
 class Engine(ABC, Generic[J]):
-    """An exception from any method ends the worker: a device that failed once is not trusted."""
+    """Runs one model's jobs, a short step at a time, for the worker's loop.
+
+    An exception from any method ends the worker: a device that failed once is not trusted.
+    """
 
     needs_steps = True
     """False for an engine whose threads report through `send`."""
@@ -53,7 +56,7 @@ class Engine(ABC, Generic[J]):
 
     @property
     def saving_delays_parking(self) -> bool:
-        """False if they are as cheap to do afterwards, when nobody is waiting for the memory."""
+        """False if saving is as cheap after parking, when nobody is waiting for the memory."""
         return True
 
     def save_some(self) -> None:

@@ -18,8 +18,8 @@ _POLL_SECONDS = 0.01
 class ThreadedEngine(Engine[J]):
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(max_workers=1)
-        self._news: queue.SimpleQueue[Report | Future[Report | None]] = queue.SimpleQueue()
-        self._wanted: set[int] = set()
+        self._events: queue.SimpleQueue[Report | Future[Report | None]] = queue.SimpleQueue()
+        self._active: set[int] = set()
         self._unfinished = 0
 
     @abstractmethod
@@ -28,39 +28,39 @@ class ThreadedEngine(Engine[J]):
 
     def carry_on(self, job: J, report: Report | None = None) -> bool:
         """Show progress, and learn whether the job is still wanted."""
-        self._news.put(report or Progress())
-        return job.job in self._wanted
+        self._events.put(report or Progress())
+        return job.job in self._active
 
     @property
     def busy(self) -> bool:
         return self._unfinished > 0
 
     def submit(self, job: J) -> list[Report]:
-        self._wanted.add(job.job)
+        self._active.add(job.job)
         self._unfinished += 1
-        self._thread.submit(self._attempt, job).add_done_callback(self._news.put)
+        self._thread.submit(self._attempt, job).add_done_callback(self._events.put)
         return []
 
     def cancel(self, job: int) -> None:
-        self._wanted.discard(job)
+        self._active.discard(job)
 
     def step(self) -> list[Report]:
         try:
-            news = self._news.get(timeout=_POLL_SECONDS)
+            event = self._events.get(timeout=_POLL_SECONDS)
         except queue.Empty:
             return []
-        if not isinstance(news, Future):
-            return [news]
+        if not isinstance(event, Future):
+            return [event]
         self._unfinished -= 1
-        return [news.result() or Progress()]
+        return [event.result() or Progress()]
 
     def _attempt(self, job: J) -> Report | None:
         try:
-            return self.perform(job) if job.job in self._wanted else None
+            return self.perform(job) if job.job in self._active else None
         except BadJob as error:
             return JobFailed(job=job.job, cause=str(error), caller_at_fault=True)
         finally:
-            self._wanted.discard(job.job)
+            self._active.discard(job.job)
 
 
 class TokenWatcher(genai.StreamerBase):  # type: ignore[misc]

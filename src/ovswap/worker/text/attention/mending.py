@@ -49,16 +49,16 @@ class PagedGraph:
         if own.reads_token_types and not any(TOKEN_TYPES in p.names for p in self._model.inputs):
             raise UnknownAttention("it lets a picture's tokens see each other")
         mends = {}
-        verdicts: dict[tuple[int, Pattern], bool] = {}  # Most layers share their mask.
+        is_right: dict[tuple[int, Pattern], bool] = {}  # Most layers share their mask.
         for name, layer in own.layers.items():
             if (node := self._nodes.get(name)) is None:
                 raise UnknownAttention("one of its attention layers was not transformed")
             if self._has_sinks[name] and node.get_input_partial_shape(_SINKS_INPUT)[0] == 0:
                 raise UnknownAttention("its attention sinks are dropped")
             key = id(layer), _pattern_of(node)
-            if key not in verdicts:
-                verdicts[key] = layer.follows(key[1])
-            if not verdicts[key]:
+            if key not in is_right:
+                is_right[key] = layer.follows(key[1])
+            if not is_right[key]:
                 mends[name] = layer.pattern()
         return mends
 

@@ -11,7 +11,7 @@ from ovswap.protocol.checks import Check, CheckJson, TryLlguidance, TryXgrammar
 from ovswap.protocol.constraints import Unenforceable
 from ovswap.protocol.sandbox import Answer, answer_questions
 from ovswap.system import host
-from ovswap.worker.text.checks.json_schema import Misfit, check_json
+from ovswap.worker.text.checks.json_schema import SchemaError, check_json
 from ovswap.worker.text.checks.llguidance_trial import try_llguidance
 
 _SPARE_MEMORY = 1 << 30
@@ -33,7 +33,7 @@ def _perform(line: bytes) -> Answer:
                 try_llguidance(constraint)
             case TryXgrammar():
                 try_xgrammar(check)
-    except (Misfit, Unenforceable) as error:
+    except (SchemaError, Unenforceable) as error:
         return Answer(400, str(error).encode(errors="replace"))
     return Answer(200)
 

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import jsonschema_rs
 
-_DRAFTS = (
+_VALIDATORS = (
     jsonschema_rs.Draft202012Validator,
     jsonschema_rs.Draft7Validator,
     jsonschema_rs.Draft4Validator,
@@ -15,7 +15,7 @@ _DRAFTS = (
 _LONGEST_QUOTE = 200
 
 
-class Misfit(Exception):
+class SchemaError(Exception):
     """The message is for the client. It never quotes the reply."""
 
 
@@ -28,27 +28,29 @@ def check_json(schema: str, text: str | None) -> None:
     except jsonschema_rs.ValidationError as error:
         path = max(_paths(error), key=len)
         keyword = next((part for part in reversed(path) if isinstance(part, str)), "false")
-        raise Misfit(
+        raise SchemaError(
             f"the model wrote JSON that breaks {keyword[:_LONGEST_QUOTE]!r} "
             f"(at {_pointer(path)} in the schema)"
         ) from None
     except (ValueError, RecursionError):
-        raise Misfit("the model did not write whole JSON; a stop string may have cut it") from None
+        raise SchemaError(
+            "the model did not write whole JSON; a stop string may have cut it"
+        ) from None
 
 
 @functools.lru_cache(maxsize=8)
 def _validator(schema: str) -> Any:
     definition, problems = json.loads(schema), []
-    for draft in _DRAFTS:
+    for validator in _VALIDATORS:
         try:
-            return draft(definition, validate_formats=False, offline=True)
+            return validator(definition, validate_formats=False, offline=True)
         except jsonschema_rs.ValidationError as error:
             problems.append(
                 f"{error.message[:_LONGEST_QUOTE]} (at {_pointer(error.instance_path)})"
             )
         except ValueError as error:
             problems.append(str(error)[:_LONGEST_QUOTE])
-    raise Misfit(f"the schema is not valid: {problems[0]}")
+    raise SchemaError(f"the schema is not valid: {problems[0]}")
 
 
 def _paths(error: jsonschema_rs.ValidationError) -> list[list[str | int]]:

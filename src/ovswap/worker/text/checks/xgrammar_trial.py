@@ -19,7 +19,7 @@ from ovswap.protocol.constraints import (
 )
 from ovswap.worker.engines.threaded import TokenWatcher
 from ovswap.worker.text.checks.llguidance_trial import try_llguidance
-from ovswap.worker.text.genai.grammar_check import indifferent_pipeline, read_ir
+from ovswap.worker.text.genai.grammar_check import read_ir, uniform_pipeline
 from ovswap.worker.text.genai.settings import prompt_tensor, refusal
 from ovswap.worker.text.genai.structural_tags import structured_output
 from ovswap.worker.tokenizer_ir import folder_with_tokenizer
@@ -39,7 +39,7 @@ def try_xgrammar(trial: TryXgrammar) -> None:
         try_llguidance(trial.constraint)
     pipeline = _pipelines.pop(trial.compiled_folder, None)
     _pipelines.clear()
-    pipeline = pipeline or indifferent_pipeline(_tokenizer(trial), trial.model.vocabulary_size)
+    pipeline = pipeline or uniform_pipeline(_tokenizer(trial), trial.model.vocabulary_size)
     # JSON's tokens differ too much in their cost for a walk to show a trend.
     costs = _walk(pipeline, trial, 1 if is_json else _WALK_TOKENS)
     _pipelines[trial.compiled_folder] = pipeline  # A failure would have spoiled its state.

@@ -6,7 +6,7 @@ import numpy as np
 
 from ovswap.protocol.text import Logprob, Sampling
 from ovswap.worker.text.decoding.cache import Logits
-from ovswap.worker.text.decoding.sampler import best_tokens, log_softmax, logprob_of
+from ovswap.worker.text.decoding.sampler import log_softmax, logprob_of, top_tokens
 from ovswap.worker.text.decoding.sequence import Sequence
 
 
@@ -15,10 +15,12 @@ class Beam:
     sequence: Sequence
     total: float = 0
     """The sum of its tokens' logprobs."""
-    chances: tuple[Logprob, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
 
 
 class BeamSearch:
+    """One job's search, in rounds: each beam is scored, and the top candidates go on."""
+
     def __init__(self, first: Sequence) -> None:
         self.first = first
         self.previous: list[Sequence] = []
@@ -39,12 +41,11 @@ class BeamSearch:
         beam, sampling = self._beams[sequence], self._sampling
         scores = sequence.sampler.adjusted(log_softmax(logits))
         # Enough to fill the next round even if every stop token is among them.
-        tokens = best_tokens(scores, sampling.beams + len(sampling.stop_token_ids))
+        tokens = top_tokens(scores, sampling.beams + len(sampling.stop_token_ids))
+        num_top = sampling.top_logprobs
         for token in tokens[np.isfinite(scores[tokens])].tolist():
-            chance = (
-                logprob_of(token, logits, sampling.top_logprobs) if sampling.logprobs else _NONE
-            )
-            self._candidates.append((beam.total + float(scores[token]), beam, token, chance))
+            logprob = logprob_of(token, logits, num_top) if sampling.logprobs else Logprob(0)
+            self._candidates.append((beam.total + float(scores[token]), beam, token, logprob))
         self._scored += 1
         return self._scored == len(self._beams)
 
@@ -52,7 +53,7 @@ class BeamSearch:
         """Empty when the search is over."""
         width, live = self._sampling.beams, list[Beam]()
         ranked = sorted(self._candidates, key=lambda each: (-each[0], each[2]))
-        for rank, (total, parent, token, chance) in enumerate(ranked):
+        for rank, (total, parent, token, logprob) in enumerate(ranked):
             if len(live) == width or (rank >= width and self._is_last_token(parent)):
                 break
             before = parent.sequence
@@ -60,7 +61,7 @@ class BeamSearch:
                 before, tokens=[*before.tokens, token], sampler=before.sampler.fork()
             )
             sequence.sampler.accept(token)
-            beam = Beam(sequence, total, (*parent.chances, chance))
+            beam = Beam(sequence, total, (*parent.logprobs, logprob))
             if not sequence.sampler.finish:
                 live.append(beam)
             elif rank < width:
@@ -74,12 +75,9 @@ class BeamSearch:
         return list(self._beams)
 
     def _is_last_token(self, parent: Beam) -> bool:
-        return len(parent.chances) + 1 >= self._sampling.max_tokens
+        return len(parent.logprobs) + 1 >= self._sampling.max_tokens
 
     def _score(self, beam: Beam) -> float:
         """Its total, divided by its length to the power of the penalty."""
-        length_term = self._sampling.length_penalty * np.log(max(1, len(beam.chances)))
+        length_term = self._sampling.length_penalty * np.log(max(1, len(beam.logprobs)))
         return float(beam.total / np.exp(np.clip(length_term, -600, 600)))
-
-
-_NONE = Logprob(0)

@@ -1,4 +1,4 @@
-"""What the decode loop needs from a KV cache and the model behind it."""
+"""The interface between the decode loop and a KV cache, which `paged` and `stateful` implement."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 Logits = NDArray[np.float32]
 
 
-class Scope(NamedTuple):
+class CacheScope(NamedTuple):
     """Sequences share cached tokens only within one scope."""
 
     owner: str
@@ -24,59 +24,62 @@ class Scope(NamedTuple):
 
 
 @dataclass(eq=False)
-class Handle:
+class CacheHandle:
     """One sequence's place in the cache."""
 
-    scope: Scope
+    scope: CacheScope
     tokens: list[int]
     """Those whose keys and values the cache holds."""
 
 
-H = TypeVar("H", bound=Handle)
+H = TypeVar("H", bound=CacheHandle)
 
 
 @dataclass(frozen=True)
-class Row(Generic[H]):
+class BatchEntry(Generic[H]):
     """One sequence's share of a step."""
 
     handle: H
     tokens: list[int]
     """They follow those that the handle holds."""
-    scored: int
+    num_logits: int
     """How many of the last of them need logits."""
 
 
-class Cache(ABC, Generic[H]):
+class KVCache(ABC, Generic[H]):
+    """A model with its KV cache. A sequence is opened, then run and committed, and then closed."""
+
     @abstractmethod
-    def open(self, scope: Scope, reusable: list[int], length: int) -> H | None:
-        """Make room for `length` tokens, or give None until other sequences have been closed.
+    def open(self, scope: CacheScope, reusable: list[int], length: int) -> H | None:
+        """Allocate `length` tokens, or give None until other sequences have been closed.
 
         The handle holds the longest prefix of `reusable` that was found, in memory or on disk.
         """
 
-    @abstractmethod
     def reserve(self, handle: H, length: int) -> bool:
-        """Whether there is now room for the sequence to grow to this length."""
+        """Let the sequence grow to this length. False if the cache is too full."""
+        return True
 
     @abstractmethod
-    def run(self, rows: list[Row[H]]) -> Logits:
-        """The logits of each scored token, in order. They are valid until the next run."""
+    def run(self, batch: list[BatchEntry[H]]) -> Logits:
+        """One forward pass. The logits that were asked for, in order, valid until the next."""
 
     @abstractmethod
     def commit(self, handle: H, tokens: list[int]) -> None:
-        """Keep these first tokens of the handle's last row. The rest were wrong guesses."""
+        """Keep these first tokens of those that were just run. The rest were rejected drafts."""
 
-    @abstractmethod
     def close(self, handle: H) -> None:
-        """Its tokens stay cached for as long as there is room."""
+        """Its tokens stay cached until they are evicted."""
 
-    @abstractmethod
-    def forget(self, scope: Scope, tokens: list[int]) -> None:
+    def forget(self, scope: CacheScope, tokens: list[int]) -> None:
         """A hint that nothing will continue exactly these tokens."""
 
     @abstractmethod
     def forget_owner(self, owner: str) -> None:
         """Keep none of this owner's tokens in memory. All of its handles have been closed."""
+
+    def restore_latest(self) -> None:
+        """Bring the latest stored conversation into memory, if this cache can."""
 
     @property
     @abstractmethod

@@ -21,9 +21,8 @@ from ovswap.worker.mapped.weights_file import KERNEL_PROPERTIES, WeightsFile
 from ovswap.worker.parking.spans import size_of
 from ovswap.worker.storage import discard, make_private, published
 from ovswap.worker.text.attention.check import AttentionCheck
-from ovswap.worker.text.decoding.angles import with_precise_angles
-from ovswap.worker.text.decoding.long_rope import LongRope
-from ovswap.worker.text.genai.settings import device_properties
+from ovswap.worker.text.decoding.long_rope import with_precise_angles
+from ovswap.worker.text.defaults import device_properties
 
 SCORED = "scored"
 """The input that says which tokens get logits."""
@@ -36,7 +35,6 @@ class CachedModel:
         self,
         order: Load,
         properties: dict[str, Any],
-        rope: LongRope,
         check: AttentionCheck,
         prepare: Callable[[ov.Model], None],
         blob_name: str,
@@ -46,7 +44,7 @@ class CachedModel:
         self._order = order
         self._check = check
         self._prepare = prepare
-        self._widens_angles = bool(rope.boundary) and order.device != "CPU"
+        self._widens_angles = bool(order.short_rope_length) and order.device != "CPU"
         self._mappings: list[ov.Tensor] = []
         self._file = Path(order.path, "openvino_model.xml")
         self._weights = WeightsFile(self._file.with_suffix(".bin")) if order.maps_weights else None
@@ -54,7 +52,7 @@ class CachedModel:
         self._blob_name = f"precise-{blob_name}" if self._widens_angles else blob_name
         if self._weights:
             properties |= KERNEL_PROPERTIES
-        self.compiled: Any = self._import(properties) if check.verdict else None
+        self.compiled: Any = self._import(properties) if check.result else None
         self.was_imported = self.compiled is not None
         self.is_unsaved = self.compiled is None and self._blob is not None
         self._exported: io.BytesIO | None = None
@@ -102,7 +100,7 @@ class CachedModel:
                     given = self._order.properties
                     chosen = {k: v for k, v in self._properties.items() if k not in given}
                     write_notes(self._blob, mapped, chosen)
-                with published(self._blob) as draft, draft.open("wb") as file:
+                with published(self._blob) as unfinished, unfinished.open("wb") as file:
                     if exported:
                         file.write(exported.getbuffer())
                     else:

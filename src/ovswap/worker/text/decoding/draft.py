@@ -1,59 +1,59 @@
-"""Guess with a smaller model."""
+"""Draft tokens from a smaller model."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ovswap.worker.text.decoding.cache import Cache, Row, Scope
+from ovswap.worker.text.decoding.cache import BatchEntry, KVCache
 from ovswap.worker.text.decoding.sampler import log_softmax
+from ovswap.worker.text.decoding.sequence import Sequence
 
 _CHUNK = 256
-_MEMORY = 0.97
+_DECAY = 0.97
 
 
-class Draft:
-    """The draft model, what a guess from it costs, and how often one is right."""
+class DraftModel:
+    """The draft model, what a token from it costs, and its acceptance rate."""
 
-    def __init__(self, cache: Cache[Any], clock: Callable[[], float]) -> None:
-        self.seconds_per_guess = 0.0
+    def __init__(self, cache: KVCache[Any], clock: Callable[[], float]) -> None:
+        self.seconds_per_token = 0.0
         self._cache = cache
         self._clock = clock
         self._hits, self._tries = 3.0, 4.0
 
-    def chances(self, count: int) -> list[float]:
-        """For each guess, the chance that it and all before it are right."""
+    def acceptance_probabilities(self, count: int) -> list[float]:
+        """For each draft token, the probability that it and all before it are accepted."""
         return [(self._hits / self._tries) ** (at + 1) for at in range(count)]
 
-    def note(self, guessed: int, accepted: int) -> None:
-        tried = min(guessed, accepted + 1)
-        self._hits = self._hits * _MEMORY**tried + accepted
-        self._tries = self._tries * _MEMORY**tried + tried
+    def note(self, proposed: int, accepted: int) -> None:
+        tried = min(proposed, accepted + 1)
+        self._hits = self._hits * _DECAY**tried + accepted
+        self._tries = self._tries * _DECAY**tried + tried
 
     def forget_owner(self, owner: str) -> None:
         self._cache.forget_owner(owner)
 
-    def guesses(
-        self, owner: str, tokens: list[int], most: int, confidence: float, is_private: bool = False
-    ) -> list[int]:
-        """None are made until it has caught up with a long prompt, which it does a chunk a call."""
-        cache, guesses = self._cache, list[int]()
-        scope = Scope(owner, is_stored=False, is_private=is_private)
-        handle = cache.open(scope, tokens[:-1], len(tokens) + most)
+    def propose(self, sequence: Sequence, max_tokens: int) -> list[int]:
+        """Gives none until it has prefilled the prompt, which it does one chunk at a time."""
+        cache, tokens, draft_tokens = self._cache, sequence.tokens, list[int]()
+        confidence = sequence.job.sampling.draft_confidence
+        scope = sequence.scope._replace(first_position=0, is_stored=False)
+        handle = cache.open(scope, tokens[:-1], len(tokens) + max_tokens)
         if handle is None:
             return []
-        unread = tokens[len(handle.tokens) :][:_CHUNK]
-        while len(guesses) < most:
+        pending = tokens[len(handle.tokens) :][:_CHUNK]
+        while len(draft_tokens) < max_tokens:
             began = self._clock()
-            (logits,) = cache.run([Row(handle, unread, 1)])
-            cache.commit(handle, unread)
-            if len(unread) <= 2:
+            (logits,) = cache.run([BatchEntry(handle, pending, 1)])
+            cache.commit(handle, pending)
+            if len(pending) <= 2:
                 seconds = self._clock() - began
-                self.seconds_per_guess += (seconds - self.seconds_per_guess) / 4
+                self.seconds_per_token += (seconds - self.seconds_per_token) / 4
             is_unsure = confidence and np.exp(log_softmax(logits).max()) < confidence
             if len(handle.tokens) < len(tokens) or is_unsure:
                 break
-            unread = [int(logits.argmax())]
-            guesses += unread
+            pending = [int(logits.argmax())]
+            draft_tokens += pending
         cache.close(handle)
-        return guesses
+        return draft_tokens

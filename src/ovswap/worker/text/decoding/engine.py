@@ -1,4 +1,4 @@
-"""The decode loop as an engine."""
+"""The base of the paged and the stateful engine, which differ only in their KV cache."""
 
 from typing import Any
 
@@ -6,22 +6,18 @@ import msgspec
 
 from ovswap.protocol.base import JobFailed
 from ovswap.protocol.frames import Report
-from ovswap.protocol.loading import Load
 from ovswap.protocol.text import Generate
 from ovswap.worker.engines.base import BadJob, Engine
-from ovswap.worker.text.attention.check import AttentionCheck
-from ovswap.worker.text.decoding.cache import Cache
+from ovswap.worker.text.decoding.cache import KVCache
 from ovswap.worker.text.decoding.compiling import CachedModel
-from ovswap.worker.text.decoding.long_rope import LongRope
 from ovswap.worker.text.decoding.loop import DecodeLoop
-from ovswap.worker.text.genai.settings import trial_generation
-from ovswap.worker.text.stored.segments import OlderConversations
+from ovswap.worker.text.defaults import warm_up_generation
 
 
 class DecodingEngine(Engine[Generate]):
-    """The paged and the stateful engine differ only in the cache that they build."""
+    """Steps a `DecodeLoop` for the worker, and saves its cache and compiled model when idle."""
 
-    def __init__(self, model: CachedModel, cache: Cache[Any], loop: DecodeLoop) -> None:
+    def __init__(self, model: CachedModel, cache: KVCache[Any], loop: DecodeLoop) -> None:
         self._model = model
         self._cache = cache
         self._loop = loop
@@ -41,8 +37,11 @@ class DecodingEngine(Engine[Generate]):
     def save_some(self) -> None:
         (self._cache if self._cache.is_unsaved else self._model).save()
 
+    def restore_latest(self) -> None:
+        self._cache.restore_latest()
+
     def trial_job(self, *, thorough: bool) -> Generate:
-        job = trial_generation(thorough=thorough, vision=False)
+        job = warm_up_generation(thorough=thorough, vision=False)
         return msgspec.structs.replace(job, owner="the warm-up")
 
     def submit(self, job: Generate) -> list[Report]:
@@ -57,10 +56,3 @@ class DecodingEngine(Engine[Generate]):
 
     def step(self) -> list[Report]:
         return self._loop.step()
-
-
-def older_conversations(order: Load, rope: LongRope, check: AttentionCheck) -> OlderConversations:
-    """They were computed with the graph's own masks, so they are wrong where those are."""
-    if check.judge().loses_window:
-        order = msgspec.structs.replace(order, storage=None)
-    return OlderConversations(order, rope)

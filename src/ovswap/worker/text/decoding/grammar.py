@@ -28,7 +28,7 @@ class GrammarMatcher:
     def allowed(self, size: int, *, defers_end: bool = False) -> NDArray[np.bool_]:
         """With `defers_end`, the reply may end only where the grammar has nothing more."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        with _blaming_the_job():
+        with _as_bad_job():
             check(self._matcher)
             allowed = np.unpackbits(bits, count=size, bitorder="little").astype(np.bool_)
             own_end = self._tokenizer.eos_token
@@ -53,8 +53,8 @@ class GrammarMatcher:
 
 
 class Grammars:
-    """Makes one model's guides. Indexing its vocabulary pauses every reply, so that is done once:
-    llguidance knows only the model's own end token, and each guide adds its request's others."""
+    """Makes one model's matchers. Indexing its vocabulary pauses every reply, so it is done once:
+    llguidance knows only the model's own end token, and each matcher adds its request's."""
 
     def __init__(self, folder: str, end_token: int | None) -> None:
         definition = read_tokenizer_definition(Path(folder))
@@ -66,15 +66,15 @@ class Grammars:
         self._latest: tuple[Constraint, LLMatcher] | None = None
         """All the choices of a request have the same constraint."""
 
-    def guide(self, constraint: Constraint, stop_tokens: tuple[int, ...]) -> GrammarMatcher:
+    def matcher(self, constraint: Constraint, stop_tokens: tuple[int, ...]) -> GrammarMatcher:
         if not self._latest or self._latest[0] != constraint:
-            with _blaming_the_job():
+            with _as_bad_job():
                 self._latest = constraint, new_matcher(self._tokenizer, constraint)
         return GrammarMatcher(self._latest[1].deep_copy(), self._tokenizer, stop_tokens)
 
 
 @contextlib.contextmanager
-def _blaming_the_job() -> Iterator[None]:
+def _as_bad_job() -> Iterator[None]:
     try:
         yield
     except Unenforceable as error:

@@ -1,23 +1,23 @@
-"""Guess how a reply goes on from what followed its last tokens before."""
+"""Prompt lookup: draft tokens are copied from what followed the same n-gram before."""
 
 import bisect
 
 import numpy as np
 
 SEPARATOR = -1
-"""Stands between texts, so that no match or guess runs from one into the next."""
+"""Stands between texts, so that no match or draft runs from one into the next."""
 
 _MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 24)
-_FIRST_ESTIMATES = (0.1, 0.25, 0.4, 0.5, 0.65, 0.75, 0.85, 0.93)
-"""How often the next token is right after a match of each length, until the reply shows."""
-_FIRST_ESTIMATE_WEIGHT = 4
-_MEMORY = 0.97
+_PRIOR_RATES = (0.1, 0.25, 0.4, 0.5, 0.65, 0.75, 0.85, 0.93)
+"""How often the next token is right after a match of each length, before any is measured."""
+_PRIOR_WEIGHT = 4
+_DECAY = 0.97
 
 
-class Lookup:
-    """Follows one reply, and learns how far its matches can be trusted.
+class PromptLookup:
+    """Proposes one reply's draft tokens, and learns their acceptance rate by match length.
 
-    It learns from every token, whether or not its guess was run, so a bad spell costs nothing.
+    It learns from every token, whether or not its draft was run, so a low rate costs no steps.
     """
 
     def __init__(self, earlier_replies: list[int], prompt: list[int]) -> None:
@@ -26,15 +26,15 @@ class Lookup:
         self._hits = [0.0] * len(_MATCH_LENGTHS)
         self._tries = [0.0] * len(_MATCH_LENGTHS)
         self._source = self._matched = 0
-        """Where the guesses are copied from, and how many tokens before that match."""
+        """Where drafts are copied from, and how many tokens before that match."""
         self._search()
 
-    def guesses(self, most: int) -> tuple[list[int], list[float]]:
-        """The tokens, and for each the chance that it and all before it are right."""
+    def propose(self, max_tokens: int) -> tuple[list[int], list[float]]:
+        """The tokens, and for each the probability that it and all before it are right."""
         if not self._matched:
             return [], []
-        known = self._text[self._source : min(self._length, self._source + most)]
-        tokens = np.resize(known, most).tolist()  # A match that runs into the end is a cycle.
+        known = self._text[self._source : min(self._length, self._source + max_tokens)]
+        tokens = np.resize(known, max_tokens).tolist()  # A match that reaches the end repeats.
         tokens = tokens[: tokens.index(SEPARATOR)] if SEPARATOR in tokens else tokens
         rates = [self._hit_rate(self._matched + at) for at in range(len(tokens))]
         return tokens, np.cumprod(rates).tolist()
@@ -42,9 +42,9 @@ class Lookup:
     def append(self, token: int) -> None:
         is_hit = bool(self._matched and self._text[self._source] == token)
         if self._matched:
-            kind = _kind_of(self._matched)
-            self._hits[kind] = self._hits[kind] * _MEMORY + is_hit
-            self._tries[kind] = self._tries[kind] * _MEMORY + 1
+            bucket = _bucket_of(self._matched)
+            self._hits[bucket] = self._hits[bucket] * _DECAY + is_hit
+            self._tries[bucket] = self._tries[bucket] * _DECAY + 1
         if self._length == len(self._text):
             self._text = np.resize(self._text, 2 * self._length)
         self._text[self._length] = token
@@ -65,10 +65,10 @@ class Lookup:
             ends = ends[text[ends - self._matched] == before]
 
     def _hit_rate(self, matched: int) -> float:
-        kind = _kind_of(matched)
-        expected_hits = _FIRST_ESTIMATES[kind] * _FIRST_ESTIMATE_WEIGHT
-        return (self._hits[kind] + expected_hits) / (self._tries[kind] + _FIRST_ESTIMATE_WEIGHT)
+        bucket = _bucket_of(matched)
+        expected_hits = _PRIOR_RATES[bucket] * _PRIOR_WEIGHT
+        return (self._hits[bucket] + expected_hits) / (self._tries[bucket] + _PRIOR_WEIGHT)
 
 
-def _kind_of(matched: int) -> int:
+def _bucket_of(matched: int) -> int:
     return bisect.bisect_right(_MATCH_LENGTHS, matched) - 1

@@ -1,4 +1,4 @@
-"""Admit, plan a step, run it, sample, report. Nothing here knows of OpenVINO or the disk."""
+"""Admit, schedule a step, run it, sample, report. Nothing here knows of OpenVINO or the disk."""
 
 import time
 from collections import deque
@@ -11,23 +11,23 @@ from ovswap.protocol.loading import Tuning
 from ovswap.protocol.text import Adapter, FinishReason, Generate, Logprob, Sampling, Tokens
 from ovswap.worker.engines.base import BadJob
 from ovswap.worker.text.decoding.beams import BeamSearch
-from ovswap.worker.text.decoding.cache import Cache, Logits, Row, Scope
+from ovswap.worker.text.decoding.cache import BatchEntry, CacheScope, KVCache, Logits
 from ovswap.worker.text.decoding.long_rope import LongRope
 from ovswap.worker.text.decoding.sampler import Sampler, logprob_of
 from ovswap.worker.text.decoding.sequence import Sequence
 from ovswap.worker.text.decoding.speculation import Speculator
-from ovswap.worker.text.decoding.step_plan import plan_step
 
-_WORTH_WAITING_FOR = 16
-"""Tokens that another sequence is about to read."""
+_MIN_SHARED_PREFILL = 16
+"""A new sequence waits for another that is about to prefill this many of its tokens."""
+_SHORT_CHUNK = 64
 
 
 class DecodeLoop:
-    """Generates for many jobs at once. When the cache is full, the newest goes back to wait."""
+    """Continuous batching with chunked prefill. A full cache preempts the newest sequence."""
 
     def __init__(
         self,
-        cache: Cache[Any],
+        cache: KVCache[Any],
         tuning: Tuning,
         new_sampler: Callable[[Sampling, list[int]], Sampler],
         rope: LongRope,
@@ -61,7 +61,7 @@ class DecodeLoop:
             )
         is_shared = self._tuning.prefix_caching and job.cache_prompt
         owner = job.owner if is_shared else _own_scope_name(job.job)
-        scope = Scope(owner, is_stored=is_shared, is_private=not job.cache_prompt)
+        scope = CacheScope(owner, is_stored=is_shared, is_private=not job.cache_prompt)
         sequence = Sequence(job, scope, [*job.prompt], self._new_sampler(job.sampling, job.prompt))
         if job.sampling.beams > 1 and job.sampling.max_tokens:
             self._searches[job.job] = BeamSearch(sequence)
@@ -71,54 +71,55 @@ class DecodeLoop:
 
     def cancel(self, job: int) -> None:
         for sequence in [each for each in self._running if each.job.job == job]:
-            self._stop(sequence)
+            self._release(sequence)
         self._waiting = deque(each for each in self._waiting if each.job.job != job)
-        self._end(job)
+        self._end_job(job)
 
     def step(self) -> list[Report]:
         self._steps += 1
-        self._make_room_for_replies()
+        self._reserve_or_preempt()
         reports = self._admit()
-        shares = plan_step(self._sequences_in_turn(), self._tuning.max_batched_tokens)
-        if not shares:
+        scheduled = _schedule(self._sequences_in_turn(), self._tuning.max_batched_tokens)
+        if not scheduled:
             return reports or [Progress()]
         try:
-            self._use_adapter((first := next(iter(shares))).job.adapter)
+            self._use_adapter((first := next(iter(scheduled))).job.adapter)
         except BadJob as error:
             return [*reports, self._fail(first, str(error))]
-        speculator = self._speculator if all(each.unread == 1 for each in shares) else None
-        guesses = speculator.guess({s: self._room(s) for s in shares}) if speculator else {}
-        rows = {s: self._row(s, count, guesses.get(s, [])) for s, count in shares.items()}
-        began = self._clock()
-        logits = self._cache.run(list(rows.values()))
+        speculator = self._speculator if all(s.num_pending_tokens == 1 for s in scheduled) else None
+        drafts = {}
         if speculator:
-            context = sum(len(each.tokens) for each in rows)
+            drafts = speculator.propose({s: self._max_draft_tokens(s) for s in scheduled})
+        batch = {s: self._entry(s, count, drafts.get(s, [])) for s, count in scheduled.items()}
+        began = self._clock()
+        logits = self._cache.run(list(batch.values()))
+        if speculator:
+            context = sum(len(each.tokens) for each in batch)
             speculator.note_step(context, len(logits), self._clock() - began)
-        for sequence, row in rows.items():
-            own, logits = logits[: row.scored], logits[row.scored :]
+        for sequence, entry in batch.items():
+            own, logits = logits[: entry.num_logits], logits[entry.num_logits :]
             try:
                 if sequence.handle:  # Otherwise another beam of its job has just failed.
-                    reports += self._advance(sequence, row.tokens, own)
+                    reports += self._advance(sequence, entry.tokens, own)
             except BadJob as error:
                 reports.append(self._fail(sequence, str(error)))
         return reports or [Progress()]
 
-    def _make_room_for_replies(self) -> None:
+    def _reserve_or_preempt(self) -> None:
         for sequence in list(self._running):
-            while sequence.handle and not self._cache.reserve(
-                sequence.handle, len(sequence.tokens)
-            ):
-                self._requeue(self._running[-1])
+            length = len(sequence.tokens)
+            while sequence.handle and not self._cache.reserve(sequence.handle, length):
+                self._preempt(self._running[-1])
 
     def _admit(self) -> list[Report]:
-        readers = [each for each in self._running if each.unread > _WORTH_WAITING_FOR]
+        prefilling = [s for s in self._running if s.num_pending_tokens > _MIN_SHARED_PREFILL]
         for sequence in list(self._waiting):
             if len(self._running) >= self._tuning.max_sequences:
                 break
             length = len(sequence.tokens)
             first_position = self._rope.first_position(length)
             sequence.scope = sequence.scope._replace(first_position=first_position)
-            if any(_will_read_for(reader, sequence) for reader in readers):
+            if any(_will_prefill_for(each, sequence) for each in prefilling):
                 continue
             sequence.handle = self._cache.open(sequence.scope, sequence.reusable, length)
             if sequence.handle is None:
@@ -126,9 +127,10 @@ class DecodeLoop:
                 return [] if self._running else [self._fail(sequence, cause)]
             self._waiting.remove(sequence)
             self._running.append(sequence)
-            readers += [sequence] if sequence.unread > _WORTH_WAITING_FOR else []
+            if sequence.num_pending_tokens > _MIN_SHARED_PREFILL:
+                prefilling.append(sequence)
             if sequence.cached_tokens is None:
-                sequence.cached_tokens = sequence.held
+                sequence.cached_tokens = sequence.num_computed_tokens
                 if self._speculator and sequence.job.sampling.beams == 1:
                     sequence.lookup = self._speculator.lookup_for(sequence.job)
         return []
@@ -140,64 +142,66 @@ class DecodeLoop:
             groups.setdefault((each.job.adapter, each.scope.first_position), []).append(each)
         return list(groups.values())[self._steps % len(groups)] if groups else []
 
-    def _room(self, sequence: Sequence) -> int:
-        """How many guesses could still become part of the reply."""
+    def _max_draft_tokens(self, sequence: Sequence) -> int:
+        """How many could still become part of the reply."""
         sampling, length = sequence.job.sampling, len(sequence.tokens)
-        room = sampling.max_tokens - len(sequence.sampler.generated) - 1
+        limit = sampling.max_tokens - len(sequence.sampler.generated) - 1
         if self._rope.boundary and length <= self._rope.boundary:
-            room = min(room, self._rope.boundary - length)
-        return 0 if sequence.is_scoring_prompt else min(room, sampling.draft_tokens or room)
+            limit = min(limit, self._rope.boundary - length)
+        return 0 if sequence.needs_prompt_logprobs else min(limit, sampling.draft_tokens or limit)
 
-    def _row(self, sequence: Sequence, count: int, guesses: list[int]) -> Row[Any]:
-        tokens = sequence.tokens[sequence.held : sequence.held + count]
-        if guesses and self._cache.reserve(sequence.handle, len(sequence.tokens) + len(guesses)):
-            return Row(sequence.handle, tokens + guesses, 1 + len(guesses))
-        scored = count if sequence.is_scoring_prompt else int(count == sequence.unread)
-        return Row(sequence.handle, tokens, scored)
+    def _entry(self, sequence: Sequence, count: int, draft_tokens: list[int]) -> BatchEntry[Any]:
+        handle, start = sequence.handle, sequence.num_computed_tokens
+        tokens = sequence.tokens[start : start + count]
+        if draft_tokens and self._cache.reserve(handle, len(sequence.tokens) + len(draft_tokens)):
+            return BatchEntry(handle, tokens + draft_tokens, 1 + len(draft_tokens))
+        if sequence.needs_prompt_logprobs:
+            return BatchEntry(handle, tokens, count)
+        return BatchEntry(handle, tokens, 1 if count == sequence.num_pending_tokens else 0)
 
     def _advance(self, sequence: Sequence, ran: list[int], logits: Logits) -> list[Report]:
-        read, guesses = ran[: sequence.unread], ran[sequence.unread :]
-        if sequence.is_scoring_prompt:
-            following = sequence.tokens[sequence.held + 1 :][: len(read)]
-            alternatives = sequence.job.sampling.top_logprobs
-            del sequence.prompt_chances[sequence.held :]  # It may have been preempted.
-            sequence.prompt_chances += [
-                logprob_of(token, each, alternatives)
-                for token, each in zip(following, logits, strict=False)
-            ]
-        self._cache.commit(sequence.handle, read)
-        if sequence.unread:
+        num_pending = sequence.num_pending_tokens
+        computed, draft_tokens = ran[:num_pending], ran[num_pending:]
+        if sequence.needs_prompt_logprobs:
+            start, num_top = sequence.num_computed_tokens, sequence.job.sampling.top_logprobs
+            following = zip(sequence.tokens[start + 1 :], logits, strict=False)
+            # After a preemption, it has some of these already.
+            sequence.prompt_logprobs[start:] = [logprob_of(*each, num_top) for each in following]
+        self._cache.commit(sequence.handle, computed)
+        if sequence.num_pending_tokens:
             return []
         if search := self._searches.get(sequence.job.job):
             return self._advance_search(search, sequence, logits[-1])
-        return [self._sample(sequence, guesses, logits[-1 - len(guesses) :])]
+        return [self._sample(sequence, draft_tokens, logits[-1 - len(draft_tokens) :])]
 
-    def _sample(self, sequence: Sequence, guesses: list[int], logits: Logits) -> Tokens:
+    def _sample(self, sequence: Sequence, draft_tokens: list[int], logits: Logits) -> Tokens:
+        """Sample a token, and one more for each draft token that is thereby accepted."""
         sampling, sampler = sequence.job.sampling, sequence.sampler
-        ids, chances = list[int](), list[Logprob]()
-        while not sampler.finish and len(ids) < len(logits) and ids == guesses[: len(ids)]:
+        ids, logprobs = list[int](), list[Logprob]()
+        while not sampler.finish and len(ids) < len(logits) and ids == draft_tokens[: len(ids)]:
             own = logits[len(ids)]
             ids.append(token := sampler.choose(own))
-            chances += [logprob_of(token, own, sampling.top_logprobs)] if sampling.logprobs else []
+            if sampling.logprobs:
+                logprobs.append(logprob_of(token, own, sampling.top_logprobs))
             if sequence.lookup:
                 sequence.lookup.append(token)
         self._cache.commit(sequence.handle, ids[:-1])
         sequence.tokens += ids
-        if self._speculator and guesses:
-            self._speculator.note_outcome(len(guesses), len(ids) - 1)
+        if self._speculator and draft_tokens:
+            self._speculator.note_outcome(len(draft_tokens), len(ids) - 1)
         finish = sampler.finish or (None if self._rope.supports(len(sequence.tokens)) else "length")
         if finish:
-            self._stop(sequence)
-            self._end(sequence.job.job)
+            self._release(sequence)
+            self._end_job(sequence.job.job)
             if self._speculator:
                 self._speculator.remember(sequence.job, sampler.generated)
         elif self._rope.first_position(len(sequence.tokens)) != sequence.scope.first_position:
-            self._requeue(sequence)  # Its cache is of no use under the other scaling.
-        return _report(sequence, ids, chances, finish, len(guesses))
+            self._preempt(sequence)  # Its cache is of no use under the other scaling.
+        return _report(sequence, ids, logprobs, finish, len(draft_tokens))
 
     def _advance_search(self, search: BeamSearch, beam: Sequence, logits: Logits) -> list[Report]:
         """A beam is closed after each token, and its successors find its tokens in the cache."""
-        self._stop(beam)
+        self._release(beam)
         if not search.score(beam, logits):
             return []
         for parent in search.previous:
@@ -206,18 +210,18 @@ class DecodeLoop:
         if beams and self._rope.supports(len(beams[0].tokens)):
             self._waiting.extendleft(reversed(beams))
             return []
-        self._end(beam.job.job)
+        self._end_job(beam.job.job)
         result = search.result
         sampler = result.sequence.sampler
-        chances = list(result.chances) if beam.job.sampling.logprobs else []
-        return [_report(search.first, sampler.generated, chances, sampler.finish or "length", 0)]
+        logprobs = list(result.logprobs) if beam.job.sampling.logprobs else []
+        return [_report(search.first, sampler.generated, logprobs, sampler.finish or "length", 0)]
 
-    def _stop(self, sequence: Sequence) -> None:
+    def _release(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
         self._cache.close(sequence.handle)
         sequence.handle = None
 
-    def _end(self, job: int) -> None:
+    def _end_job(self, job: int) -> None:
         self._searches.pop(job, None)
         if job in self._jobs_with_own_scope:
             self._jobs_with_own_scope.remove(job)
@@ -226,8 +230,8 @@ class DecodeLoop:
             if self._speculator:
                 self._speculator.forget_drafts_of(_own_scope_name(job))
 
-    def _requeue(self, sequence: Sequence) -> None:
-        self._stop(sequence)
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence)
         self._waiting.appendleft(sequence)
 
     def _fail(self, sequence: Sequence, cause: str) -> JobFailed:
@@ -239,26 +243,50 @@ def _own_scope_name(job: int) -> str:
     return f"job {job}"
 
 
-def _will_read_for(reader: Sequence, newcomer: Sequence) -> bool:
-    end = reader.held + _WORTH_WAITING_FOR
-    return reader.scope == newcomer.scope and reader.tokens[:end] == newcomer.reusable[:end]
+def _schedule(running: list[Sequence], max_tokens: int) -> dict[Sequence, int]:
+    """How many tokens each runs in this step. `running` has the oldest first.
+
+    Every decode gets its token. Of the prefills, the oldest gets half of a chunk and the shortest
+    the rest, so that a long prompt neither holds up short ones nor starves behind them.
+    """
+    scheduled = {sequence: 1 for sequence in running if sequence.num_pending_tokens == 1}
+    prefilling = [sequence for sequence in running if sequence.num_pending_tokens > 1]
+    if not prefilling:
+        return scheduled
+    # A whole chunk would stall the decodes, and prompt logprobs take a vocabulary for each token.
+    is_short = scheduled or any(sequence.needs_prompt_logprobs for sequence in prefilling)
+    chunk = min(max_tokens, _SHORT_CHUNK) if is_short else max_tokens
+    oldest, *others = prefilling
+    set_aside = min(oldest.num_pending_tokens, (chunk + 1) // 2)
+    left = chunk - set_aside
+    for sequence in sorted(others, key=lambda each: each.num_pending_tokens):
+        if left:
+            scheduled[sequence] = min(sequence.num_pending_tokens, left)
+            left -= scheduled[sequence]
+    scheduled[oldest] = min(oldest.num_pending_tokens, set_aside + left)
+    return scheduled
+
+
+def _will_prefill_for(running: Sequence, waiting: Sequence) -> bool:
+    end = running.num_computed_tokens + _MIN_SHARED_PREFILL
+    return running.scope == waiting.scope and running.tokens[:end] == waiting.reusable[:end]
 
 
 def _report(
     sequence: Sequence,
     ids: list[int],
-    chances: list[Logprob],
+    logprobs: list[Logprob],
     finish: FinishReason | None,
-    guessed: int,
+    num_draft_tokens: int,
 ) -> Tokens:
-    prompt_chances, sequence.prompt_chances = sequence.prompt_chances, []
+    prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
     return Tokens(
         job=sequence.job.job,
         ids=ids,
-        logprobs=chances,
-        prompt_logprobs=prompt_chances,
+        logprobs=logprobs,
+        prompt_logprobs=prompt_logprobs,
         finish=finish,
         cached_tokens=sequence.cached_tokens or 0,
-        num_draft_tokens=guessed,
-        num_accepted_tokens=len(ids) - 1 if guessed else 0,
+        num_draft_tokens=num_draft_tokens,
+        num_accepted_tokens=len(ids) - 1 if num_draft_tokens else 0,
     )

@@ -13,23 +13,23 @@ from ovswap.worker.text.decoding.cache import Logits
 if TYPE_CHECKING:
     from ovswap.worker.text.decoding.grammar import GrammarMatcher, Grammars
 
-_LIKELY_ENOUGH = 1e-9
+_MIN_WEIGHT = 1e-9
 
 
 class Sampler:
     """One reply's tokens so far, and the rules for its next one."""
 
     def __init__(
-        self, sampling: Sampling, prompt: list[int], guide: "GrammarMatcher | None"
+        self, sampling: Sampling, prompt: list[int], matcher: "GrammarMatcher | None"
     ) -> None:
         self.generated: list[int] = []
-        self.guide = guide
+        self.matcher = matcher
         self._sampling = sampling
         self._seen = deque(
             prompt if sampling.repetition_penalty != 1 else (), sampling.penalty_window
         )
         self._counts: Counter[int] = Counter()
-        self._dice = np.random.default_rng(sampling.seed)
+        self._random = np.random.default_rng(sampling.seed)
 
     @property
     def finish(self) -> FinishReason | None:
@@ -48,15 +48,15 @@ class Sampler:
         self.generated.append(token)
         self._seen.append(token)
         self._counts[token] += 1
-        if self.guide and not self.finish:
-            self.guide.accept(token)
+        if self.matcher and not self.finish:
+            self.matcher.accept(token)
 
     def fork(self) -> "Sampler":
-        twin = copy.copy(self)
-        twin.generated, twin._seen = list(self.generated), self._seen.copy()
-        twin._counts = self._counts.copy()
-        twin.guide = self.guide.fork() if self.guide else None
-        return twin
+        forked = copy.copy(self)
+        forked.generated, forked._seen = list(self.generated), self._seen.copy()
+        forked._counts = self._counts.copy()
+        forked.matcher = self.matcher.fork() if self.matcher else None
+        return forked
 
     def adjusted(self, logits: Logits) -> Logits:
         """A copy with the penalties, the biases and the constraint applied."""
@@ -74,31 +74,31 @@ class Sampler:
         if biases := {t: bias for t, bias in sampling.logit_bias if t < len(scores)}:
             scores[list(biases)] += list(biases.values())
         is_too_short = len(self.generated) < sampling.min_tokens
-        if self.guide:
-            scores[~self.guide.allowed(len(scores), defers_end=is_too_short)] = -np.inf
+        if self.matcher:
+            scores[~self.matcher.allowed(len(scores), defers_end=is_too_short)] = -np.inf
         elif is_too_short:
             scores[[token for token in sampling.stop_token_ids if token < len(scores)]] = -np.inf
         return scores
 
     def _draw(self, scores: Logits) -> int:
         sampling = self._sampling
-        tokens = best_tokens(scores, sampling.top_k) if sampling.top_k else np.arange(len(scores))
+        tokens = top_tokens(scores, sampling.top_k) if sampling.top_k else np.arange(len(scores))
         weights = np.exp((scores[tokens] - scores.max()) / sampling.temperature)
-        kept = np.flatnonzero(weights >= _LIKELY_ENOUGH)
+        kept = np.flatnonzero(weights >= _MIN_WEIGHT)
         if not len(kept):
             raise RuntimeError("the model's output is not a number")
         if sampling.top_p < 1:
             kept = kept[np.argsort(-weights[kept])]
-            reach = np.cumsum(weights[kept], dtype=np.float64)
-            kept = kept[: np.searchsorted(reach, sampling.top_p * reach[-1]) + 1]
+            cumulative = np.cumsum(weights[kept], dtype=np.float64)
+            kept = kept[: np.searchsorted(cumulative, sampling.top_p * cumulative[-1]) + 1]
         kept = kept[weights[kept] >= min(sampling.min_p, 1)]  # After top_p, as in transformers.
         # A race with one draw for each token, so that a seed's winner survives rounding noise.
-        delays = self._dice.standard_exponential(len(scores), np.float32)
+        delays = self._random.standard_exponential(len(scores), np.float32)
         return int(tokens[kept[np.argmin(delays[tokens[kept]] / weights[kept])]])
 
 
 class Samplers:
-    """Makes one model's samplers. The grammar library is slow to start, so it waits for a need."""
+    """Makes one model's samplers. The grammar library is slow to start, so it loads lazily."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -112,12 +112,12 @@ class Samplers:
         end_token = next(iter(sampling.stop_token_ids), None)  # The model's own come first.
         if self._grammars is None or self._grammars.end_token != end_token:
             self._grammars = Grammars(self._folder, end_token)
-        guide = self._grammars.guide(sampling.constraint, sampling.stop_token_ids)
-        return Sampler(sampling, prompt, guide)
+        matcher = self._grammars.matcher(sampling.constraint, sampling.stop_token_ids)
+        return Sampler(sampling, prompt, matcher)
 
 
-def best_tokens(scores: Logits, count: int) -> NDArray[np.intp]:
-    """The best first."""
+def top_tokens(scores: Logits, count: int) -> NDArray[np.intp]:
+    """The `count` with the highest scores, highest first."""
     tokens = np.argpartition(scores, -min(count, len(scores)))[-count:]
     return tokens[np.lexsort((tokens, -scores[tokens]))]
 
@@ -128,9 +128,9 @@ def log_softmax(logits: Logits) -> Logits:
     return logprobs
 
 
-def logprob_of(token: int, logits: Logits, alternatives: int) -> Logprob:
+def logprob_of(token: int, logits: Logits, num_top: int) -> Logprob:
     """As the model sees it, before any penalty, bias or temperature."""
     logprobs = log_softmax(logits)
-    best = best_tokens(logprobs, alternatives) if alternatives else ()
+    top = top_tokens(logprobs, num_top) if num_top else ()
     own = float(logprobs[token]) if token < len(logprobs) else -np.inf
-    return Logprob(own, [(int(each), float(logprobs[each])) for each in best])
+    return Logprob(own, [(int(each), float(logprobs[each])) for each in top])

@@ -1,4 +1,4 @@
-"""Keep the verdict on whether a model, on its device, really continues from a restored cache.
+"""What both caches' self-tests share. They test that a model continues from a restored cache.
 
 A plugin can accept a cache, show it when asked, and still infer without it. Only logits tell.
 """
@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ovswap.protocol.loading import Storage
-from ovswap.worker.text.verdict_files import Versioned, read_verdict, write_verdict
+from ovswap.worker.text.result_files import Versioned, read_result, write_result
 
 VERSION = 1
-"""Raise this when a proof changes, or the way in which a cache is set."""
+"""Raise this when a self-test changes, or the way in which a cache is set."""
 
 MAX_ERROR = 1 / 3
 """As a share of the error that a wrong cache gives. An f16 cache usually has none, but rounding
@@ -22,8 +22,7 @@ an f32 or u8 one has been seen to reach 0.14."""
 _TOKENS = [3 + index * 37 % 241 for index in range(69)]
 OPENING, DETOUR, PROBE = _TOKENS[:40], _TOKENS[40:64], _TOKENS[64:]
 
-Probed = NDArray[np.float64]
-"""The logits of a few tokens."""
+ProbeLogits = NDArray[np.float64]
 
 
 class SelfTestResult(Versioned, frozen=True):
@@ -31,21 +30,25 @@ class SelfTestResult(Versioned, frozen=True):
 
 
 class CacheSelfTest:
-    """Runs once for each model and device: the verdict is kept beside the compiled blob."""
+    """A self-test's result, which is kept beside the compiled blob so that it runs once."""
 
     def __init__(self, storage: Storage | None, name: str) -> None:
         self._file = Path(storage.compiled, f"{name}-proof.json") if storage else None
-        self.verdict = read_verdict(self._file, SelfTestResult, VERSION)
+        self.result = read_result(self._file, SelfTestResult, VERSION)
 
-    def judge(self, errors: dict[str, float]) -> None:
+    @property
+    def problem(self) -> str | None:
+        return self.result.problem if self.result else None
+
+    def record(self, errors: dict[str, float]) -> None:
         # Written so that an error which is not a number fails too.
         failed = [f"a {name}" for name, error in errors.items() if not error < MAX_ERROR]
         problem = f"the logits after {' or '.join(failed)} are wrong" if failed else None
-        self.verdict = SelfTestResult(VERSION, problem)
-        write_verdict(self._file, self.verdict)
+        self.result = SelfTestResult(VERSION, problem)
+        write_result(self._file, self.result)
 
 
-def error_of(logits: Probed, expected: Probed, *wrong: Probed) -> float:
+def error_of(logits: ProbeLogits, expected: ProbeLogits, *wrong: ProbeLogits) -> float:
     """0 if the logits are as expected, and 1 if they are as far off as the nearest wrong ones."""
     # The spread of a difference ignores a shift of all logits, which changes no probability.
     scale = np.min([(each - expected).std(axis=1) for each in wrong], axis=0)

@@ -18,27 +18,17 @@ from ovswap.worker.engines.base import BadJob, Engine
 from ovswap.worker.media.pictures import image_tensor
 from ovswap.worker.pipeline_files import pipeline_files
 from ovswap.worker.text.attention.check import PagedCheck, paging_refusal
+from ovswap.worker.text.defaults import warm_up_generation
+from ovswap.worker.text.genai import settings
 from ovswap.worker.text.genai.grammar_check import GrammarCheck
 from ovswap.worker.text.genai.prefix_cache import (
     MAX_BLOCK,
     SMALLEST_BLOCK,
     Roots,
     Stages,
-    has_recurrent_state,
     prefix_hashes,
-    speculates,
 )
-from ovswap.worker.text.genai.reply_limits import UNLIMITED, is_too_long, within
-from ovswap.worker.text.genai.scopes import Company, with_own_grammar
-from ovswap.worker.text.genai.settings import (
-    finish_reason,
-    generation_config,
-    has_vision,
-    pipeline_properties,
-    prompt_tensor,
-    refusal,
-    trial_generation,
-)
+from ovswap.worker.text.genai.scopes import RecentScopes, with_own_grammar
 
 MAX_RESTARTS = 3
 MAX_RECURRENT_STATES = 32
@@ -58,10 +48,10 @@ class _Sequence:
     generated: list[int] = field(default_factory=list)
     restarts: int = 0
     stage: list[int] | None = None
-    """The prefix that the present request reads, if it is only a stage of a long prompt."""
-    max_unread: int = 0
-    """A beam search reports nothing until it ends, so its reading is followed by this bound."""
-    generating_steps: int = 0
+    """The prefix that the present request prefills, if it is only a stage of a long prompt."""
+    max_pending_tokens: int = 0
+    """A beam search reports nothing until it ends, so its prefill is followed by this bound."""
+    decode_steps: int = 0
     """How many steps of the present request are known to have produced a token."""
     is_abandoned: bool = False
 
@@ -96,12 +86,12 @@ class BatchedEngine(Engine[Generate]):
     """Generates text for many requests at once, with GenAI's continuous batching.
 
     A request waits until its whole prompt fits in the KV cache beside the running ones, because
-    GenAI fails every request when partly read prompts fill the cache. The faults described in
+    GenAI fails every request when partial prefills fill the cache. The faults described in
     `prefix_cache` add four rules:
 
-    1. Nothing starts while an earlier step's prompts are still being read.
+    1. Nothing starts while an earlier step's prompts are still in prefill.
     2. Prompts start in the same step only if they cannot share a partly filled block.
-    3. Nothing is cancelled while it is being read.
+    3. Nothing is cancelled during its prefill.
     4. Sequences go back to wait before the cache is full. Where none can, and GenAI may have
        preempted one itself, nothing more starts until the pipeline has been replaced.
 
@@ -113,10 +103,10 @@ class BatchedEngine(Engine[Generate]):
             raise paging_refusal(difference)
         self._order = order
         self._tuning = order.tuning
-        self._vision = has_vision(order)
+        self._vision = order.vision
         self._context_length = min(order.kv_tokens, order.max_length or order.kv_tokens)
         self._can_cache: bool = _scheduler_config(order).enable_prefix_caching
-        self._company = Company()
+        self._recent_scopes = RecentScopes()
         self._queued: dict[int, _Sequence] = {}
         self._running: dict[int, _Sequence] = {}
         self._request_ids = itertools.count()
@@ -131,7 +121,7 @@ class BatchedEngine(Engine[Generate]):
         self._scheduling = _scheduler_config(order)
         with pipeline_files(order) as ready:
             self._pipeline = genai.ContinuousBatchingPipeline(
-                ready.path, self._scheduling, order.device, pipeline_properties(ready)
+                ready.path, self._scheduling, order.device, settings.pipeline_properties(ready)
             )
         self._check_grammar = GrammarCheck(self._pipeline.get_tokenizer(), order.vocabulary_size)
         self._caches_prefixes = caches_prefixes
@@ -146,10 +136,10 @@ class BatchedEngine(Engine[Generate]):
             del self._pipeline  # There may be no memory for two.
             self._open_pipeline(caches_prefixes=caches_prefixes)
 
-    def _suit_cache_to_queue(self) -> bool:
+    def _prepare_cache_for_queue(self) -> bool:
         """Whether the waiting jobs may start, or the running ones have to end first."""
         waiting = [sequence.job for sequence in self._queued.values()]
-        scope = self._company.lone_scope(waiting) if self._can_cache else None
+        scope = self._recent_scopes.lone_scope(waiting) if self._can_cache else None
         if self._caches_prefixes:
             is_suited = scope is not None and self._cached_scope in (None, scope)
         else:
@@ -165,7 +155,7 @@ class BatchedEngine(Engine[Generate]):
 
     def warm_up(self, *, thorough: bool) -> None:
         super().warm_up(thorough=thorough)
-        self._company, self._cached_scope = Company(), None  # Its prompt is nobody's secret.
+        self._recent_scopes, self._cached_scope = RecentScopes(), None  # Its prompt is no secret.
 
     @property
     def busy(self) -> bool:
@@ -173,17 +163,17 @@ class BatchedEngine(Engine[Generate]):
         return has_jobs or self._pipeline.has_non_finished_requests()
 
     def trial_job(self, *, thorough: bool) -> Generate:
-        job = trial_generation(thorough=thorough, vision=self._vision)
+        job = warm_up_generation(thorough=thorough, vision=self._vision)
         # The lowest tokens open many models' chats, which would all get this prompt as their root.
         return msgspec.structs.replace(job, prompt=[token + 10 for token in job.prompt])
 
     def submit(self, job: Generate) -> list[Report]:
         try:
-            config = generation_config(with_own_grammar(job), self._tuning)
+            config = settings.generation_config(with_own_grammar(job), self._tuning)
         except RuntimeError as error:
-            return [JobFailed(job=job.job, cause=refusal(error), caller_at_fault=True)]
+            return [JobFailed(job=job.job, cause=settings.refusal(error), caller_at_fault=True)]
         self._queued[job.job] = _Sequence(job, config, self._check_grammar.start(config))
-        self._company.note(job, time.monotonic())
+        self._recent_scopes.note(job, time.monotonic())
         return []
 
     def cancel(self, job: int) -> None:
@@ -211,7 +201,7 @@ class BatchedEngine(Engine[Generate]):
     def _can_start(self) -> bool:
         if self._cancelled_hold_blocks:
             return False
-        if not self._suit_cache_to_queue():
+        if not self._prepare_cache_for_queue():
             return False
         return not self._caches_prefixes or all(map(self._is_settled, self._running.values()))
 
@@ -223,10 +213,10 @@ class BatchedEngine(Engine[Generate]):
         """
         may_be_full = self._vision or (sequence.length - 1) % SMALLEST_BLOCK == 0
         is_copied_in_time = sequence.beams == 1 and not may_be_full
-        return sequence.generating_steps >= (1 if is_copied_in_time else 2)
+        return sequence.decode_steps >= (1 if is_copied_in_time else 2)
 
     def _can_stop(self, sequence: _Sequence) -> bool:
-        return sequence.generating_steps > 0 or self._cache_is_suspect or not self._caches_prefixes
+        return sequence.decode_steps > 0 or self._cache_is_suspect or not self._caches_prefixes
 
     def _stop(self, sequence: _Sequence) -> None:
         del self._running[sequence.job.job]
@@ -237,7 +227,7 @@ class BatchedEngine(Engine[Generate]):
     def _note_reply(self, sequence: _Sequence) -> None:
         """A long reply is cached too, so the next turn needs no stages for it."""
         if self._caches_prefixes and len(sequence.generated) >= self._stages.chunk:
-            self._stages.note_read(prefix_hashes(sequence.tokens))
+            self._stages.note_prefilled(prefix_hashes(sequence.tokens))
 
     def _stop_abandoned(self) -> None:
         for sequence in list(self._running.values()):
@@ -245,21 +235,21 @@ class BatchedEngine(Engine[Generate]):
                 self._stop(sequence)
 
     def _follow_progress(self, running: list[_Sequence]) -> None:
-        """Learn from the last step whose prompts are read, and whether one may be preempted."""
+        """Learn from the last step whose prefill is done, and whether one may be preempted."""
         metrics = self._pipeline.get_metrics()
         beams = [sequence.beams for sequence in running]
         silent = [sequence for sequence in running if not sequence.handle.can_read()]
         free_blocks = round(self._scheduling.num_kv_blocks * (1 - metrics.cache_usage / 100))
         if silent and len(running) > 1 and free_blocks <= _MAX_FREE_AFTER_PREEMPTION * max(beams):
             self._cache_is_suspect = True
-        # Prompts are read in order, with what the others leave of a step's tokens.
+        # Prompts are prefilled in order, with what the others leave of a step's tokens.
         budget = self._scheduling.max_num_batched_tokens - sum(beams)
         for sequence in running:
             if sequence.handle.can_read():
-                sequence.generating_steps += 1
+                sequence.decode_steps += 1
             elif sequence.beams > 1 and metrics.scheduled_requests == len(running):
-                sequence.max_unread -= max(1, budget)
-                sequence.generating_steps += sequence.max_unread <= 0
+                sequence.max_pending_tokens -= max(1, budget)
+                sequence.decode_steps += sequence.max_pending_tokens <= 0
 
     def _keep_within_cache(self) -> None:
         """Send the newest sequence back to wait, before a fixed cache is full or a growing one,
@@ -280,31 +270,31 @@ class BatchedEngine(Engine[Generate]):
         taken = self._cache_tokens() + MAX_BLOCK * len(self._running)
         taken_roots: set[int] = set()
         new_roots: list[list[int]] = []
-        to_read = 0
+        to_prefill = 0
         for job, sequence in list(self._queued.items()):
             if sequence.grammar_check and not sequence.grammar_check.done():
                 continue
             taken += sequence.cache_tokens + MAX_BLOCK
-            if self._running and (taken > self._order.kv_tokens or self._is_one_too_many(sequence)):
+            if self._running and (taken > self._order.kv_tokens or self._is_over_limit(sequence)):
                 break
             if not self._caches_prefixes:
                 sequence.stage = None
             elif self._vision:  # GenAI makes the tokens, unseen by us.
-                if to_read:
+                if to_prefill:
                     break
-                to_read = self._order.kv_tokens
+                to_prefill = self._order.kv_tokens
             else:
                 hashes = prefix_hashes(sequence.tokens)
                 root = self._roots.of(hashes)
-                if root in taken_roots or to_read >= self._stages.tokens:
+                if root in taken_roots or to_prefill >= self._stages.tokens:
                     break
                 if root is None:
                     new_roots.append(hashes)
                 else:
                     taken_roots.add(root)
                 stage = self._stages.next(hashes)
-                self._stages.note_read(hashes[: stage.stop + 1])
-                to_read += len(stage)
+                self._stages.note_prefilled(hashes[: stage.stop + 1])
+                to_prefill += len(stage)
                 is_staged = self._tuning.split_prompts and stage.stop < sequence.length
                 sequence.stage = sequence.tokens[: stage.stop] if is_staged else None
             del self._queued[job]
@@ -316,7 +306,7 @@ class BatchedEngine(Engine[Generate]):
             self._roots.add(hashes)
         return refused
 
-    def _is_one_too_many(self, sequence: _Sequence) -> bool:
+    def _is_over_limit(self, sequence: _Sequence) -> bool:
         if not self._tuning.split_prompts and len(self._running) >= self._tuning.max_sequences:
             return True
         states: int = self._scheduling.num_linear_attention_blocks
@@ -329,21 +319,22 @@ class BatchedEngine(Engine[Generate]):
             sequence.handle = self._add_request(sequence)
         except RuntimeError as error:
             if _FAILED_GENAI_CHECK.search(str(error)):
-                raise BadJob(refusal(error)) from None
+                raise BadJob(settings.refusal(error)) from None
             raise
         self._running[sequence.job.job] = sequence
-        sequence.generating_steps = 0
-        # The prompts ahead of it are read first.
-        ahead = [each.length for each in self._running.values() if not each.generating_steps]
-        sequence.max_unread = self._order.kv_tokens if self._vision else sum(ahead)
+        sequence.decode_steps = 0
+        # The prompts ahead of it are prefilled first.
+        ahead = [each.length for each in self._running.values() if not each.decode_steps]
+        sequence.max_pending_tokens = self._order.kv_tokens if self._vision else sum(ahead)
 
     def _add_request(self, sequence: _Sequence) -> GenerationHandle:
         job, number = sequence.job, next(self._request_ids)
         if sequence.stage:
             config = genai.GenerationConfig(max_new_tokens=1)
-            return self._pipeline.add_request(number, prompt_tensor(sequence.stage), config)
+            prompt = settings.prompt_tensor(sequence.stage)
+            return self._pipeline.add_request(number, prompt, config)
         if job.text is None:
-            prompt = prompt_tensor(sequence.tokens)
+            prompt = settings.prompt_tensor(sequence.tokens)
             return self._pipeline.add_request(number, prompt, sequence.config)
         # Only GenAI knows how many tokens the images take. So it is first asked to refuse the
         # prompt unless the whole reply fits, and then to end the reply with the context.
@@ -354,9 +345,9 @@ class BatchedEngine(Engine[Generate]):
             try:
                 return self._pipeline.add_request(number, job.text, images, config)
             except RuntimeError as error:
-                if not (images and is_too_long(error)):
+                if not (images and settings.is_too_long(error)):
                     raise
-        config.max_length, config.max_new_tokens = self._context_length, UNLIMITED
+        config.max_length, config.max_new_tokens = self._context_length, settings.UNLIMITED
         return self._pipeline.add_request(number, job.text, images, config)
 
     def _collect(self, sequence: _Sequence) -> Report | None:
@@ -388,8 +379,8 @@ class BatchedEngine(Engine[Generate]):
         elif has_ended:
             if sequence.job.images:
                 counted = sequence.handle.get_perf_metrics().get_num_input_tokens()
-                sampling = within(sampling, self._context_length - counted)
-            finish = finish_reason(sequence.generated, sampling)
+                sampling = settings.within(sampling, self._context_length - counted)
+            finish = settings.finish_reason(sequence.generated, sampling)
         if not (ids or finish):
             return None
         return Tokens(job=job, ids=ids, logprobs=logprobs, finish=finish, prompt_tokens=counted)
@@ -418,8 +409,8 @@ def _scheduler_config(order: Load) -> genai.SchedulerConfig:
     config.enable_prefix_caching = False
     if not _grows_on_demand(order):
         config.num_kv_blocks = -(-order.kv_tokens // block_tokens(order.device)) + _SPARE_BLOCKS
-    if order.tuning.prefix_caching and not speculates(order):
-        if has_recurrent_state(order):
+    if order.tuning.prefix_caching and not settings.speculates(order):
+        if order.is_recurrent:
             # GenAI would otherwise set aside a state, often tens of megabytes, for 256 sequences.
             config.num_linear_attention_blocks = MAX_RECURRENT_STATES
         else:

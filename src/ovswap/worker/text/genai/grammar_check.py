@@ -58,12 +58,10 @@ class GrammarCheck:
 
     @functools.cached_property
     def _pipeline(self) -> genai.LLMPipeline:
-        return indifferent_pipeline(self._tokenizer, self._vocabulary_size)
+        return uniform_pipeline(self._tokenizer, self._vocabulary_size)
 
 
-def indifferent_pipeline(
-    tokenizer: genai.Tokenizer, vocabulary_size: int | None
-) -> genai.LLMPipeline:
+def uniform_pipeline(tokenizer: genai.Tokenizer, vocabulary_size: int | None) -> genai.LLMPipeline:
     """Its model finds every token as likely as any other."""
     ids, mask = (ops.parameter([-1, -1], np.int64, name=n) for n in ("input_ids", "attention_mask"))
     beams = ops.parameter([-1], np.int32, name="beam_idx")

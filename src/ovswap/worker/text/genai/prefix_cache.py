@@ -8,7 +8,7 @@ The cache files each block of KV values under a hash of the tokens up to the blo
 - A block is filed when its first token is computed. If reading stops inside it, by a cancel or a
   preemption, the rest keeps what an earlier request left there.
 - A partly filled block keeps its old hash until its new owner has generated for a step.
-- With speculation, blocks are filed under guessed tokens, even if the guess is then rejected.
+- With speculation, blocks are filed under draft tokens, even if those are then rejected.
 - A hybrid model's recurrent state is advanced in place, and keeps its old hash.
 - Without `dynamic_split_fuse`, a prompt that ends in a shared block is given a copy that is never
   filled in.
@@ -19,29 +19,15 @@ settings.
 
 import itertools
 import math
-import re
 from collections import OrderedDict
-from pathlib import Path
 
 from ovswap.protocol.loading import Load
-from ovswap.worker.text.genai.settings import has_vision
 
 MAX_BLOCK = 32
 SMALLEST_BLOCK = 16
 MAX_ROOTS = 20_000
 _MIN_CHUNK_TOKENS = 256
 _CHUNKS_PER_STAGE = 4
-
-
-def speculates(order: Load) -> bool:
-    return bool(order.tuning.draft_path or order.tuning.prompt_lookup)
-
-
-def has_recurrent_state(order: Load) -> bool:
-    """Whether it is a hybrid, such as LFM2. A KV cache's length varies as well as its batch."""
-    name = "openvino_language_model.xml" if has_vision(order) else "openvino_model.xml"
-    shapes = re.findall(rb'variable_shape="([^"]*)"', Path(order.path, name).read_bytes())
-    return any(shape.count(b"?") == 1 for shape in shapes)
 
 
 def prefix_hashes(tokens: list[int]) -> list[int]:
@@ -79,7 +65,7 @@ class Stages:
     """Divides a long prompt into requests for ever longer prefixes of it.
 
     A request cannot be cancelled while it is being read, but the next stage need not be started.
-    To skip the stages that are cached, this keeps a guess at what was read lately. A wrong guess
+    To skip the stages that are cached, this estimates what was prefilled lately. A mistake
     costs only time.
     """
 
@@ -97,7 +83,7 @@ class Stages:
         end = start + self.tokens
         return range(start, end if end + self.chunk <= length else length)
 
-    def note_read(self, hashes: list[int]) -> None:
+    def note_prefilled(self, hashes: list[int]) -> None:
         for prefix in self._chunk_ends(hashes):
             self._read[prefix] = None
             self._read.move_to_end(prefix)

@@ -18,7 +18,7 @@ def scope_of(job: Generate) -> str:
     return job.owner if job.cache_prompt else secrets.token_hex(16)
 
 
-class Company:
+class RecentScopes:
     """Tells whether one scope has the model to itself.
 
     A prefix cache serves one scope, and only compiling the model again empties it. So while several

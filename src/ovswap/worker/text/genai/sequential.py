@@ -14,35 +14,24 @@ from ovswap.worker.engines.threaded import ThreadedEngine, TokenWatcher
 from ovswap.worker.media.pictures import image_tensor
 from ovswap.worker.pipeline_files import pipeline_files
 from ovswap.worker.text.attention.check import PagedCheck, StatefulCheck, paging_refusal
+from ovswap.worker.text.defaults import warm_up_generation
+from ovswap.worker.text.genai import settings
 from ovswap.worker.text.genai.grammar_check import GrammarCheck
-from ovswap.worker.text.genai.prefix_cache import speculates
-from ovswap.worker.text.genai.reply_limits import UNLIMITED, is_too_long, within
 from ovswap.worker.text.genai.scopes import scope_of, with_own_grammar
-from ovswap.worker.text.genai.settings import (
-    finish_reason,
-    generation_config,
-    has_vision,
-    pipeline_properties,
-    prompt_tensor,
-    refusal,
-    trial_generation,
-)
 
 _NPU_PREFIX_CACHE = "NPUW_LLM_ENABLE_PREFIX_CACHING"
 
 
 class SequentialEngine(ThreadedEngine[Generate]):
-    """Reads every prompt anew, unless an NPU has a prefix cache. That holds one scope's prompts,
-    and the pipeline is opened again for another's."""
+    """Runs one job at a time, with a whole prefill unless an NPU has a prefix cache. That holds
+    one scope's prompts, and the pipeline is opened again for another's."""
 
     def __init__(self, order: Load) -> None:
         super().__init__()
-        if order.device != "NPU" and speculates(order):
+        if order.device != "NPU" and settings.speculates(order):
             order = _without_wrong_paging(order)
         self._order = order
-        self._vision = has_vision(order)
-        self._tuning = order.tuning
-        windows = [each.window for each in StatefulCheck(order).judge().mends.values()]
+        windows = [each.window for each in StatefulCheck(order).run().mends.values()]
         self._lost_window = min(windows, default=None)
         limits = order.kv_tokens, order.max_length, self._lost_window
         self._context_length = min(filter(None, limits))
@@ -55,10 +44,10 @@ class SequentialEngine(ThreadedEngine[Generate]):
 
     def _open_pipeline(self) -> None:
         with pipeline_files(self._order) as ready:
-            properties = pipeline_properties(ready)
+            properties = settings.pipeline_properties(ready)
             if ready.device != "NPU":
                 properties |= _without_prefix_cache(ready)
-            pipeline = genai.VLMPipeline if self._vision else genai.LLMPipeline
+            pipeline = genai.VLMPipeline if self._order.vision else genai.LLMPipeline
             self._pipeline = pipeline(ready.path, ready.device, **properties)
 
     def _give_cache_to(self, scope: str) -> None:
@@ -92,7 +81,7 @@ class SequentialEngine(ThreadedEngine[Generate]):
         self._cached_scope = None  # Its prompt is nobody's secret.
 
     def trial_job(self, *, thorough: bool) -> Generate:
-        return trial_generation(thorough=thorough, vision=self._vision)
+        return warm_up_generation(thorough=thorough, vision=self._order.vision)
 
     def perform(self, job: Generate) -> Report:
         if job.sampling.logprobs or job.sampling.beams > 1:
@@ -101,11 +90,11 @@ class SequentialEngine(ThreadedEngine[Generate]):
         if not job.images:
             if len(job.prompt) >= self._context_length:
                 raise self._too_long()
-            sampling = within(sampling, self._context_length - len(job.prompt))
+            sampling = settings.within(sampling, self._context_length - len(job.prompt))
         try:
-            config = generation_config(sampling, self._tuning)
+            config = settings.generation_config(sampling, self._order.tuning)
         except RuntimeError as error:
-            raise BadJob(refusal(error)) from None
+            raise BadJob(settings.refusal(error)) from None
         self._check_grammar(config)
         generated: list[int] = []
 
@@ -117,21 +106,21 @@ class SequentialEngine(ThreadedEngine[Generate]):
 
         counted = None
         if job.text is None:
-            self._pipeline.generate(prompt_tensor(job.prompt), config, TokenWatcher(watch))
+            self._pipeline.generate(settings.prompt_tensor(job.prompt), config, TokenWatcher(watch))
         else:
             images = [image_tensor(image) for image in job.images]
             if images:
-                config.max_length, config.max_new_tokens = self._context_length, UNLIMITED
+                config.max_length, config.max_new_tokens = self._context_length, settings.UNLIMITED
             try:
                 result = self._pipeline.generate(job.text, images, config, TokenWatcher(watch))
             except RuntimeError as error:
-                if is_too_long(error):
+                if settings.is_too_long(error):
                     self._pipeline.finish_chat()  # Or it takes this prompt for the next one's past.
                     raise self._too_long() from None
                 raise
             counted = result.perf_metrics.get_num_input_tokens()
-            sampling = within(sampling, self._context_length - counted)
-        finish = finish_reason(generated, sampling)
+            sampling = settings.within(sampling, self._context_length - counted)
+        finish = settings.finish_reason(generated, sampling)
         return Tokens(job=job.job, ids=[], finish=finish, prompt_tokens=counted)
 
     def _too_long(self) -> BadJob:
@@ -159,7 +148,7 @@ def _without_wrong_paging(order: Load) -> Load:
 
 def _without_prefix_cache(order: Load) -> dict[str, Any]:
     """By default these pipelines batch inside, with the cache that `prefix_cache` describes."""
-    if not speculates(order):
+    if not settings.speculates(order):
         return {"ATTENTION_BACKEND": "SDPA"}
     config = genai.SchedulerConfig()  # Speculation needs the batching backend.
     config.enable_prefix_caching = False

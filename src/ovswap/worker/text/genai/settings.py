@@ -1,25 +1,21 @@
-"""Translate orders into GenAI's terms, for every text engine."""
+"""Translate orders into GenAI's terms, for the batched and the sequential engine."""
 
-from pathlib import Path
+import sys
 from typing import Any
 
+import msgspec
 import numpy as np
 import openvino as ov
 import openvino_genai as genai
 
 from ovswap.protocol.loading import Load, Tuning
-from ovswap.protocol.text import FinishReason, Generate, Sampling
+from ovswap.protocol.text import FinishReason, Sampling
+from ovswap.worker.text.defaults import device_properties
 from ovswap.worker.text.genai.structural_tags import structured_output
 
+UNLIMITED = 2 * sys.maxsize + 1
+"""GenAI ends a reply at `max_length` only if `max_new_tokens` has this value."""
 _DEFAULT_DRAFT_TOKENS = 5
-
-
-def device_properties(order: Load) -> dict[str, Any]:
-    properties: dict[str, Any] = dict(order.properties)
-    if order.device == "CPU":
-        # Unbounded, this cache keeps a kernel for every prompt length it has seen.
-        properties.setdefault("CPU_RUNTIME_CACHE_CAPACITY", 100)
-    return properties
 
 
 def pipeline_properties(order: Load) -> dict[str, Any]:
@@ -32,18 +28,8 @@ def pipeline_properties(order: Load) -> dict[str, Any]:
     return properties
 
 
-def has_vision(order: Load) -> bool:
-    return Path(order.path, "openvino_language_model.xml").exists()
-
-
-def trial_generation(*, thorough: bool, vision: bool) -> Generate:
-    # A longer prompt also builds the kernels that the first real one would wait for.
-    length, tokens = (40, 2) if thorough else (1, 1)
-    return Generate(
-        prompt=list(range(1, length + 1)),
-        text="a " * length if vision else None,
-        sampling=Sampling(max_tokens=tokens, ignore_eos=True),
-    )
+def speculates(order: Load) -> bool:
+    return bool(order.tuning.draft_path or order.tuning.prompt_lookup)
 
 
 def prompt_tensor(prompt: list[int]) -> ov.Tensor:
@@ -52,7 +38,7 @@ def prompt_tensor(prompt: list[int]) -> ov.Tensor:
 
 def generation_config(sampling: Sampling, tuning: Tuning) -> genai.GenerationConfig:
     """Raises RuntimeError for a combination that GenAI refuses."""
-    if field := _lacking(sampling):
+    if field := _unsupported(sampling):
         raise RuntimeError(f"{field} cannot be had from OpenVINO GenAI, which runs this model")
     config = genai.GenerationConfig()
     config.apply_chat_template = False
@@ -88,7 +74,7 @@ def generation_config(sampling: Sampling, tuning: Tuning) -> genai.GenerationCon
     return config
 
 
-def _lacking(sampling: Sampling) -> str | None:
+def _unsupported(sampling: Sampling) -> str | None:
     """What GenAI would ignore. Its beam search applies no rule to the logits, and with
     `min_tokens` a finished grammar would allow no token at all."""
     is_search, is_constrained = sampling.beams > 1, sampling.constraint is not None
@@ -103,6 +89,19 @@ def _lacking(sampling: Sampling) -> str | None:
         ),
     }
     return next((what for what, is_asked in asked.items() if is_asked), None)
+
+
+def within(sampling: Sampling, max_new_tokens: int) -> Sampling:
+    return msgspec.structs.replace(
+        sampling,
+        max_tokens=min(sampling.max_tokens, max_new_tokens),
+        min_tokens=min(sampling.min_tokens, max_new_tokens),
+    )
+
+
+def is_too_long(error: RuntimeError) -> bool:
+    """Whether GenAI has refused a prompt of `max_length` tokens or more."""
+    return "max_length" in str(error)
 
 
 def finish_reason(generated: list[int], sampling: Sampling) -> FinishReason:

@@ -22,7 +22,7 @@ from ovswap.worker.engines.threaded import ThreadedEngine
 from ovswap.worker.media.pictures import image_tensor, open_image
 from ovswap.worker.pipeline_files import compile_cache
 from ovswap.worker.text.decoding.sampler import Samplers, logprob_of
-from ovswap.worker.text.genai.settings import pipeline_properties, trial_generation
+from ovswap.worker.text.defaults import device_properties, warm_up_generation
 from ovswap.worker.text.idefics.tiles import IMAGE_TOKEN, Tiler
 
 Floats = NDArray[np.float32]
@@ -32,18 +32,17 @@ _IMAGE_TAG = re.compile(r"(?:(?<=User:) )?<ov_genai_image_(\d+)>")
 
 
 class IdeficsEngine(ThreadedEngine[Generate]):
-    """Runs the export's three graphs for one sequence at a time, and reads every prompt anew."""
+    """Runs the export's three graphs for one sequence at a time, and reuses no prefix."""
 
     def __init__(self, order: Load) -> None:
         super().__init__()
         self._order = order
         folder = Path(order.path)
         with compile_cache(order) as cached:
-            self._see, self._embed, self._language = (
+            properties = device_properties(cached)
+            self._vision, self._embed, self._language = (
                 core()
-                .compile_model(
-                    folder / f"openvino_{name}_model.xml", order.device, pipeline_properties(cached)
-                )
+                .compile_model(folder / f"openvino_{name}_model.xml", order.device, properties)
                 .create_infer_request()
                 for name in ("vision_embeddings", "text_embeddings", "language")
             )
@@ -57,7 +56,7 @@ class IdeficsEngine(ThreadedEngine[Generate]):
         self._new_sampler = Samplers(order.path)
 
     def trial_job(self, *, thorough: bool) -> Generate:
-        return trial_generation(thorough=thorough, vision=False)
+        return warm_up_generation(thorough=thorough, vision=False)
 
     def perform(self, job: Generate) -> Report:
         sampling = job.sampling
@@ -89,12 +88,12 @@ class IdeficsEngine(ThreadedEngine[Generate]):
             token = sampler.choose(logits)
             length = len(prompt) + len(sampler.generated)
             finish = sampler.finish or ("length" if length >= context else None)
+            num_top = sampling.top_logprobs
+            logprobs = [logprob_of(token, logits, num_top)] if sampling.logprobs else []
             report = Tokens(
                 job=job.job,
                 ids=[token],
-                logprobs=[logprob_of(token, logits, sampling.top_logprobs)]
-                if sampling.logprobs
-                else [],
+                logprobs=logprobs,
                 finish=finish,
                 prompt_tokens=len(prompt),
             )
@@ -131,7 +130,7 @@ class IdeficsEngine(ThreadedEngine[Generate]):
         }
         for image in images:
             for pixels in self._tiler.tiles(Image.fromarray(image_tensor(image).data[0])):
-                yield self._see.infer({"pixel_values": pixels, **whole_tile})[0][0]
+                yield self._vision.infer({"pixel_values": pixels, **whole_tile})[0][0]
 
     def _embedded(self, tokens: list[int]) -> Floats:
         states: Floats = self._embed.infer([np.array([tokens], np.int64)])[0]

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import cachetools
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
@@ -16,7 +17,7 @@ from ovswap.model_files.adapter_files import (
     read_adapter,
     stamp_of,
 )
-from ovswap.protocol.loading import HELD_ADAPTER_BYTES
+from ovswap.protocol.loading import ADAPTER_CACHE_BYTES
 from ovswap.protocol.text import Adapter
 from ovswap.system.writers import refuse_unfinished
 from ovswap.worker.engines.base import BadJob
@@ -56,7 +57,7 @@ class Adapters:
             name: ov.Tensor(np.zeros([d.get_min_length() or rank for d in port.partial_shape], "f"))
             for name, port in self._ports.items()
         }
-        self._held: dict[Adapter, Tensors] = {}
+        self._loaded = cachetools.LRUCache[Adapter, Tensors](ADAPTER_CACHE_BYTES, _cached_size)
         self._bound: Tensors = {}
         self._current: Adapter | None = None
         self._bind(self._none)
@@ -74,13 +75,9 @@ class Adapters:
         self._bound = tensors
 
     def _tensors_of(self, adapter: Adapter) -> Tensors:
-        tensors = self._held[adapter] = self._held.pop(adapter, {}) or self._read(adapter)
-        while len(self._held) > 1 and self._held_bytes() > HELD_ADAPTER_BYTES:
-            del self._held[next(iter(self._held))]
-        return tensors
-
-    def _held_bytes(self) -> int:
-        return sum(each.byte_size for held in self._held.values() for each in held.values())
+        if adapter not in self._loaded:
+            self._loaded[adapter] = self._read(adapter)
+        return self._loaded[adapter]
 
     def _read(self, adapter: Adapter) -> Tensors:
         """Copies, not a mapping, since training goes on writing to these files."""
@@ -99,6 +96,11 @@ class Adapters:
         except (OSError, ValueError) as error:
             raise BadJob(f"the adapter's files cannot be read: {error}") from None
         return tensors
+
+
+def _cached_size(tensors: Tensors) -> int:
+    """At most the whole cache, so that the latest adapter is always kept."""
+    return min(ADAPTER_CACHE_BYTES, sum(int(each.byte_size) for each in tensors.values()))
 
 
 def _matrix(file: Path, stored: StoredMatrix) -> NDArray[np.float32]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from ovswap.worker.text.decoding.cache import Scope, common_length
+from ovswap.worker.text.decoding.cache import CacheScope, common_length
 from ovswap.worker.text.stored.identity import Key
 
 K = TypeVar("K")
@@ -18,15 +18,18 @@ _COMPARED_SIBLINGS = 64
 @dataclass(eq=False)
 class Block:
     number: int
-    scope: Scope
+    scope: CacheScope
     parent: Key = b""
     tokens: list[int] = field(default_factory=list)
     """Only those that are wholly computed. They are added to, and never changed."""
-    users: int = 1
+    ref_count: int = 1
 
 
 class BlockPool:
-    """A full block can have many users. One that is partly filled has at most one, its writer."""
+    """Allocates blocks, finds them by their tokens, and evicts the least recently used.
+
+    A full block can have many ref_count. One that is partly filled has at most one, its writer.
+    """
 
     def __init__(self, size: int, before_evicting: Callable[[Block], None]) -> None:
         self._before_evicting = before_evicting
@@ -39,7 +42,7 @@ class BlockPool:
         """Sequences that ran side by side can have filled several blocks alike."""
 
     @property
-    def available(self) -> int:
+    def num_free(self) -> int:
         return len(self._empty) + len(self._idle)
 
     def find(self, parent: Key, tokens: list[int]) -> tuple[Block, int] | None:
@@ -48,10 +51,10 @@ class BlockPool:
             return next(iter(exact)), len(tokens)
         siblings = itertools.islice(reversed(self._children.get(parent, {})), _COMPARED_SIBLINGS)
         matches = [(each, common_length(each.tokens, tokens)) for each in siblings]
-        best = max(matches, key=lambda each: (each[1], -len(each[0].tokens)), default=None)
-        return best if best and best[1] else None
+        top = max(matches, key=lambda each: (each[1], -len(each[0].tokens)), default=None)
+        return top if top and top[1] else None
 
-    def allocate(self, scope: Scope) -> Block:
+    def allocate(self, scope: CacheScope) -> Block:
         if not self._empty:
             oldest = next(iter(self._idle))
             self._before_evicting(oldest)
@@ -66,16 +69,16 @@ class BlockPool:
         self._list(block)
 
     def acquire(self, block: Block) -> None:
-        block.users += 1
+        block.ref_count += 1
         self._idle.pop(block, None)
         self._unlist(block)
         self._list(block)
 
     def release(self, block: Block) -> None:
-        block.users -= 1
+        block.ref_count -= 1
         if not block.tokens:
             self._empty.append(block.number)
-        elif not block.users:
+        elif not block.ref_count:
             self._idle[block] = None
 
     def idle_blocks_of(self, owner: str) -> list[Block]:

@@ -1,11 +1,11 @@
-"""Sequences that share blocks by prefix, with the disk as a lower tier of the same cache."""
+"""The paged engine's KV cache: prefix caching by blocks, with the disk as a lower tier."""
 
 import itertools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ovswap.worker.text.decoding.cache import Cache, Handle, Logits, Row, Scope
+from ovswap.worker.text.decoding.cache import BatchEntry, CacheHandle, CacheScope, KVCache, Logits
 from ovswap.worker.text.paged.blocks import Block, BlockPool
 from ovswap.worker.text.paged.interface import BlockModel, Span
 from ovswap.worker.text.stored.block_files import (
@@ -22,7 +22,7 @@ _BYTES_PER_SAVE = 64 << 20
 
 
 @dataclass(eq=False)
-class BlockTable(Handle):
+class BlockTable(CacheHandle):
     parent: Key
     """The key of its last full block."""
     blocks: list[Block] = field(default_factory=list)
@@ -32,7 +32,7 @@ class BlockTable(Handle):
         return [block.number for block in self.blocks]
 
 
-class PagedCache(Cache[BlockTable]):
+class PagedCache(KVCache[BlockTable]):
     """Gives each sequence its KV blocks, and shares them between sequences with a common prefix.
 
     A block that is not in memory is looked for on disk.
@@ -55,12 +55,12 @@ class PagedCache(Cache[BlockTable]):
         self._unsaved: dict[Block, None] = {}
         self._open_tables = 0
 
-    def open(self, scope: Scope, reusable: list[int], length: int) -> BlockTable | None:
+    def open(self, scope: CacheScope, reusable: list[int], length: int) -> BlockTable | None:
         table = BlockTable(scope, [], self._files.root(scope))
         while block := self._whole_block(table, reusable):
             self._share(table, block)
         # A block of growth for each of the others, so that a newcomer is not sent straight back.
-        if self._missing(table, length) + self._open_tables > self._pool.available:
+        if self._missing_blocks(table, length) + self._open_tables > self._pool.num_free:
             self._release(table)
             return None
         self._open_tables += 1
@@ -73,29 +73,28 @@ class PagedCache(Cache[BlockTable]):
         return table
 
     def reserve(self, handle: BlockTable, length: int) -> bool:
-        if (missing := self._missing(handle, length)) > self._pool.available:
+        if (missing := self._missing_blocks(handle, length)) > self._pool.num_free:
             return False
         for _ in range(missing):
             self._model.clear(self._append_block(handle))
         return True
 
-    def run(self, rows: list[Row[BlockTable]]) -> Logits:
+    def run(self, batch: list[BatchEntry[BlockTable]]) -> Logits:
         spans = []
-        for row in rows:
-            table, first_position = row.handle, row.handle.scope.first_position
-            spans.append(
-                Span(table.numbers, len(table.tokens), row.tokens, row.scored, first_position)
-            )
+        for entry in batch:
+            table, position = entry.handle, entry.handle.scope.first_position
+            start = len(table.tokens)
+            spans.append(Span(table.numbers, start, entry.tokens, entry.num_logits, position))
         return self._model.run(spans)
 
     def commit(self, handle: BlockTable, tokens: list[int]) -> None:
         while tokens:
             block = handle.blocks[len(handle.tokens) // self._size]
-            room = self._size - len(block.tokens)
-            own, tokens = tokens[:room], tokens[room:]
+            free_slots = self._size - len(block.tokens)
+            own, tokens = tokens[:free_slots], tokens[free_slots:]
             self._pool.publish(block, handle.parent, own)
             handle.tokens += own
-            if len(own) == room:
+            if len(own) == free_slots:
                 handle.parent = key_of(handle.parent, block.tokens)
 
     def close(self, handle: BlockTable) -> None:
@@ -107,10 +106,10 @@ class PagedCache(Cache[BlockTable]):
                 self._unsaved[block] = None
         self._release(handle)
 
-    def forget(self, scope: Scope, tokens: list[int]) -> None:
+    def forget(self, scope: CacheScope, tokens: list[int]) -> None:
         *_, (parent, last) = chain_of(self._files.root(scope), tokens, self._size)
         block, _ = self._pool.find(parent, last) or (None, 0)
-        if block and not block.users and block.tokens == last and len(last) < self._size:
+        if block and not block.ref_count and block.tokens == last and len(last) < self._size:
             self._drop(block)
 
     def forget_owner(self, owner: str) -> None:
@@ -118,10 +117,10 @@ class PagedCache(Cache[BlockTable]):
             self._drop(block)
 
     def restore_latest(self) -> None:
-        """Restore the latest conversation. That is not a use, so its files expire as before."""
+        """Restoring ahead is not a use, so its files expire as before."""
         scope, tokens = self._files.latest()
         table = BlockTable(scope, [], self._files.root(scope))
-        while self._pool.available and self._take_next_block(table, tokens, uses_disk=True):
+        while self._pool.num_free and self._take_next_block(table, tokens, uses_disk=True):
             pass
         self._release(table)
 
@@ -160,16 +159,16 @@ class PagedCache(Cache[BlockTable]):
             return restored == self._size
         if block is None:
             return False
-        if count == len(block.tokens) and (count == self._size or not block.users):
+        if count == len(block.tokens) and (count == self._size or not block.ref_count):
             self._share(table, block)
         else:  # Writing into it would change another sequence's tokens.
             self._model.copy(block.number, self._append_block(table))
             self.commit(table, wanted[:count])
         return count == self._size
 
-    def _restore(self, table: BlockTable, wanted: list[int], to_beat: int) -> int:
+    def _restore(self, table: BlockTable, wanted: list[int], num_in_memory: int) -> int:
         stored, count = self._files.find(table.scope, table.parent, wanted) or (None, 0)
-        if stored is None or count <= to_beat:
+        if stored is None or count <= num_in_memory:
             return 0
         try:
             parts = stored.read()
@@ -193,7 +192,7 @@ class PagedCache(Cache[BlockTable]):
         table.blocks.append(self._pool.allocate(table.scope))
         return table.blocks[-1].number
 
-    def _missing(self, table: BlockTable, length: int) -> int:
+    def _missing_blocks(self, table: BlockTable, length: int) -> int:
         return -(-length // self._size) - len(table.blocks)
 
     def _drop(self, block: Block) -> None:
@@ -211,5 +210,5 @@ class PagedCache(Cache[BlockTable]):
     def _release(self, table: BlockTable) -> None:
         for block in reversed(table.blocks):  # So that the end is evicted before the beginning.
             if not block.tokens:
-                self._erase(block)  # It may hold wrong guesses.
+                self._erase(block)  # It may hold rejected draft tokens.
             self._pool.release(block)

@@ -1,15 +1,14 @@
-"""Text generation for many requests at once, with conversations that outlive the worker."""
+"""The default text engine: the decode loop over a `PagedCache`, with speculation and adapters."""
 
 import time
-from pathlib import Path
 
 import msgspec
 
 from ovswap.protocol.loading import Load, Tuning
 from ovswap.worker.text.attention.check import PagedCheck
-from ovswap.worker.text.decoding.draft import Draft
-from ovswap.worker.text.decoding.engine import DecodingEngine, older_conversations
-from ovswap.worker.text.decoding.long_rope import LongRope, read_long_rope
+from ovswap.worker.text.decoding.draft import DraftModel
+from ovswap.worker.text.decoding.engine import DecodingEngine
+from ovswap.worker.text.decoding.long_rope import read_long_rope
 from ovswap.worker.text.decoding.loop import DecodeLoop
 from ovswap.worker.text.decoding.sampler import Samplers
 from ovswap.worker.text.decoding.self_test import CacheSelfTest
@@ -20,20 +19,20 @@ from ovswap.worker.text.paged.migration import Migration
 from ovswap.worker.text.paged.model import PagedModel
 from ovswap.worker.text.paged.self_test import measure_errors
 from ovswap.worker.text.stored.block_files import BlockFiles
+from ovswap.worker.text.stored.segments import OlderConversations
 
-_MIN_BLOCKS_FOR_PROOF = 6
+_MIN_BLOCKS_FOR_SELF_TEST = 6
 
 
 class PagedEngine(DecodingEngine):
     def __init__(self, order: Load) -> None:
-        self._read_proof(order, PagedCheck(order))
+        self._read_self_test(order, PagedCheck(order))
         self._on_cpu = order.device == "CPU"
-        rope = read_long_rope(Path(order.path))
-        model = self._paged = PagedModel(order, rope)
-        self._read_proof(order, model.check)  # Only now is it sure which graph runs.
-        migration = Migration(model, order.device, older_conversations(order, rope, model.check))
+        rope = read_long_rope(order)
+        model = self._paged = PagedModel(order)
+        self._read_self_test(order, model.check)  # Only now is it sure which graph runs.
+        migration = Migration(model, OlderConversations(order, model.check.run().loses_window))
         cache = PagedCache(model, BlockFiles(order.storage, model.layout), migration)
-        self._blocks = cache
         speculator = None
         if order.tuning.speculation:
             speculator = Speculator(order.vocabulary_size, _draft(order))
@@ -43,33 +42,30 @@ class PagedEngine(DecodingEngine):
 
     @property
     def can_skip_warm_up(self) -> bool:
-        return super().can_skip_warm_up and (self._on_cpu or self._proof.verdict is not None)
+        return super().can_skip_warm_up and (self._on_cpu or self._self_test.result is not None)
 
     @property
     def saving_delays_parking(self) -> bool:
         return False
 
     def warm_up(self, *, thorough: bool) -> None:
-        # A CPU's blocks are plain memory, so there the proof is not worth making anyone wait.
-        is_due = self._proof.verdict is None and (thorough or not self._on_cpu)
-        if is_due and self._paged.block_count >= _MIN_BLOCKS_FOR_PROOF:
-            self._proof.judge(measure_errors(self._paged))
+        # A CPU's blocks are plain memory, so there the self-test is not worth a wait.
+        is_due = self._self_test.result is None and (thorough or not self._on_cpu)
+        if is_due and self._paged.block_count >= _MIN_BLOCKS_FOR_SELF_TEST:
+            self._self_test.record(measure_errors(self._paged))
             self._raise_if_failed()
         super().warm_up(thorough=thorough)
 
-    def restore_latest(self) -> None:
-        self._blocks.restore_latest()
-
-    def _read_proof(self, order: Load, check: PagedCheck) -> None:
-        self._proof = CacheSelfTest(order.storage, check.marked("paged"))
+    def _read_self_test(self, order: Load, check: PagedCheck) -> None:
+        self._self_test = CacheSelfTest(order.storage, check.marked("paged"))
         self._raise_if_failed()
 
     def _raise_if_failed(self) -> None:
-        if self._proof.verdict and (problem := self._proof.verdict.problem):
+        if problem := self._self_test.problem:
             raise RuntimeError(f"on this device, {problem}")
 
 
-def _draft(order: Load) -> Draft | None:
+def _draft(order: Load) -> DraftModel | None:
     if not (path := order.tuning.draft_path):
         return None
     device = order.tuning.draft_device or order.device
@@ -77,8 +73,9 @@ def _draft(order: Load) -> Draft | None:
     own = msgspec.structs.replace(
         order, path=path, device=device, properties=properties, storage=None, tuning=Tuning()
     )
-    own = msgspec.structs.replace(own, maps_weights=order.maps_weights and device == "CPU")
-    model = PagedModel(own, LongRope(), is_draft=True)
+    maps_weights = order.maps_weights and device == "CPU"
+    own = msgspec.structs.replace(own, maps_weights=maps_weights, short_rope_length=None)
+    model = PagedModel(own, is_draft=True)
     model.clear(model.scratch_block)
     model.run([Span([model.scratch_block], 0, [0], 1)])  # A first inference is slow.
-    return Draft(PagedCache(model, BlockFiles(None, model.layout)), time.perf_counter)
+    return DraftModel(PagedCache(model, BlockFiles(None, model.layout)), time.perf_counter)

@@ -12,7 +12,7 @@ class Span(NamedTuple):
     blocks: list[int]
     start: int
     tokens: list[int]
-    scored: int
+    num_logits: int
     first_position: int = 0
 
 

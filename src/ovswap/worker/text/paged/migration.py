@@ -28,9 +28,10 @@ _BLOCKS_AT_ONCE = 8
 
 
 class Migration:
-    def __init__(self, model: PagedModel, device: str, older: OlderConversations) -> None:
+    """Fills a block table from format 1, which is trusted only on a CPU."""
+
+    def __init__(self, model: PagedModel, older: OlderConversations) -> None:
         self._model = model
-        self._device = device
         self._older = older
 
     def __call__(self, table: BlockTable, tokens: list[int]) -> int:
@@ -39,18 +40,18 @@ class Migration:
             return 0
         try:
             self._fill(table, chain)
-            self._check(tokens[: _CHECKED_TOKENS + 1], table.scope.first_position)
+            self._check(tokens[: _CHECKED_TOKENS + 1])
         except (Damaged, LookupError, RuntimeError, ValueError) as error:
             print(f"The conversation will be read again: {error}", file=sys.stderr, flush=True)
             return 0
         return chain.length
 
     def _fill(self, table: BlockTable, chain: Chain) -> None:
-        size, held = self._model.block_tokens, len(table.tokens)
+        size, start = self._model.block_tokens, len(table.tokens)
         # Keys carry their positions already, so each block can pass for a short sequence.
         pieces = [(self._model.scratch_block, range(_CHECKED_TOKENS))] + [
-            (table.blocks[at // size].number, range(max(at, held), min(at + size, chain.length)))
-            for at in range(held // size * size, chain.length, size)
+            (table.blocks[at // size].number, range(max(at, start), min(at + size, chain.length)))
+            for at in range(start // size * size, chain.length, size)
         ]
         indices = {
             f"{match[2]}_cache.{match[1]}": index
@@ -88,13 +89,13 @@ class Migration:
                 model.remove_parameter(parameter)
         if whole.has_rt_info(_EXPORTED_PRECISION):
             model.set_rt_info(whole.get_rt_info(_EXPORTED_PRECISION).value, _EXPORTED_PRECISION)
-        return core().compile_model(model, self._device, self._model.properties)
+        return core().compile_model(model, "CPU", self._model.properties)
 
-    def _check(self, tokens: list[int], first_position: int) -> None:
+    def _check(self, tokens: list[int]) -> None:
         """The scratch block was filled in the same way, with all but the last of these tokens."""
         model, scratch = self._model, [self._model.scratch_block]
         migrated, expected, wrong = (
-            model.run([Span(scratch, start, ran, 1, first_position)]).astype(np.float64)
+            model.run([Span(scratch, start, ran, 1)]).astype(np.float64)
             for start, ran in ((len(tokens) - 1, tokens[-1:]), (0, tokens), (0, tokens[-1:]))
         )
         if not error_of(migrated, expected, wrong) < MAX_ERROR:

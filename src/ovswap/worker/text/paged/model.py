@@ -14,7 +14,6 @@ from ovswap.worker.mapped.rewriting import keep_head_sizes
 from ovswap.worker.text.attention.check import PagedCheck, paging_refusal
 from ovswap.worker.text.decoding.cache import Logits
 from ovswap.worker.text.decoding.compiling import SCORED, CachedModel, own_properties, score_only
-from ovswap.worker.text.decoding.long_rope import LongRope
 from ovswap.worker.text.paged.adapters import Adapters, add_adapter_inputs
 from ovswap.worker.text.paged.interface import Span
 from ovswap.worker.text.paged.tensors import DeviceBlocks, HostBlocks
@@ -25,18 +24,20 @@ _CACHE_PREFIXES = ("key_cache.", "value_cache.")
 
 
 class PagedModel:
-    def __init__(self, order: Load, rope: LongRope, *, is_draft: bool = False) -> None:
-        """A draft's guesses are all checked, so it may run with attention that is not its own."""
+    """Compiles a model for paged attention, and holds its KV tensors. It is the `BlockModel`."""
+
+    def __init__(self, order: Load, *, is_draft: bool = False) -> None:
+        """Every draft token is verified, so a draft model may run with the wrong attention."""
         self.check = PagedCheck(order)
         self._is_draft = is_draft
-        self._heed_check()
+        self._raise_if_check_failed()
         on_cpu = order.device == "CPU"
         self.properties = own_properties(order)
         self._takes_adapters = order.tuning.takes_adapters
         self._tunes_for_cpu = on_cpu
         self._keeps_head_sizes = order.maps_weights and order.storage is not None
         blob = "adapted-paged-model.blob" if self._takes_adapters else "paged-model.blob"
-        self.cached = CachedModel(order, self.properties, rope, self.check, self.prepare, blob)
+        self.cached = CachedModel(order, self.properties, self.check, self.prepare, blob)
         self._request = self.cached.new_request()
         self.adapters = Adapters(self._request, self.cached.compiled.inputs, on_cpu=on_cpu)
         self.block_tokens = _CPU_BLOCK_TOKENS if on_cpu else _GPU_BLOCK_TOKENS
@@ -47,10 +48,8 @@ class PagedModel:
         layouts, kinds = [], set()
         for port in sorted(self.cached.compiled.inputs, key=lambda each: each.any_name):
             if port.any_name.startswith(_CACHE_PREFIXES):
-                kind, shape = (
-                    port.element_type,
-                    [d.get_length() for d in list(port.partial_shape)[1:]],
-                )
+                kind = port.element_type
+                shape = [d.get_length() for d in list(port.partial_shape)[1:]]
                 whole = [self.block_count + 1, *shape]
                 blocks = (
                     HostBlocks(kind, whole) if on_cpu else DeviceBlocks(order.device, kind, whole)
@@ -69,7 +68,7 @@ class PagedModel:
     def prepare(self, model: ov.Model) -> None:
         """The transformation is private to OpenVINO, so nothing about its result is assumed."""
         self.check.apply(model)
-        self._heed_check()
+        self._raise_if_check_failed()
         score_only(model, [-1], lambda states, positions: ops.gather(states, positions, 0))
         names = {each.any_name for each in model.inputs}
         caches = {name for name in names if name.startswith(_CACHE_PREFIXES)}
@@ -82,14 +81,15 @@ class PagedModel:
         for attention in attention_nodes(model) if self._keeps_head_sizes else ():
             keep_head_sizes(attention)
 
-    def _heed_check(self) -> None:
-        if self.check.verdict and (problem := self.check.verdict.problem) and not self._is_draft:
+    def _raise_if_check_failed(self) -> None:
+        if self.check.result and (problem := self.check.result.problem) and not self._is_draft:
             raise paging_refusal(problem)
 
     def run(self, spans: list[Span]) -> Logits:
-        count = sum(span.scored for span in spans)
+        count = sum(span.num_logits for span in spans)
         if self._scores_alone:
-            # The empty span keeps the plugin from a third way, for a step of lone tokens only.
+            # The CPU plugin uses a third attention kernel when every span has one token. An empty
+            # span avoids it, so that results do not depend on the batch.
             spans = [*itertools.chain.from_iterable(map(self._split, spans)), Span([], 0, [], 0)]
         outputs = self._request.infer(inputs_for(spans, self.block_tokens), share_outputs=True)
         logits: Logits = outputs[0].reshape(max(1, count), -1)[:count]
@@ -97,15 +97,15 @@ class PagedModel:
 
     def _split(self, span: Span) -> Iterator[Span]:
         """The CPU plugin has one kernel for a lone token and another for several. With each
-        scored token alone, attention gives the same result in any batch, guessed or not."""
-        unscored = len(span.tokens) - span.scored
+        scored token alone, attention gives the same result in any batch, drafted or not."""
+        unscored = len(span.tokens) - span.num_logits
         # The kernel for several pads their last block with zeros, and unless it has to
         # dequantize the block first, it does so in place, over the tokens that follow.
         if unscored > 1 and not self._is_quantized:
             yield span
             return
         if unscored:
-            yield span._replace(tokens=span.tokens[:unscored], scored=0)
+            yield span._replace(tokens=span.tokens[:unscored], num_logits=0)
         for at in range(unscored, len(span.tokens)):
             yield Span(span.blocks, span.start + at, [span.tokens[at]], 1, span.first_position)
 
@@ -133,7 +133,7 @@ def inputs_for(spans: list[Span], block_tokens: int) -> dict[str, Any]:
         end = span.start + len(span.tokens)
         tokens += span.tokens
         positions += range(span.first_position + span.start, span.first_position + end)
-        scored += range(len(tokens) - span.scored, len(tokens))
+        scored += range(len(tokens) - span.num_logits, len(tokens))
         blocks += span.blocks[: -(-end // block_tokens)]
         token_starts.append(len(tokens))
         block_starts.append(len(blocks))

@@ -1,8 +1,8 @@
-"""Measure whether paged attention, on this device, reads the blocks that it is given."""
+"""The paged cache's self-test: does this device's attention read the blocks that it is given?"""
 
 import numpy as np
 
-from ovswap.worker.text.decoding.self_test import DETOUR, OPENING, PROBE, Probed, error_of
+from ovswap.worker.text.decoding.self_test import DETOUR, OPENING, PROBE, ProbeLogits, error_of
 from ovswap.worker.text.paged.interface import BlockModel, Span
 
 _LENGTH = len(OPENING) + len(PROBE)
@@ -16,10 +16,10 @@ def measure_errors(model: BlockModel) -> dict[str, float]:
     count = -(-_LENGTH // model.block_tokens)
     first, second = list(range(count)), list(reversed(range(count, 2 * count)))
 
-    def run(*spans: Span) -> Probed:
+    def run(*spans: Span) -> ProbeLogits:
         return model.run(list(spans)).astype(np.float64)
 
-    def probe(blocks: list[int]) -> Probed:
+    def probe(blocks: list[int]) -> ProbeLogits:
         """One token and then several, which plugins compute with other kernels."""
         lone = run(Span(blocks, len(OPENING), PROBE[:1], 1))
         return np.vstack([lone, run(Span(blocks, len(OPENING) + 1, PROBE[1:], 1))])

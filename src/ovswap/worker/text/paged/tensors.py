@@ -38,7 +38,8 @@ class DeviceBlocks:
         self.block_bytes: int = self._staging.block_bytes
 
     def clear(self, block: int) -> None:
-        """Not worth a transfer for each layer."""
+        """Do nothing, because zeroing a block would cost a transfer for each layer. Its unused
+        rows keep an earlier sequence's values, and are stored with it."""
 
     def read(self, block: int) -> memoryview:
         self._region(block).copy_to(self._staging.tensor)

@@ -1,4 +1,4 @@
-"""Get a context as far into a prompt as is quicker than reading it."""
+"""The stateful engine's KV cache, which is the state of one infer request."""
 
 import contextlib
 import functools
@@ -9,7 +9,14 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ovswap.protocol.loading import Storage
-from ovswap.worker.text.decoding.cache import Cache, Handle, Logits, Row, Scope, common_length
+from ovswap.worker.text.decoding.cache import (
+    BatchEntry,
+    CacheHandle,
+    CacheScope,
+    KVCache,
+    Logits,
+    common_length,
+)
 from ovswap.worker.text.decoding.self_test import CacheSelfTest
 from ovswap.worker.text.stateful.context import Context
 from ovswap.worker.text.stateful.saved_states import SavedStates
@@ -22,42 +29,43 @@ _MIN_NEW_TOKENS = 16
 _BYTES_PER_SECOND = 400e6
 
 
-class StatefulCache(Cache[Handle]):
-    """Holds one sequence. For the next, it keeps, cuts, restores or clears the state."""
+class StatefulCache(KVCache[CacheHandle]):
+    """Holds one sequence. For the next, it keeps, cuts, restores or clears the state, whichever
+    is expected to save the most prefill time."""
 
     def __init__(self, context: Context, storage: Storage | None, older: OlderConversations):
         self._context = context
         self._saved = SavedStates(storage, context)
         self._older = older
-        self._proof = CacheSelfTest(storage, "restore")
-        self._scope = Scope("")
+        self._self_test = CacheSelfTest(storage, "restore")
+        self._scope = CacheScope("")
         self._saved_length = 0
         self._seconds_per_token: float | None = None
-        self._raise_if_failed()
+        self._disable_restores_if_failed()
 
-    def open(self, scope: Scope, reusable: list[int], length: int) -> Handle:
+    def open(self, scope: CacheScope, reusable: list[int], length: int) -> CacheHandle:
         context = self._context
         shared = common_length(context.tokens, reusable) if scope == self._scope else 0
-        held = len(context.tokens)
-        if held - shared >= MIN_STORED // 2 and self.is_unsaved:
+        cached = len(context.tokens)
+        if cached - shared >= MIN_STORED // 2 and self.is_unsaved:
             self.save()  # This conversation is about to be evicted by another.
         self._scope = scope
         context.count_from(scope.first_position)
         with self._or_recompute():
             stored, read = self._longest_stored(reusable)
-            reading = context.seconds_per_token
-            by_keeping = shared * reading
-            if shared < held:
+            prefill_cost = context.seconds_per_token
+            by_keeping = shared * prefill_cost  # Seconds saved.
+            if shared < cached:
                 # Cutting rounds the state once more, which a short prefix is not worth.
                 can_cut = context.is_editable and shared >= _MIN_CUT
-                by_keeping = by_keeping - self._seconds_to_move(held) if can_cut else 0
-            by_restoring = stored * reading - self._seconds_to_move(stored) if stored else 0
+                by_keeping = by_keeping - self._seconds_to_move(cached) if can_cut else 0
+            by_restoring = stored * prefill_cost - self._seconds_to_move(stored) if stored else 0
             restores = by_restoring > max(by_keeping, 0)
-            cuts = by_keeping > 0 and shared < held
-            if (restores or cuts) and self._proof.verdict is None:
+            cuts = by_keeping > 0 and shared < cached
+            if (restores or cuts) and self._self_test.result is None:
                 if cuts and self.is_unsaved:
-                    self.save()  # The proof empties the context, so the cut becomes a restore.
-                self.prove()
+                    self.save()  # The self-test empties the context, so it will restore.
+                self.run_self_test()
                 return self.open(scope, reusable, length)
             if restores:
                 context.prime()  # Not timed: its cost does not grow with the conversation.
@@ -69,28 +77,19 @@ class StatefulCache(Cache[Handle]):
                 context.cut_to(shared)
             elif by_keeping <= 0:
                 context.clear()
-        return Handle(scope, list(context.tokens))
+        return CacheHandle(scope, list(context.tokens))
 
-    def reserve(self, handle: Handle, length: int) -> bool:
-        return True
-
-    def run(self, rows: list[Row[Handle]]) -> Logits:
-        (row,) = rows
-        tokens = row.tokens
-        # A long prompt's last token is read alone, as it is after a restore, so both end alike.
-        if row.scored == 1 < len(tokens) and len(row.handle.tokens) + len(tokens) >= MIN_STORED:
+    def run(self, batch: list[BatchEntry[CacheHandle]]) -> Logits:
+        (entry,) = batch
+        tokens, num_logits = entry.tokens, entry.num_logits
+        # A long prompt's last token is run alone, as it is after a restore, so both end alike.
+        if num_logits == 1 < len(tokens) and len(entry.handle.tokens) + len(tokens) >= MIN_STORED:
             self._context.extend(tokens[:-1])
             tokens = tokens[-1:]
-        return self._context.extend(tokens, max(1, row.scored))[: row.scored]
+        return self._context.extend(tokens, max(1, num_logits))[:num_logits]
 
-    def commit(self, handle: Handle, tokens: list[int]) -> None:
+    def commit(self, handle: CacheHandle, tokens: list[int]) -> None:
         handle.tokens += tokens
-
-    def close(self, handle: Handle) -> None:
-        pass
-
-    def forget(self, scope: Scope, tokens: list[int]) -> None:
-        pass
 
     def forget_owner(self, owner: str) -> None:
         if self._scope.owner == owner:
@@ -99,32 +98,32 @@ class StatefulCache(Cache[Handle]):
     @property
     def is_unsaved(self) -> bool:
         length = len(self._context.tokens)
-        has_news = length >= max(MIN_STORED, self._saved_length + _MIN_NEW_TOKENS)
-        return has_news and self._uses_disk
+        has_new_tokens = length >= max(MIN_STORED, self._saved_length + _MIN_NEW_TOKENS)
+        return has_new_tokens and self._uses_disk
 
     def save(self) -> None:
         with self._or_recompute():
             self._saved.write(self._scope)
         self._saved_length = len(self._context.tokens)
 
-    def measure(self) -> None:
+    def read_layout(self) -> None:
         """Cheapest while the context holds few tokens. Otherwise it happens when needed."""
         with self._or_recompute():
             if self._context.is_editable:
                 self._context.layout()
 
-    def prove(self) -> None:
+    def run_self_test(self) -> None:
         """Find out whether restores and cuts work, unless that is known. It empties the context."""
-        if self._context.is_editable and self._proof.verdict is None:
+        if self._context.is_editable and self._self_test.result is None:
             with self._or_recompute():
-                self._proof.judge(measure_errors(self._context))
-            self._raise_if_failed()
+                self._self_test.record(measure_errors(self._context))
+            self._disable_restores_if_failed()
 
-    def _raise_if_failed(self) -> None:
-        if self._proof.verdict and (problem := self._proof.verdict.problem):
+    def _disable_restores_if_failed(self) -> None:
+        if problem := self._self_test.problem:
             self._context.is_editable = False
-            news = f"Conversations will be read again, not restored: on this device, {problem}"
-            print(news, file=sys.stderr, flush=True)
+            message = f"Conversations will be read again, not restored: on this device, {problem}"
+            print(message, file=sys.stderr, flush=True)
 
     @property
     def _uses_disk(self) -> bool:

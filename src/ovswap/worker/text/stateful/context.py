@@ -18,6 +18,8 @@ _TIMED_TOKENS = 32
 
 
 class Context:
+    """Runs a stateful model, and reads, cuts and sets its KV state for the cache."""
+
     def __init__(
         self,
         new_request: Callable[[], Any],
@@ -26,13 +28,13 @@ class Context:
         seconds_per_token: float,
         stored_as: str = "stateful",
     ) -> None:
-        self._make_request = new_request
+        self._create_request = new_request
         self.stored_as = stored_as
         """Stored states are restored only by a context with the same name for them."""
         self.tokens: list[int] = []
         self.first_position = 0
         """Not zero under LongRoPE's long scaling. A state suits only the one it was made with."""
-        self._new_request()
+        self._replace_request()
         ports = [each for each in self._request.model_inputs if WEIGHTS not in each.get_names()]
         self._inputs = {name for each in ports for name in each.get_names()}
         self._inputs &= _REQUIRED_INPUTS | _OPTIONAL_INPUTS
@@ -43,12 +45,12 @@ class Context:
         """False where the state cannot be read or set, or is recurrent and so has no prefixes."""
         self._layout: list[tuple[str, int, int]] = []
 
-    def extend(self, tokens: list[int], scored: int = 1) -> NDArray[np.float32]:
+    def extend(self, tokens: list[int], num_logits: int = 1) -> NDArray[np.float32]:
         """The logits after each of the last few of these tokens, valid until the next call."""
         if not self.tokens:
             self.clear()  # The request may hold a priming token.
         began = time.perf_counter()
-        logits = self._infer(tokens, scored)
+        logits = self._infer(tokens, num_logits)
         if len(tokens) >= _TIMED_TOKENS:
             self.seconds_per_token = (time.perf_counter() - began) / len(tokens)
         self.tokens += tokens
@@ -64,7 +66,7 @@ class Context:
 
     def clear(self) -> None:
         if self._has_inferred:
-            self._new_request()
+            self._replace_request()
         self.tokens = []
 
     def count_from(self, first_position: int) -> None:
@@ -72,14 +74,14 @@ class Context:
             self.clear()
             self.first_position = first_position
 
-    def _infer(self, tokens: list[int], scored: int) -> NDArray[np.float32]:
+    def _infer(self, tokens: list[int], num_logits: int) -> NDArray[np.float32]:
         start, end = len(self.tokens), len(self.tokens) + len(tokens)
         values = {
             "input_ids": np.array([tokens], np.int64),
             "attention_mask": np.ones((1, end), np.int64),
             "position_ids": np.arange(start, end, dtype=np.int64)[np.newaxis] + self.first_position,
             "beam_idx": np.zeros(1, np.int32),
-            SCORED: np.array([-scored], np.int64),
+            SCORED: np.array([-num_logits], np.int64),
         }
         self._has_inferred = True
         outputs = self._request.infer(
@@ -88,9 +90,9 @@ class Context:
         logits: NDArray[np.float32] = outputs[0][0]
         return logits
 
-    def _new_request(self) -> None:
+    def _replace_request(self) -> None:
         """Resetting a state that has been set corrupts the CPU plugin's heap."""
-        self._request = self._make_request()
+        self._request = self._create_request()
         self._states = sorted(self._request.query_state(), key=lambda state: state.name)
         self._has_inferred = False
 

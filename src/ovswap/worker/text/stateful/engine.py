@@ -1,4 +1,4 @@
-"""Text generation one sequence at a time, for what paged attention does not cover."""
+"""The decode loop over a `StatefulCache`, for the models that paged attention cannot run."""
 
 from pathlib import Path
 
@@ -10,55 +10,53 @@ import openvino.opset13 as ops
 from ovswap.protocol.loading import Load
 from ovswap.worker.text.attention.check import StatefulCheck
 from ovswap.worker.text.decoding.compiling import CachedModel, own_properties, score_only
-from ovswap.worker.text.decoding.engine import DecodingEngine, older_conversations
+from ovswap.worker.text.decoding.engine import DecodingEngine
 from ovswap.worker.text.decoding.long_rope import read_long_rope
 from ovswap.worker.text.decoding.loop import DecodeLoop
 from ovswap.worker.text.decoding.sampler import Samplers
 from ovswap.worker.text.stateful.cache import StatefulCache
 from ovswap.worker.text.stateful.context import Context
+from ovswap.worker.text.stored.segments import OlderConversations
 
-# How fast a device goes through weights while it reads a prompt, until that has been measured.
+# How fast a device goes through weights during prefill, until that has been measured.
 _CPU_BYTES_PER_SECOND, _GPU_BYTES_PER_SECOND = 1e11, 1e12
 
 
 class StatefulEngine(DecodingEngine):
-    """It does not speculate, because taking back a wrong guess would copy the whole state."""
+    """Runs one sequence at a time, without speculation: a rejected draft would copy the state."""
 
     def __init__(self, order: Load) -> None:
         properties, on_cpu = own_properties(order), order.device == "CPU"
         properties.setdefault("KV_CACHE_PRECISION", "f16")  # It is stored and restored exactly.
         # A GPU will not show a compressed state, and setting a 4-bit one crashes the CPU plugin.
         usable = ("f32", "f16", "bf16", *(("u8",) if on_cpu else ()))
-        precisions = [
-            str(v).lower() for k, v in properties.items() if k.endswith("_CACHE_PRECISION")
-        ]
+        precisions = [v for k, v in properties.items() if k.endswith("_CACHE_PRECISION")]
         weight_bytes = Path(order.path, "openvino_model.bin").stat().st_size
-        rope = read_long_rope(Path(order.path))
+        speed = _CPU_BYTES_PER_SECOND if on_cpu else _GPU_BYTES_PER_SECOND
+        rope = read_long_rope(order)
         check = StatefulCheck(order)
 
         def prepare(model: ov.Model) -> None:
             check.apply(model)
             score_only_last_tokens(model)
 
-        model = CachedModel(order, properties, rope, check, prepare, "model.blob")
+        model = CachedModel(order, properties, check, prepare, "model.blob")
         context = Context(
             model.new_request,
             stored_as=check.marked("stateful"),
-            is_readable=all(each in usable for each in precisions),
-            seconds_per_token=weight_bytes
-            / (_CPU_BYTES_PER_SECOND if on_cpu else _GPU_BYTES_PER_SECOND),
+            is_readable=all(str(each).lower() in usable for each in precisions),
+            seconds_per_token=weight_bytes / speed,
         )
-        cache = self._state = StatefulCache(
-            context, order.storage, older_conversations(order, rope, check)
-        )
+        older = OlderConversations(order, check.run().loses_window)
+        cache = self._state = StatefulCache(context, order.storage, older)
         tuning = msgspec.structs.replace(order.tuning, max_sequences=1, prefix_caching=True)
         super().__init__(model, cache, DecodeLoop(cache, tuning, Samplers(order.path), rope, None))
 
     def warm_up(self, *, thorough: bool) -> None:
         super().warm_up(thorough=thorough)
-        self._state.measure()
+        self._state.read_layout()
         if thorough:  # Otherwise someone is waiting, and it is left until it is needed.
-            self._state.prove()
+            self._state.run_self_test()
 
 
 def score_only_last_tokens(model: ov.Model) -> None:

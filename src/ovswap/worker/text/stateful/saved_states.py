@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ovswap.protocol.loading import Storage
-from ovswap.worker.text.decoding.cache import Scope
+from ovswap.worker.text.decoding.cache import CacheScope
 from ovswap.worker.text.stateful.context import Context
 from ovswap.worker.text.stored.block_files import MAX_OPEN_FILES, BlockFiles, NewBlock, StoredBlock
 from ovswap.worker.text.stored.identity import chain_of
@@ -26,7 +26,7 @@ class SavedStates:
     def is_on(self) -> bool:
         return self._files.is_on and self._context.is_editable
 
-    def longest_prefix(self, scope: Scope, tokens: list[int]) -> Prefix:
+    def longest_prefix(self, scope: CacheScope, tokens: list[int]) -> Prefix:
         prefix: Prefix = []
         for parent, wanted in chain_of(self._files.root(scope), tokens, _BLOCK_TOKENS):
             found = self._files.find(scope, parent, wanted)
@@ -45,17 +45,15 @@ class SavedStates:
             for block, _ in reversed(prefix):
                 block.touch()
 
-    def write(self, scope: Scope) -> None:
+    def write(self, scope: CacheScope) -> None:
         context = self._context
         chain = list(enumerate(chain_of(self._files.root(scope), context.tokens, _BLOCK_TOKENS)))
         token_bytes = [2 * heads * size for _, heads, size in context.layout()]
         while chain:  # The end first, so that a full store drops it before the beginning.
             chain, batch = chain[:-MAX_OPEN_FILES], chain[-MAX_OPEN_FILES:][::-1]
             blocks = [
-                NewBlock(
-                    scope, parent, tokens, [size * len(tokens) for size in token_bytes], number
-                )
-                for number, (parent, tokens) in batch
+                NewBlock(scope, parent, tokens, [size * len(tokens) for size in token_bytes], at)
+                for at, (parent, tokens) in batch
             ]
             self._files.write(blocks, self._parts)
 

@@ -1,8 +1,8 @@
-"""Measure whether an infer request continues from a state that has been set."""
+"""The stateful cache's self-test: does an infer request continue from a state that was set?"""
 
 import numpy as np
 
-from ovswap.worker.text.decoding.self_test import DETOUR, OPENING, PROBE, Probed, error_of
+from ovswap.worker.text.decoding.self_test import DETOUR, OPENING, PROBE, ProbeLogits, error_of
 from ovswap.worker.text.stateful.context import Context
 
 
@@ -28,6 +28,6 @@ def measure_errors(context: Context) -> dict[str, float]:
     }
 
 
-def _probe(context: Context) -> Probed:
+def _probe(context: Context) -> ProbeLogits:
     """The logits after one token and after several, which plugins compute with other kernels."""
     return np.vstack([context.extend(part).astype(np.float64) for part in (PROBE[:1], PROBE[1:])])

@@ -2,7 +2,7 @@
 
 A file is `OWNER/XX/PARENT-KEY.block`, where XX is how the parent's key begins. It holds a 4-byte
 length, a MessagePack header, and then each part: one layer's keys or values, in the cache's own
-layout. The header and each part are followed by their CRC-32. Versions 1 and 2 are in `segments`.
+layout. The header and each part are followed by their CRC-32. Version 1 is in `segments`.
 
 A whole block is found by its name. For one that matches only in part, `OWNER/XX/PARENT.recent`
 lists the keys of the parent's newest children, so no work grows with the size of the store.
@@ -26,13 +26,13 @@ from ovswap.protocol.loading import Storage
 from ovswap.system import host
 from ovswap.worker.disk_room import DISK_ROOM
 from ovswap.worker.storage import discard, make_private, mark_used, published
-from ovswap.worker.text.decoding.cache import Scope, common_length
+from ovswap.worker.text.decoding.cache import CacheScope, common_length
 from ovswap.worker.text.stored import recent
 from ovswap.worker.text.stored.identity import Key, key_of, root_key
 
 FORMAT_VERSION = 3
 MIN_STORED = 128
-"""A conversation with fewer tokens is read again about as quickly."""
+"""A conversation with fewer tokens is prefilled about as quickly."""
 MAX_OPEN_FILES = 128
 
 _NO_OWNER = "anyone"
@@ -55,7 +55,7 @@ class _Header(msgspec.Struct, frozen=True):
 
 
 class NewBlock(NamedTuple):
-    scope: Scope
+    scope: CacheScope
     parent: Key
     tokens: list[int]
     part_sizes: list[int]
@@ -70,17 +70,16 @@ class StoredBlock:
 
     def read(self, which: slice = slice(None)) -> list[bytes]:
         """Its parts. Raises Damaged, having removed the file."""
-        sizes, parts = self.header.part_sizes, []
+        sizes = self.header.part_sizes
         try:
             with self.file.open("rb", buffering=0) as file:
                 if _read_header(file) != self.header:
                     raise ValueError("it has been replaced")
                 file.seek(sum(size + _WORD.size for size in sizes[: which.start or 0]), os.SEEK_CUR)
-                parts = [_read_checked(file, size) for size in sizes[which]]
+                return [read_checked(file, size) for size in sizes[which]]
         except (OSError, ValueError, struct.error) as error:
-            _remove_with_sequel(self.file)
+            _remove_with_descendants(self.file)
             raise Damaged(f"{self.file.name}: {error}") from error
-        return parts
 
     def touch(self) -> None:
         mark_used(self.file)
@@ -100,11 +99,13 @@ class BlockFiles:
     def is_on(self) -> bool:
         return self._folder is not None
 
-    def root(self, scope: Scope) -> Key:
+    def root(self, scope: CacheScope) -> Key:
         model = self._folder.name if self._folder else ""  # A digest of its files and settings.
         return root_key(model, self._layout, scope.owner, scope.first_position)
 
-    def find(self, scope: Scope, parent: Key, tokens: list[int]) -> tuple[StoredBlock, int] | None:
+    def find(
+        self, scope: CacheScope, parent: Key, tokens: list[int]
+    ) -> tuple[StoredBlock, int] | None:
         """The block after `parent` that begins with the most of these tokens, and how many."""
         file = self._file(scope, parent, tokens)
         if file.exists() and (exact := self._open(file)):
@@ -114,12 +115,12 @@ class BlockFiles:
         matches.sort(key=lambda match: -match[1])
         return next((match for match in matches if match[1] and match[0].file.exists()), None)
 
-    def latest(self) -> tuple[Scope, list[int]]:
+    def latest(self) -> tuple[CacheScope, list[int]]:
         """The conversation that was last used. It has no tokens if none is stored."""
         owners = recent.read_recent(self._folder / _LATEST_OWNERS) if self._folder else None
         if not owners:
-            return Scope(""), []
-        scope, tokens = Scope("" if owners[0] == _NO_OWNER else owners[0]), list[int]()
+            return CacheScope(""), []
+        scope, tokens = CacheScope("" if owners[0] == _NO_OWNER else owners[0]), list[int]()
         parent = self.root(scope)
         while newest := next(self._children(scope, parent), None):
             tokens += newest.header.tokens
@@ -137,7 +138,7 @@ class BlockFiles:
         assert self._folder
         files = {self._file(each.scope, each.parent, each.tokens): each for each in blocks}
         new = {file: each for file, each in files.items() if not mark_used(file)}
-        size = sum(map(_most_bytes_of, new.values())) + recent.MAX_BYTES * (len(files) + 1)
+        size = sum(map(_max_bytes_of, new.values())) + recent.MAX_BYTES * (len(files) + 1)
         try:
             with DISK_ROOM.reserved(size, for_conversation=True) as is_granted:
                 if not is_granted:
@@ -167,14 +168,14 @@ class BlockFiles:
                     keys.remove(key)
         recent.put_first(listing, _key_in_name(file), keys)
 
-    def _owner_folder(self, scope: Scope) -> Path:
+    def _owner_folder(self, scope: CacheScope) -> Path:
         assert self._folder
         return self._folder / (scope.owner or _NO_OWNER)
 
-    def _file(self, scope: Scope, parent: Key, tokens: list[int]) -> Path:
+    def _file(self, scope: CacheScope, parent: Key, tokens: list[int]) -> Path:
         return _block_file(self._owner_folder(scope), parent.hex(), key_of(parent, tokens).hex())
 
-    def _children(self, scope: Scope, parent: Key) -> Iterator[StoredBlock]:
+    def _children(self, scope: CacheScope, parent: Key) -> Iterator[StoredBlock]:
         return filter(None, map(self._open, _child_files(self._owner_folder(scope), parent.hex())))
 
     def _open(self, file: Path) -> StoredBlock | None:
@@ -184,15 +185,13 @@ class BlockFiles:
                     header = _read_header(content)
                 if header.version > FORMAT_VERSION:
                     return None  # A later release's.
-                if (
-                    file.stem
-                    != f"{header.parent.hex()}-{key_of(header.parent, header.tokens).hex()}"
-                ):
+                key = key_of(header.parent, header.tokens)
+                if file.stem != f"{header.parent.hex()}-{key.hex()}":
                     raise ValueError("another block's file")
             except FileNotFoundError:
                 return None
             except (OSError, ValueError, struct.error):
-                _remove_with_sequel(file)
+                _remove_with_descendants(file)
                 return None
             self._known[file] = StoredBlock(file, header)
         return self._known[file]
@@ -223,7 +222,7 @@ def _child_files(owner_folder: Path, parent: str) -> list[Path]:
     return []
 
 
-def _most_bytes_of(block: NewBlock) -> int:
+def _max_bytes_of(block: NewBlock) -> int:
     """A header's numbers take up to five bytes each, and a part's checksum four."""
     return sum(block.part_sizes) + 9 * len(block.part_sizes) + 5 * len(block.tokens) + 128
 
@@ -246,17 +245,17 @@ def _write_files(blocks: dict[Path, NewBlock], parts: Iterable[list[memoryview]]
 
 def _read_header(file: IO[bytes]) -> _Header:
     (length,) = _WORD.unpack(file.read(_WORD.size))
-    return msgspec.msgpack.decode(_read_checked(file, min(length, _MAX_HEADER)), type=_Header)
+    return msgspec.msgpack.decode(read_checked(file, min(length, _MAX_HEADER)), type=_Header)
 
 
-def _read_checked(file: IO[bytes], size: int) -> bytes:
+def read_checked(file: IO[bytes], size: int) -> bytes:
     content = file.read(size)
     if file.read(_WORD.size) != _WORD.pack(zlib.crc32(content)):
         raise ValueError("wrong checksum")
     return content
 
 
-def _remove_with_sequel(damaged: Path) -> None:
+def _remove_with_descendants(damaged: Path) -> None:
     """The blocks after it are about to be computed again, and may well be damaged too."""
     files = [damaged]
     while files:

@@ -36,5 +36,5 @@ def put_first(file: Path, name: str, listed: list[str]) -> None:
     """Make `name` the newest, ahead of those of `listed`, which `read_recent` gave."""
     if listed[:1] != [name] or not mark_used(file):
         names = [name, *(each for each in listed if each != name)][:MAX_NAMES]
-        with published(file) as draft:
-            draft.write_bytes(msgspec.msgpack.encode(_List(_VERSION, names)))
+        with published(file) as unfinished:
+            unfinished.write_bytes(msgspec.msgpack.encode(_List(_VERSION, names)))

@@ -1,18 +1,16 @@
-"""Read conversations in format versions 1 and 2: a tree of files, each for a run of tokens.
+"""Read conversations in format version 1: a tree of files, each for a run of tokens.
 
 A file is a 4-byte length, a MessagePack header with its own checksum, and then each state's slice
 as 16-bit floats, followed by that slice's checksum. It names the segment that it continues, and
 where. What is restored from one is stored again as blocks, and the file is left to expire.
 
-The two versions have the same layout. Version 1 was written without proof that the state was right,
-so its values can be wrong in spite of their checksums.
+They were written without a self-test, so their values can be wrong in spite of their checksums.
 """
 
 import bisect
 import math
 import struct
 import sys
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,9 +21,8 @@ from numpy.typing import NDArray
 
 from ovswap.protocol.loading import Load
 from ovswap.worker.storage import discard
-from ovswap.worker.text.decoding.cache import Scope, common_length
-from ovswap.worker.text.decoding.long_rope import LongRope
-from ovswap.worker.text.stored.block_files import Damaged
+from ovswap.worker.text.decoding.cache import CacheScope, common_length
+from ovswap.worker.text.stored.block_files import Damaged, read_checked
 
 _WORD = struct.Struct("<I")
 _MAX_HEADER = 16 << 20
@@ -73,9 +70,7 @@ class Chain:
             try:
                 with segment.file.open("rb") as file:
                     file.seek(segment.data_offset + sum(sizes[:index]) + index * _WORD.size)
-                    content, checksum = file.read(sizes[index]), file.read(_WORD.size)
-                if checksum != _WORD.pack(zlib.crc32(content)):
-                    raise ValueError("wrong checksum")
+                    content = read_checked(file, sizes[index])
                 values = np.frombuffer(content, np.float16).reshape(shapes[index])
                 into[:, header.start : header.start + used] = values[:, :used]
             except (OSError, ValueError) as error:
@@ -88,31 +83,31 @@ _Children = dict[str | None, dict[int, list[Segment]]]
 
 
 class OlderConversations:
-    """What earlier releases stored for one model. Nothing adds to it, so it is listed once."""
+    """What release 0.1.0 stored for one model. Nothing adds to it, so it is listed once."""
 
-    def __init__(self, order: Load, rope: LongRope) -> None:
-        self._folder = order.storage.conversations if order.storage else None
-        self._trusted_v1_tokens = _trusted_v1_tokens(order, rope)
-        self._listed = cachetools.LRUCache[Scope, _Children](_REMEMBERED_FOLDERS)
+    def __init__(self, order: Load, loses_window: bool = False) -> None:
+        """If the graph's own masks lose a window, what was computed with them is not used."""
+        self._folder = order.storage.conversations if order.storage and not loses_window else None
+        self._num_trusted = _num_trusted_tokens(order)
+        self._listed = cachetools.LRUCache[CacheScope, _Children](_REMEMBERED_FOLDERS)
 
-    def longest_prefix(self, scope: Scope, tokens: list[int]) -> Chain:
+    def longest_prefix(self, scope: CacheScope, tokens: list[int]) -> Chain:
         children = self._children(scope)
-        best, pending = Chain(), [Chain()]
+        longest, pending = Chain(), [Chain()]
         while pending:
             chain = pending.pop()
-            best, links = max(best, chain, key=lambda each: each.length), chain.links
-            for start, siblings in children.get(
-                links[-1][0].file.name if links else None, {}
-            ).items():
+            longest, links = max(longest, chain, key=lambda each: each.length), chain.links
+            parent = links[-1][0].file.name if links else None
+            for start, siblings in children.get(parent, {}).items():
                 for child in _nearest(siblings, tokens[start:]) if start <= chain.length else ():
                     own = self._usable_tokens(child.header)
                     used = common_length(own, tokens[start : start + len(own)])
                     if used and child.file.exists():
                         before = [(each, start - each.header.start) for each, _ in links[-1:]]
                         pending.append(Chain((*links[:-1], *before, (child, used))))
-        return best
+        return longest
 
-    def _children(self, scope: Scope) -> _Children:
+    def _children(self, scope: CacheScope) -> _Children:
         if scope not in self._listed:
             children = self._listed[scope] = {}
             for segment in sorted(self._segments(scope), key=_tokens_of):
@@ -121,14 +116,13 @@ class OlderConversations:
         return self._listed[scope]
 
     def _usable_tokens(self, header: Header) -> list[int]:
-        if header.version == 1:
-            return header.tokens[: max(0, self._trusted_v1_tokens - header.start)]
-        return header.tokens
+        return header.tokens[: max(0, self._num_trusted - header.start)]
 
-    def _segments(self, scope: Scope) -> list[Segment]:
-        name = (scope.owner or "anyone") + (".long" if scope.first_position else "")
+    def _segments(self, scope: CacheScope) -> list[Segment]:
+        if not self._folder or scope.first_position:  # None was stored under the long scaling.
+            return []
         segments = []
-        for file in Path(self._folder, name).glob("*.kv") if self._folder else ():
+        for file in Path(self._folder, scope.owner or "anyone").glob("*.kv"):
             try:
                 segment = _open(file)
                 if not self._usable_tokens(segment.header):
@@ -149,23 +143,21 @@ def _nearest(siblings: list[Segment], tokens: list[int]) -> list[Segment]:
     return siblings[max(0, at - _NEIGHBOURS) : at + _NEIGHBOURS]
 
 
-def _trusted_v1_tokens(order: Load, rope: LongRope) -> int:
-    """How many of a conversation's first tokens are sure to be right in files of version 1."""
+def _num_trusted_tokens(order: Load) -> int:
+    """How many of a conversation's first tokens are sure to be right in these files."""
     if order.device != "CPU":
         return 0  # Any of them may have been computed after a restore that was ignored.
-    if rope.boundary:
-        # A chunk that reached past the boundary was read under the long scaling.
-        return max(0, rope.boundary - order.tuning.max_batched_tokens)
+    if order.short_rope_length:
+        # A chunk that reached past the boundary was run under the long scaling.
+        return max(0, order.short_rope_length - order.tuning.max_batched_tokens)
     return sys.maxsize
 
 
 def _open(file: Path) -> Segment:
     with file.open("rb") as content:
         (length,) = _WORD.unpack(content.read(_WORD.size))
-        encoded = content.read(min(length, _MAX_HEADER))
-        if content.read(_WORD.size) != _WORD.pack(zlib.crc32(encoded)):
-            raise ValueError("wrong checksum")
+        encoded = read_checked(content, min(length, _MAX_HEADER))
         header = msgspec.msgpack.decode(encoded, type=Header)
-        if header.version not in (1, 2):
+        if header.version != 1:
             raise ValueError("another format")
         return Segment(file, header, content.tell())

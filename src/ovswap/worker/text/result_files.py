@@ -17,18 +17,18 @@ class Versioned(msgspec.Struct, frozen=True):
 V = TypeVar("V", bound=Versioned)
 
 
-def read_verdict(file: Path | None, kind: type[V], version: int) -> V | None:
-    verdict = None
+def read_result(file: Path | None, kind: type[V], version: int) -> V | None:
+    result = None
     with contextlib.suppress(OSError, msgspec.DecodeError):
         if file:
-            verdict = msgspec.json.decode(file.read_bytes(), type=kind)
+            result = msgspec.json.decode(file.read_bytes(), type=kind)
             os.utime(file)
-    return verdict if verdict and verdict.version == version else None
+    return result if result and result.version == version else None
 
 
-def write_verdict(file: Path | None, verdict: Versioned) -> None:
+def write_result(file: Path | None, result: Versioned) -> None:
     with contextlib.suppress(OSError):  # Then the next worker checks again.
         if file:
             make_private(file.parent)
-            with published(file) as draft:
-                draft.write_bytes(msgspec.json.encode(verdict))
+            with published(file) as unfinished:
+                unfinished.write_bytes(msgspec.json.encode(result))
