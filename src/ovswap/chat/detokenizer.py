@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 
 from ovswap.chat.tokenizer import Tokenizer
 
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 4
-_MAX_HELD_TOKENS = 32
+_MAX_PENDING_TOKENS = 32
 
 
 class Detokenizer:
@@ -22,30 +22,30 @@ class Detokenizer:
     ) -> None:
         self._tokenizer = tokenizer
         self._hidden = hidden
-        # Context that began inside a character would spoil the bytes that follow it.
+        # Context that began inside a character would garble the bytes that follow it.
         tails = [list(preceding[-length:]) for length in range(_CONTEXT_TOKENS, 0, -1)]
-        self._shown = next((t for t in tails if _UNFINISHED not in tokenizer.decode(t)), tails[0])
-        self._held: list[int] = []
+        self._context = next((t for t in tails if _INCOMPLETE not in tokenizer.decode(t)), tails[0])
+        self._pending: list[int] = []
 
     def push(self, token: int) -> str:
         if token in self._hidden:
             return ""
-        self._held.append(token)
-        text = self._held_text()
-        if not text or (text.endswith(_UNFINISHED) and len(self._held) < _MAX_HELD_TOKENS):
+        self._pending.append(token)
+        text = self._pending_text()
+        if not text or (text.endswith(_INCOMPLETE) and len(self._pending) < _MAX_PENDING_TOKENS):
             return ""
-        self._shown, self._held = self._held, []
+        self._context, self._pending = self._pending, []
         return text
 
     def flush(self) -> str:
-        text = self._held_text() if self._held else ""
-        self._held = []
+        text = self._pending_text() if self._pending else ""
+        self._pending = []
         return text
 
-    def _held_text(self) -> str:
-        shown = self._tokenizer.decode(self._shown)
-        whole = self._tokenizer.decode(self._shown + self._held)
-        # Byte-fallback decoders spoil a whole run of bytes when any of it is not a character.
-        return (
-            whole[len(shown) :] if whole.startswith(shown) else self._tokenizer.decode(self._held)
-        )
+    def _pending_text(self) -> str:
+        context = self._tokenizer.decode(self._context)
+        whole = self._tokenizer.decode(self._context + self._pending)
+        if whole.startswith(context):
+            return whole[len(context) :]
+        # Byte-fallback decoders garble a whole run of bytes when any of it is not a character.
+        return self._tokenizer.decode(self._pending)

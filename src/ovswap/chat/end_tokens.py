@@ -19,13 +19,14 @@ _CHANNEL_CALLS = {"<|call|>", "<|calls|>"}
 
 
 def spelled_end_tokens(tokenizer: Tokenizer) -> list[int]:
-    """Some files mark `<|im_end|>` as ordinary text by mistake, but `</s>` can really be that."""
+    """A `<|...|>` token always counts, since some files list it as ordinary text by mistake. The
+    others must be added tokens, since `</s>` can really be ordinary text."""
     found = {
         text: token
         for text in _SPELLINGS
         if (token := tokenizer.token_id(text)) is not None
         and (token in tokenizer.added_ids or text.startswith("<|"))
     }
-    if found.keys() & _CHANNEL_CALLS:  # In a reply of several channels, it only ends one of them.
+    if found.keys() & _CHANNEL_CALLS:  # In gpt-oss, <|end|> ends only one channel of a reply.
         found.pop("<|end|>", None)
     return list(found.values())

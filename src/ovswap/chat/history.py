@@ -16,6 +16,7 @@ from ovswap.errors import BadRequest
 
 Message = dict[str, Any]
 CALL_ID_LENGTH = 9
+_EMPTY_REPLY = {"role": "assistant", "content": ""}
 
 
 class _Arguments(dict[str, Any]):
@@ -32,28 +33,28 @@ def render_conversation(
     profile: TemplateProfile,
 ) -> str:
     """`messages` are in OpenAI's form, with text for their content. `variables` has `tools`."""
-    refusals = []
+    errors = []
     for attempt in _fallback_renderings(messages, variables, profile):
         try:
             return render_exactly(template, *attempt)
-        except BadRequest as refusal:
-            refusals.append(refusal)
-    raise refusals[0]
+        except BadRequest as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _fallback_renderings(
     messages: Sequence[Message], variables: Mapping[str, Any], profile: TemplateProfile
 ) -> Iterator[tuple[Sequence[Message], Mapping[str, Any], TemplateProfile]]:
-    """Samples cannot foresee every refusal. Each step gives up something that can be spared."""
+    """The conversation, then simpler forms of it, for errors that the analysis did not foresee."""
     yield messages, variables, profile
     # Some templates refuse past reasoning beside both text and a call.
     if any("reasoning_content" in message for message in messages):
         messages = [{k: v for k, v in m.items() if k != "reasoning_content"} for m in messages]
         yield messages, variables, profile
     # Some need the fields that a tool may leave out, or a list even when there are no tools.
-    usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
     given = variables.get("tools") or ()
-    tools = [{**tool, "function": usual | tool["function"]} for tool in given]
+    tools = [{**tool, "function": defaults | tool["function"]} for tool in given]
     yield messages, {**variables, "tools": tools}, profile
     # Some fail on a schema that they did not expect, so the tools are described for them.
     if tools and profile.calls:
@@ -64,6 +65,7 @@ def _fallback_renderings(
 def render_exactly(
     template: str, given: Sequence[Message], variables: Mapping[str, Any], profile: TemplateProfile
 ) -> str:
+    """Apply the profile's rules and render once, with no fallback."""
     rules, tools = profile.history, variables.get("tools")
     if tools and rules.tools_variable != "tools":
         variables = {**variables, "tools": []}
@@ -75,19 +77,17 @@ def render_exactly(
         if rules.tools_in_system:
             listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
             messages = _with_system(messages, "", tools=listed)
-        if explanation := _explanation(tools, profile):
-            messages = _with_system(messages, explanation)
+        if profile.calls and (instructions := _tool_instructions(tools, profile)):
+            messages = _with_system(messages, instructions)
     messages = _with_results(_with_calls(messages, rules.past_calls, profile.calls), rules)
     messages = [_with_content(message, rules) for message in _in_allowed_order(messages, rules)]
     return render_chat(template, {**variables, "messages": messages})
 
 
-def _explanation(tools: Sequence[Any], profile: TemplateProfile) -> str:
-    """What the template leaves unsaid: which tools there are, and how to call one."""
-    rules, lines = profile.history, []
-    if not profile.calls:
-        return ""
-    if not rules.shows_tools:
+def _tool_instructions(tools: Sequence[Any], profile: TemplateProfile) -> str:
+    """System prompt text for what the template omits: the list of tools, and how to call one."""
+    lines = []
+    if not profile.history.shows_tools:
         lines = ["You can use these tools:"]
         lines += [json.dumps(tool["function"], ensure_ascii=False) for tool in tools]
     if lines or profile.calls_from == "nothing":
@@ -111,7 +111,7 @@ def _with_calls(
     if form is None:
         return [_calls_as_text(each, syntaxes[0]) if syntaxes else each for each in messages]
     if form.one_at_a_time:
-        messages = list(_one_call_a_turn(messages))
+        messages = list(_one_call_per_turn(messages))
     fitted: list[Message] = []
     new_ids: dict[str, str] = {}
     numbers = itertools.count()
@@ -146,20 +146,20 @@ def _calls_as_text(message: Message, syntax: CallSyntax) -> Message:
     return {**rest, "content": "\n".join(filter(None, (message["content"], written)))}
 
 
-def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
+def _one_call_per_turn(messages: list[Message]) -> Iterator[Message]:
     """Each call is followed by its own result."""
     waiting: list[Message] = []
     for has_results, group in itertools.groupby(messages, lambda each: each["role"] == "tool"):
         if not has_results:
             for message in group:
                 yield from waiting
-                turns = [
-                    {"role": "assistant", "content": "", "tool_calls": [call]}
-                    for call in message.get("tool_calls", ())
+                calls = message.get("tool_calls", ())
+                waiting = [
+                    {**(_EMPTY_REPLY if index else message), "tool_calls": [call]}
+                    for index, call in enumerate(calls)
                 ]
-                waiting = [{**message, "tool_calls": message["tool_calls"][:1]}] if turns else []
-                waiting += turns[1:]
-                yield from () if turns else [message]
+                if not calls:
+                    yield message
             continue
         results = list(group)
         for turn in waiting:
@@ -204,7 +204,8 @@ def _with_results(messages: list[Message], rules: HistoryRules) -> list[Message]
 
 
 def _in_allowed_order(messages: list[Message], rules: HistoryRules) -> list[Message]:
-    """Each message keeps its place, so that the turns before it stay a cached prefix."""
+    """Convert, merge and pad turns as the template needs. Each message keeps its place, so
+    that the turns before it stay a cached prefix."""
     ordered: list[Message] = []
     follows_system = False
     for message in messages:

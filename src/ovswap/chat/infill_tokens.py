@@ -32,9 +32,7 @@ def infill_tokens(tokenizer: Tokenizer) -> InfillTokens | None:
 
     for names in _SPELLINGS:
         if len(found := known(names)) == len(names):
-            files, (prefix, suffix, *middle) = known(_FILES), found
-            ends = (*found, *files, *known(_ENDS))
-            return InfillTokens(
-                prefix, suffix, next(iter(middle), None), next(iter(files), None), ends
-            )
+            files = known(_FILES)
+            middle, file = found[2] if found[2:] else None, files[0] if files else None
+            return InfillTokens(found[0], found[1], middle, file, (*found, *files, *known(_ENDS)))
     return None

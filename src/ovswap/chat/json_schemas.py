@@ -10,52 +10,52 @@ Schema = Mapping[str, Any]
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _DATA = ("const", "enum", "default", "examples", "dependentRequired", "dependencies")
 _ANNOTATIONS = ("$schema", "$comment", "title", "description", "default", "examples", "deprecated")
-_BEYOND_GRAMMARS = (
+_NOT_IN_GRAMMARS = (
     *("uniqueItems", "contains", "not", "if", "propertyNames", "unevaluatedItems"),
     *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
 )
-_IDLE: tuple[tuple[str, Any], ...] = (
+_NO_OPS: tuple[tuple[str, Any], ...] = (
     ("uniqueItems", False),
     ("propertyNames", {"type": "string"}),  # zod's records. xgrammar would then allow any value.
     *(("required", True), ("required", False)),  # As the third draft had it, within a property.
 )
-_BEYOND_AUTOMATA = re.compile(r"\(\?<?[=!]|(?<!\\)\\[1-9bB]")
-"""Looking ahead or behind, a reference to a group, or a word's boundary."""
+_REFUSED_REGEX = re.compile(r"\(\?<?[=!]|(?<!\\)\\[1-9bB]")
+"""Lookahead, lookbehind, backreferences and word boundaries."""
 
 
 def for_grammar(schema: Schema) -> Schema:
     """Without the patterns that both grammar libraries refuse."""
-    return _filtered(for_checking(schema), lambda *each: not _is_hard_pattern(*each))
+    return _filtered(for_checking(schema), lambda *each: not _is_refused_regex(*each))
 
 
 def for_checking(schema: Schema) -> Schema:
-    """Without what says nothing of a value, which generators often get wrong."""
+    """Without annotations and no-op keywords, which schema generators often get wrong."""
 
     def keeps(keyword: str, value: Any) -> bool:
         is_empty = value is None and keyword != "const"
-        return not (keyword in _ANNOTATIONS or is_empty or (keyword, value) in _IDLE)
+        return not (keyword in _ANNOTATIONS or is_empty or (keyword, value) in _NO_OPS)
 
     return _filtered(schema, keeps)
 
 
 def needs_more_than_a_grammar(schema: Schema) -> bool:
-    def is_grammatical(keyword: str, value: Any) -> bool:
-        return not (keyword in _BEYOND_GRAMMARS or _is_hard_pattern(keyword, value))
+    def is_enforceable(keyword: str, value: Any) -> bool:
+        return not (keyword in _NOT_IN_GRAMMARS or _is_refused_regex(keyword, value))
 
     schema = for_checking(schema)
-    return _filtered(schema, is_grammatical) != schema
+    return _filtered(schema, is_enforceable) != schema
 
 
-def _is_hard_pattern(keyword: str, value: Any) -> bool:
-    return keyword == "pattern" and isinstance(value, str) and bool(_BEYOND_AUTOMATA.search(value))
+def _is_refused_regex(keyword: str, value: Any) -> bool:
+    return keyword == "pattern" and isinstance(value, str) and bool(_REFUSED_REGEX.search(value))
 
 
 def _filtered(schema: Schema, keeps: Callable[[str, Any], bool]) -> Schema:
     """With only the keywords that `keeps` accepts, in it and in every schema within it."""
 
-    def within(value: Any) -> Any:
+    def visit(value: Any) -> Any:
         if isinstance(value, list):
-            return list(map(within, value))
+            return list(map(visit, value))
         return _filtered(value, keeps) if isinstance(value, dict) else value
 
     kept: dict[str, Any] = {}
@@ -63,7 +63,7 @@ def _filtered(schema: Schema, keeps: Callable[[str, Any], bool]) -> Schema:
         if not keeps(keyword, value):
             continue
         if keyword in _NAMED_SCHEMAS and isinstance(value, dict):
-            kept[keyword] = {name: within(each) for name, each in value.items()}
+            kept[keyword] = {name: visit(each) for name, each in value.items()}
         else:
-            kept[keyword] = value if keyword in _DATA else within(value)
+            kept[keyword] = value if keyword in _DATA else visit(value)
     return kept

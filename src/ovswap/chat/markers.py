@@ -4,14 +4,8 @@ import time
 from collections.abc import Iterable
 
 
-def first_marker(text: str, markers: Iterable[str]) -> tuple[int, str] | None:
-    """The marker that is complete first, so that the answer is the same however text is split."""
-    found = [(at + len(marker), at, marker) for marker in markers if (at := text.find(marker)) >= 0]
-    return min(found)[1:] if found else None
-
-
-def undecided_from(text: str, markers: Iterable[str]) -> int:
-    """Where the longest ending of `text` that could still become a marker begins."""
+def partial_match_start(text: str, markers: Iterable[str]) -> int:
+    """The start of the longest suffix of `text` that could still become a marker."""
     earliest = len(text)
     for marker in markers:
         at = text.find(marker[0], max(0, len(text) - len(marker) + 1), earliest)
@@ -32,11 +26,12 @@ class StopStrings:
     def push(self, piece: str) -> str:
         """The text that is now certain to come before any stop string."""
         text = self._held + piece
-        if found := first_marker(text, self._stops):
-            at, self.matched = found
+        ends = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if ends:  # The one that is complete first wins, however the text is split.
+            _, at, self.matched = min(ends)
             self._held = ""
             return text[:at] + (self.matched if self._keep_stop else "")
-        at = undecided_from(text, self._stops)
+        at = partial_match_start(text, self._stops)
         self._held = text[at:]
         return text[:at]
 
@@ -54,22 +49,22 @@ class LineStops(StopStrings):
         self._seconds = seconds
         self._deadline: float | None = None
         self._spaces: str | None = None
-        """What the current line has so far, while that is only white space. Never the first."""
+        """The current line's indentation so far. None after it, and on the first line."""
 
     def push(self, piece: str) -> str:
         self._deadline = self._deadline or time.monotonic() + self._seconds
         kept = ""
-        for letter in super().push(piece):
-            if self._spaces is not None and letter in " \t":
-                self._spaces += letter
+        for character in super().push(piece):
+            if self._spaces is not None and character in " \t":
+                self._spaces += character
                 continue
-            if self._spaces is not None and letter not in "\r\n":
+            if self._spaces is not None and character not in "\r\n":
                 is_late = self._seconds and time.monotonic() > self._deadline
                 if is_late or len(self._spaces) < self._indent:
                     self.matched = "\n"
                     break
-            kept += (self._spaces or "") + letter
-            self._spaces = "" if letter == "\n" else None
+            kept += (self._spaces or "") + character
+            self._spaces = "" if character == "\n" else None
         return kept
 
     def flush(self) -> str:

@@ -1,4 +1,4 @@
-"""Keep others' text from moving a terminal's cursor or forging a log's lines."""
+"""Escape control characters, so that untrusted text cannot move a cursor or forge log lines."""
 
 import re
 

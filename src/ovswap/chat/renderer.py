@@ -1,7 +1,7 @@
 """python -m ovswap.chat.renderer: run chat templates in a sandbox.
 
-A template is a stranger's program. The sandbox keeps it from reaching anything, but only a process
-of its own can be stopped in the midst of a huge power or string.
+A template is untrusted code. Jinja's sandbox keeps it from reaching anything, but only a separate
+process can be killed while it computes a huge power or string.
 """
 
 import msgspec
@@ -35,10 +35,6 @@ def _answer(line: bytes) -> Answer:
         return Answer(error.status, str(error)[:2000].encode(errors="replace"))
 
 
-def main() -> None:
-    host.die_with_parent()
-    host.limit_own_memory(_MAX_MEMORY)
-    answer_questions(_answer)
-
-
-main()
+host.die_with_parent()
+host.limit_own_memory(_MAX_MEMORY)
+answer_questions(_answer)

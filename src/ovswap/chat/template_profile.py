@@ -1,10 +1,11 @@
-"""What has been learned from a chat template; see learning/."""
+"""The result of analyzing a chat template; see analysis/."""
 
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
-from ovswap.chat.replies.named_parsers import HERMES, reasoning_parser, tool_parser
+from ovswap.chat.replies.named_parsers import HERMES, REASONING_PARSERS, TOOL_PARSERS, lookup
 from ovswap.chat.replies.syntaxes import CallSyntax, ReasoningSyntax
 
 
@@ -49,21 +50,21 @@ class TemplateProfile(msgspec.Struct, frozen=True, kw_only=True):
     history: HistoryRules = HistoryRules()
     calls: tuple[CallSyntax, ...] = (HERMES,)
     """The first is the one that is written and enforced; all of them are read."""
-    calls_from: Literal["calls", "marks", "config", "nothing"] = "nothing"
-    """The evidence: calls that it wrote, marks that it or its tokenizer has, or `toolParser`."""
+    calls_from: Literal["calls", "tags", "config", "nothing"] = "nothing"
+    """The evidence: calls that it wrote, tags that it or its tokenizer has, or `toolParser`."""
     reasoning: ReasoningSyntax | None = None
     around_text: tuple[str, str] = ("", "")
     turn_end: str | None = None
     problem: str | None = None
-    """Why nothing could be learned."""
+    """Why the analysis failed."""
 
     def overridden(self, tool_name: str | None, reasoning_name: str | None) -> "TemplateProfile":
         """With the parsers that a model's config names."""
         profile = self
         if tool_name:
-            profile = msgspec.structs.replace(
-                profile, calls=tool_parser(tool_name), calls_from="config"
-            )
+            calls = lookup(TOOL_PARSERS, tool_name, "tool")
+            profile = replace(profile, calls=calls, calls_from="config")
         if reasoning_name:
-            profile = msgspec.structs.replace(profile, reasoning=reasoning_parser(reasoning_name))
+            reasoning = lookup(REASONING_PARSERS, reasoning_name, "reasoning")
+            profile = replace(profile, reasoning=reasoning)
         return profile

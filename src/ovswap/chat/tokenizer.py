@@ -22,13 +22,13 @@ class Tokenizer:
 
     def __init__(self, definition: bytes) -> None:
         self.file_bytes = len(definition)
-        self._backend = tokenizers.Tokenizer.from_buffer(definition.removeprefix(b"\xef\xbb\xbf"))
+        self._backend = tokenizers.Tokenizer.from_buffer(definition)
         self._backend.no_padding()
         self._backend.no_truncation()
         self.size: int = self._backend.get_vocab_size()
         added = self._backend.get_added_tokens_decoder()
         self.added_ids = frozenset(added)
-        """Of the tokens that are found in a text whole, whether or not they are special."""
+        """The added tokens, which are matched before a text is split, special or not."""
         self.special_tokens: dict[int, str] = {
             token_id: token.content for token_id, token in added.items() if token.special
         }
@@ -90,19 +90,19 @@ class TokenizerCache:
     """Keyed by content, because the models of one family share a tokenizer."""
 
     def __init__(self) -> None:
-        # None counts for more than half, so that two models can take turns.
+        # Count each tokenizer as at most half of the cache, so that two large ones both fit.
         self._loaded = cachetools.LRUCache[bytes, Tokenizer](
             _CACHED_FILE_BYTES, lambda each: min(each.file_bytes, _CACHED_FILE_BYTES // 2)
         )
-        self._lock, self._reading = threading.Lock(), threading.Lock()
+        self._lock, self._load_lock = threading.Lock(), threading.Lock()
 
     def find(self, digest: bytes | None) -> Tokenizer | None:
         with self._lock:
             return self._loaded.get(digest) if digest else None
 
     def load(self, folder: Path) -> tuple[bytes, Tokenizer]:
-        """Slow. Gives the digest for `find` too."""
-        with self._reading:
+        """Read a tokenizer, which is slow. Also returns the digest to `find` it by."""
+        with self._load_lock:
             try:
                 definition = read_tokenizer_definition(folder).encode()
                 digest = hashlib.blake2b(definition).digest()

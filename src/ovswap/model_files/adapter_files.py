@@ -18,8 +18,8 @@ _VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "layer_replication"),
     *("arrow_config", "kasa_config"),
 )
-_PLAIN_STARTS = ("none", "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
-"""The other ways to start training, such as PiSSA and LoftQ, change the base's weights too."""
+_PLAIN_INITS = ("none", "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+"""The other initializations, such as PiSSA and LoftQ, change the base's weights too."""
 _MAX_HEADER = 16 << 20
 _MERGE = "merge it into its base with PEFT's merge_and_unload(), and serve that"
 
@@ -63,27 +63,27 @@ def read_adapter(folder: Path) -> AdapterFiles:
         kind = config.get("peft_type")
     except (ValueError, AttributeError) as error:
         raise ValueError(f"{CONFIG_FILE} is not a JSON object: {error}") from None
-    if unusual := (kind or "no peft_type") if kind != "LORA" else _variant_of(config):
-        raise ValueError(f"only plain LoRA is supported, and it has {unusual}; {_MERGE}")
-    halves: dict[str, dict[str, StoredMatrix]] = {}
+    if variant := (kind or "no peft_type") if kind != "LORA" else _variant_of(config):
+        raise ValueError(f"only plain LoRA is supported, and it has {variant}; {_MERGE}")
+    pairs: dict[str, dict[str, StoredMatrix]] = {}
     for name, matrix in _read_header(folder / WEIGHTS_FILE).items():
         if not (match := _TENSOR.fullmatch(name)) or len(matrix.shape) != 2:
             raise ValueError(f"it changes {name}, which is no layer's projection; {_MERGE}")
-        halves.setdefault(match[1], {})[match[2]] = matrix
-    if not halves:
+        pairs.setdefault(match[1], {})[match[2]] = matrix
+    if not pairs:
         raise ValueError(f"{WEIGHTS_FILE} holds no weights")
-    updates = {module: _update(module, pair, config) for module, pair in halves.items()}
+    updates = {module: _update(module, pair, config) for module, pair in pairs.items()}
     return AdapterFiles(stamp, str(config.get("base_model_name_or_path") or ""), updates)
 
 
 def _variant_of(config: dict[str, Any]) -> str | None:
-    if (start := str(config.get("init_lora_weights"))).lower() not in _PLAIN_STARTS:
-        return f"init_lora_weights: {start}"
+    if (init := str(config.get("init_lora_weights"))).lower() not in _PLAIN_INITS:
+        return f"init_lora_weights: {init}"
     return next((name for name in _VARIANTS if config.get(name)), None)
 
 
 def _read_header(file: Path) -> dict[str, StoredMatrix]:
-    """The safetensors library would bring NumPy into the front."""
+    """Parsed by hand, since the safetensors library would bring NumPy into the front."""
     try:
         with file.open("rb") as content:
             length = int.from_bytes(content.read(8), "little")

@@ -33,11 +33,10 @@ def _from_sentencepiece(folder: Path) -> Tokenizer:
     model = sentencepiece_model_pb2.ModelProto.FromString((folder / "tokenizer.model").read_bytes())
     if not model.pieces or model.trainer_spec.model_type != model.trainer_spec.BPE:
         raise ValueError("its tokenizer.model is not SentencePiece BPE, so it needs tokenizer.json")
-    config = _read_json(folder / "special_tokens_map.json") | _read_json(
-        folder / "tokenizer_config.json"
-    )
+    config = _read_json(folder / "special_tokens_map.json")
+    config |= _read_json(folder / "tokenizer_config.json")
     added = _added_tokens(folder, config, [piece.piece for piece in model.pieces])
-    # An added token may take over a piece's id, as InternLM2's turn marks do.
+    # An added token may take over a piece's id, as InternLM2's turn tags do.
     pieces = {index: piece for index, piece in enumerate(model.pieces) if index not in added}
     vocabulary = {piece.piece: index for index, piece in pieces.items()}
     vocabulary |= {token.content: index for index, token in added.items()}
@@ -69,19 +68,19 @@ def _from_sentencepiece(folder: Path) -> Tokenizer:
 def _added_tokens(folder: Path, config: dict[str, Any], pieces: list[str]) -> dict[int, AddedToken]:
     """The tokens that are found in a text before SentencePiece sees it, by id."""
     listed = _read_json(folder / "added_tokens.json")
-    stated: dict[int, dict[str, Any]] = {index: {"content": text} for text, index in listed.items()}
-    stated |= {int(index): each for index, each in config.get("added_tokens_decoder", {}).items()}
+    by_id: dict[int, dict[str, Any]] = {index: {"content": text} for text, index in listed.items()}
+    by_id |= {int(index): each for index, each in config.get("added_tokens_decoder", {}).items()}
     ids = {text: index for index, text in enumerate(pieces)}
-    ids |= {each["content"]: index for index, each in stated.items()}
+    ids |= {each["content"]: index for index, each in by_id.items()}
     named = [token for key, token in config.items() if key.endswith("_token")]
     for text in map(_token_text, [*named, *(config.get("additional_special_tokens") or ())]):
         if text in ids:
-            stated[ids[text]] = {**stated.get(ids[text], {"content": text}), "special": True}
+            by_id[ids[text]] = {**by_id.get(ids[text], {"content": text}), "special": True}
     return {
         index: AddedToken(
             each["content"], normalized=False, **{flag: bool(each.get(flag)) for flag in _FLAGS}
         )
-        for index, each in sorted(stated.items())
+        for index, each in sorted(by_id.items())
     }
 
 
@@ -112,16 +111,13 @@ def _set_text_rules(
     elif has_prefix:
         steps.append(normalizers.Prepend(_SPACE))
     if symbols:
-        longest_first = sorted(symbols, key=len, reverse=True)
-        splits.append(
-            pre_tokenizers.Split(Regex("|".join(map(re.escape, longest_first))), "isolated")
-        )
+        longest_first = "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
+        splits.append(pre_tokenizers.Split(Regex(longest_first), "isolated"))
     tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splits)
-    undoing = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(
-        [*undoing, decoders.Strip(" ", left=1)] if has_prefix else undoing
-    )
+    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    strip = [decoders.Strip(" ", left=1)] if has_prefix else []
+    tokenizer.decoder = decoders.Sequence([*decoding, *strip])
 
 
 def _token_text(token: Any) -> str:

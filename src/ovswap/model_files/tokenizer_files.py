@@ -11,6 +11,5 @@ def tokenizer_file(folder: Path) -> Path:
 
 def tokenizer_folder(folder: Path) -> Path:
     """The model's own folder, unless that is a numbered version with the tokenizer beside it."""
-    if folder.name.isdecimal() and not tokenizer_file(folder).exists():
-        return folder.parent if tokenizer_file(folder.parent).exists() else folder
-    return folder
+    may_be_beside = folder.name.isdecimal() and not tokenizer_file(folder).exists()
+    return folder.parent if may_be_beside and tokenizer_file(folder.parent).exists() else folder

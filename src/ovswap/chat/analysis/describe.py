@@ -1,10 +1,10 @@
-"""Say what was learned from a template, for `ovswap check` and the log."""
+"""Describe a template's profile, for `ovswap check` and the log."""
 
 from ovswap.chat.template_profile import HistoryRules, TemplateProfile
 
 _EVIDENCE = {
     "calls": "learned from the template's own calls",
-    "marks": "the template shows no call, but it or the tokenizer has these marks",
+    "tags": "the template shows no call, but it or the tokenizer has these marks",
     "config": "named by toolParser",
     "nothing": "the template shows no call and has no known marks, so this is asked for",
 }
@@ -21,11 +21,11 @@ def describe(profile: TemplateProfile) -> dict[str, str]:
         reasoning = f"between {profile.reasoning.opener} and {profile.reasoning.closer}"
     elif any(syntax.in_channels for syntax in profile.calls):
         reasoning = "in the analysis channel"
-    account = {"calls": calls, "reasoning": reasoning}
+    summary = {"calls": calls, "reasoning": reasoning}
     if profile.problem:
-        return {"nothing learned": profile.problem, **account}
+        return {"nothing learned": profile.problem, **summary}
     history = "; ".join(_adjustments(profile.history)) or "taken as it is sent"
-    return {"tools": _tools(profile.history), **account, "history": history}
+    return {"tools": _tools(profile.history), **summary, "history": history}
 
 
 def _tools(rules: HistoryRules) -> str:

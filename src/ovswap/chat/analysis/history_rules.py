@@ -11,19 +11,19 @@ from msgspec.structs import replace
 from ovswap.chat.analysis.probe import (
     ANSWER,
     ASK,
-    IDS,
     KEYS,
     NAMES,
     ONE_CALL,
-    ORDERS,
     QUESTION,
+    REPLY,
     RESULT,
+    RESULT_TURN,
+    SYSTEM,
     THOUGHT,
     TWO_CALLS,
     VALUES,
     Probe,
-    calling,
-    result,
+    call_turn,
     turn,
 )
 from ovswap.chat.template_profile import PastCalls
@@ -31,20 +31,19 @@ from ovswap.chat.templates import variables_of
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
 _LONG_ID = "call_0123456789abcdefghij"
-_REPLY = turn("assistant", ANSWER)
+
+_Rules = dict[str, Any]
 
 
-def learn_history_rules(probe: Probe) -> Probe:
-    """Each rule is the first of its choices under which nothing is refused or left out."""
-    for learn in _content, _tools, _order, _past_calls, _results, _reasoning:
-        probe = learn(probe)
+def detect_history_rules(probe: Probe) -> Probe:
+    """Each rule is the first of its candidates under which nothing is refused or left out."""
+    for detect in _content, _tools, _order, _past_calls, _results, _reasoning:
+        probe = detect(probe)
     return probe
 
 
-def _first(
-    probe: Probe, choices: Iterable[dict[str, Any]], works: Callable[[Probe], bool]
-) -> Probe:
-    return next(filter(works, (probe.having(**choice) for choice in choices)), probe)
+def _first(probe: Probe, candidates: Iterable[_Rules], works: Callable[[Probe], bool]) -> Probe:
+    return next(filter(works, (probe.with_rules(**rules) for rules in candidates)), probe)
 
 
 def _either(probe: Probe, rule: str, works: Callable[[Probe], bool]) -> Probe:
@@ -53,44 +52,44 @@ def _either(probe: Probe, rule: str, works: Callable[[Probe], bool]) -> Probe:
 
 def _content(probe: Probe) -> Probe:
     # Some templates fail with tools, and some without.
-    choices = (
+    candidates = (
         {"content_in_parts": in_parts, "tools_variable": name}
         for in_parts, name in itertools.product((False, True), (None, "tools"))
     )
-    return _first(probe, choices, lambda p: p.shows([ASK], QUESTION))
+    return _first(probe, candidates, lambda p: p.shows([ASK], QUESTION))
 
 
 def _order(probe: Probe) -> Probe:
-    system, late = turn("system", ORDERS), turn("system", THOUGHT)
-    if not probe.shows([system, ASK], ORDERS):
-        probe = probe.having(system="nowhere")
-    elif not probe.shows([system, ASK, _REPLY, late, ASK], ORDERS, ANSWER, THOUGHT):
-        probe = probe.having(system="first")
-    repeats = [ASK, turn("user", RESULT), _REPLY, turn("assistant", THOUGHT), ASK]
+    system, late = turn("system", SYSTEM), turn("system", THOUGHT)
+    if not probe.shows([system, ASK], SYSTEM):
+        probe = probe.with_rules(system="nowhere")
+    elif not probe.shows([system, ASK, REPLY, late, ASK], SYSTEM, ANSWER, THOUGHT):
+        probe = probe.with_rules(system="first")
+    repeats = [ASK, turn("user", RESULT), REPLY, turn("assistant", THOUGHT), ASK]
     probe = _either(probe, "merges_repeated_roles", lambda p: p.shows(repeats, RESULT, THOUGHT))
-    return _either(probe, "opens_with_user", lambda p: p.shows([_REPLY, ASK], ANSWER, QUESTION))
+    return _either(probe, "opens_with_user", lambda p: p.shows([REPLY, ASK], ANSWER, QUESTION))
 
 
 def _tools(probe: Probe) -> Probe:
     others = (name for name in variables_of(probe.template) if re.search("tools|functions", name))
-    choices: list[dict[str, Any]] = [
+    candidates: list[_Rules] = [
         {"tools_variable": name, "tools_as_text": as_text}
         for name in dict.fromkeys(("tools", *sorted(others)))
         for as_text in (False, True)
     ]
-    choices.append({"tools_variable": None, "tools_in_system": True})
-    return _first(probe, choices, lambda p: p.shows([ASK], *NAMES))
+    candidates.append({"tools_variable": None, "tools_in_system": True})
+    return _first(probe, candidates, lambda p: p.shows([ASK], *NAMES))
 
 
 def _past_calls(probe: Probe) -> Probe:
     def written(form: PastCalls, *turns: dict[str, Any]) -> str:
-        return probe.having(past_calls=form).after_question(*turns)
+        return probe.with_rules(past_calls=form).after_question(*turns)
 
     def is_shown(text: str) -> bool:
         as_json_twice = json.dumps(json.dumps(KEYS[0]))[1:-1]
         return NAMES[0] in text and VALUES[0] in text and as_json_twice not in text
 
-    call = calling(ONE_CALL, ids=[_LONG_ID])
+    call = call_turn(ONE_CALL, ids=[_LONG_ID])
     for ids, as_text in itertools.product(("any", "short", "named"), (False, True)):
         form = PastCalls(ids=ids, arguments_as_text=as_text)  # type: ignore[arg-type]
         forms = [form, replace(form, null_content=True)]
@@ -99,37 +98,37 @@ def _past_calls(probe: Probe) -> Probe:
             form = min(working, key=lambda each: len(written(each, call)))
             break
     else:
-        return probe.having(past_calls=None)
+        return probe.with_rules(past_calls=None)
     if f"functions.{NAMES[0]}:0" in written(form, call):
         form = replace(form, ids="named")  # Its results will refer to the call by that.
     form = replace(
         form,
-        one_at_a_time=VALUES[1] not in written(form, calling(TWO_CALLS)),
-        text_apart=VALUES[0] not in written(form, calling(ONE_CALL, ANSWER)),
+        one_at_a_time=VALUES[1] not in written(form, call_turn(TWO_CALLS)),
+        text_apart=VALUES[0] not in written(form, call_turn(ONE_CALL, ANSWER)),
     )
-    return probe.having(past_calls=form)
+    return probe.with_rules(past_calls=form)
 
 
 def _results(probe: Probe) -> Probe:
-    loop = [ASK, calling(ONE_CALL) if probe.rules.past_calls else _REPLY, result(IDS[0])]
+    loop = [ASK, call_turn(ONE_CALL) if probe.rules.past_calls else REPLY, RESULT_TURN]
     # A template that prints any role it is given does not mean that its model knows this one.
     knows_tools = probe.rules.past_calls or probe.rules.shows_tools
-    choices = [{"results": each} for each in ("plain", "named") if knows_tools]
-    choices.append({"results": "as user"})
-    probe = _first(probe, choices, lambda p: p.shows(loop, RESULT))
+    candidates = [{"results": each} for each in ("plain", "named") if knows_tools]
+    candidates.append({"results": "as user"})
+    probe = _first(probe, candidates, lambda p: p.shows(loop, RESULT))
     more = turn("user", THOUGHT)
     return _either(probe, "answers_results", lambda p: p.shows([*loop, more], RESULT, THOUGHT))
 
 
 def _reasoning(probe: Probe) -> Probe:
-    choices: list[dict[str, Any]] = [{"reasoning_field": name} for name in _REASONING_FIELDS]
-    choices.append({"reasoning_in_parts": True})
-    return _first(probe, choices, lambda p: bool(reasoned_turn(p)))
+    candidates: list[_Rules] = [{"reasoning_field": name} for name in _REASONING_FIELDS]
+    candidates.append({"reasoning_in_parts": True})
+    return _first(probe, candidates, lambda p: bool(reasoning_turn(p)))
 
 
-def reasoned_turn(probe: Probe) -> str:
+def reasoning_turn(probe: Probe) -> str:
     """A turn with reasoning, if the template shows one. Some do so only before a call."""
-    turns = [_REPLY, *([calling(ONE_CALL)] if probe.rules.past_calls else ())]
+    turns = [REPLY, *([call_turn(ONE_CALL)] if probe.rules.past_calls else ())]
     texts = (probe.after_question({**each, "reasoning_content": THOUGHT}) for each in turns)
     # A template that merely prints a list of parts has not understood it.
     return next((text for text in texts if re.search(rf"{THOUGHT}(?!['\"])", text)), "")

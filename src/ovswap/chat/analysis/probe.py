@@ -1,7 +1,8 @@
-"""Sample conversations, and a template that can be asked about them."""
+"""Sample conversations, and the probe that renders them with a template."""
 
 import copy
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,12 +10,12 @@ from typing import Any
 import msgspec
 
 from ovswap.chat.history import Message, render_exactly
-from ovswap.chat.replies.marks import TAG, common_start, pieces
+from ovswap.chat.replies.delimiters import TAG, common_prefix, lexemes
 from ovswap.chat.template_profile import HistoryRules, TemplateProfile
 from ovswap.errors import BadRequest
 
-# Words that no template has of its own. Those of a kind sort in this order, as some sort them.
-QUESTION, ANSWER, THOUGHT, RESULT, ORDERS = "qzask", "qzanswer", "qzthought", "qzresult", "qzorders"
+# Words that no template contains. Each pair is in sorted order, since some templates sort keys.
+QUESTION, ANSWER, THOUGHT, RESULT, SYSTEM = "qzask", "qzanswer", "qzthought", "qzresult", "qzorders"
 NAMES, KEYS, VALUES = ("qztoola", "qztoolb"), ("qzkeya", "qzkeyb"), ("qzvaluea", "qzvalueb")
 IDS = ("qzcallida", "qzcallidb")
 
@@ -50,7 +51,7 @@ def turn(role: str, content: str, **fields: Any) -> Message:
     return {"role": role, "content": content, **fields}
 
 
-def calling(calls: Sequence[SampleCall], text: str = "", ids: Sequence[str] = IDS) -> Message:
+def call_turn(calls: Sequence[SampleCall], text: str = "", ids: Sequence[str] = IDS) -> Message:
     made = [
         {"id": call_id, "type": "function", "function": {"name": n, "arguments": json.dumps(a)}}
         for call_id, (n, a) in zip(ids, calls, strict=False)
@@ -58,51 +59,43 @@ def calling(calls: Sequence[SampleCall], text: str = "", ids: Sequence[str] = ID
     return turn("assistant", text, tool_calls=made)
 
 
-def result(call_id: str = IDS[0]) -> Message:
-    return turn("tool", RESULT, tool_call_id=call_id)
-
-
-ASK = turn("user", QUESTION)
+ASK, REPLY = turn("user", QUESTION), turn("assistant", ANSWER)
+RESULT_TURN = turn("tool", RESULT, tool_call_id=IDS[0])
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A template, and the rules that have been learned of it so far."""
+    """A template, and the rules that have been detected for it so far."""
 
     template: str
     variables: Mapping[str, Any]
     rules: HistoryRules
 
-    def having(self, **rules: Any) -> "Probe":
+    def with_rules(self, **rules: Any) -> "Probe":
         return replace(self, rules=msgspec.structs.replace(self.rules, **rules))
 
-    def render(self, messages: Sequence[Message], **variables: Any) -> str:
+    def render(self, messages: Sequence[Message], *, generation_prompt: bool = True) -> str:
         """Empty if the template refuses."""
-        usual = {**self.variables, "add_generation_prompt": True, "tools": TOOLS}
+        variables = {**self.variables, "add_generation_prompt": generation_prompt, "tools": TOOLS}
         profile = TemplateProfile(history=self.rules, calls=())
         try:
-            given = copy.deepcopy((messages, usual | variables))  # A template can change them.
-            return render_exactly(self.template, *given, profile)
+            copies = copy.deepcopy((messages, variables))  # A template can change them.
+            return render_exactly(self.template, *copies, profile)
         except BadRequest:
             return ""
 
-    def shows(self, messages: Sequence[Message], *words: str, **variables: Any) -> bool:
-        """Whether the words are all in the prompt, in this order."""
-        rest = self.render(messages, **variables)
-        for word in words:
-            _, found, rest = rest.partition(word)
-            if not found:
-                return False
-        return True
+    def shows(self, messages: Sequence[Message], *words: str) -> bool:
+        """Whether the sample words are all in the prompt, in this order."""
+        return bool(re.search(".*".join(words), self.render(messages), re.DOTALL))
 
-    def after_question(self, *messages: Message, **variables: Any) -> str:
-        prompt = self.render([ASK, *messages], add_generation_prompt=not messages, **variables)
-        return prompt.rpartition(QUESTION)[2]
+    def after_question(self, *messages: Message) -> str:
+        """What is rendered after the sample question: these turns, or the generation prompt."""
+        return self.render([ASK, *messages], generation_prompt=not messages).rpartition(QUESTION)[2]
 
     def reply(self, message: Message) -> str:
         """What a model writes for this turn: the rendering, without the turn's header."""
         text, header = self.after_question(message), self.after_question()
-        shared = common_start(text, header)
-        # Some templates put a last instruction in the midst of the header.
-        rest = "".join(pieces(header.removeprefix(shared))[-1:])
+        shared = common_prefix(text, header)
+        # Some templates put a last instruction in the middle of the header.
+        rest = "".join(lexemes(header.removeprefix(shared))[-1:])
         return text.removeprefix(shared).removeprefix(rest if TAG.fullmatch(rest) else "")

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ovswap.chat.json_schemas import for_grammar
-from ovswap.chat.replies.marks import ID, INDEX, NAME
+from ovswap.chat.replies.delimiters import ID, INDEX, NAME
 from ovswap.chat.replies.schemas import allowed_values, alternatives, parameter_schema, types_of
-from ovswap.chat.replies.syntaxes import CallSyntax, LiteralPairs, TaggedPairs
+from ovswap.chat.replies.syntaxes import CallSyntax, LiteralPairs, Pairs
 from ovswap.protocol.constraints import (
     Constraint,
     JsonValue,
@@ -19,9 +19,7 @@ from ovswap.protocol.constraints import (
     series,
 )
 
-Pairs = TaggedPairs | LiteralPairs
-
-_STAND_INS = {ID: Pattern("[A-Za-z0-9]{9}"), INDEX: Pattern("[0-9]{1,3}")}
+_PLACEHOLDERS = {ID: Pattern("[A-Za-z0-9]{9}"), INDEX: Pattern("[0-9]{1,3}")}
 _MAX_FIRST_PAIRS = 8
 
 
@@ -39,14 +37,12 @@ def call_constraint(
 
 
 def _call(syntax: CallSyntax, name: str, schema: Mapping[str, Any]) -> Constraint:
-    def mark(text: str) -> Constraint:
+    def delimiter(text: str) -> Constraint:
         parts = re.split(f"([{ID}{INDEX}])", text.replace(NAME, name))
-        return series(*(_STAND_INS.get(part, part) for part in parts))
+        return series(*(_PLACEHOLDERS.get(part, part) for part in parts))
 
-    arguments = (
-        _pairs(syntax.pairs, schema) if syntax.pairs else _json({"type": "object", **schema})
-    )
-    return series(mark(syntax.head), arguments, mark(syntax.tail))
+    body = _pairs(syntax.pairs, schema) if syntax.pairs else _json({"type": "object", **schema})
+    return series(delimiter(syntax.head), body, delimiter(syntax.tail))
 
 
 def _pairs(pairs: Pairs, schema: Mapping[str, Any]) -> Constraint:
@@ -56,9 +52,8 @@ def _pairs(pairs: Pairs, schema: Mapping[str, Any]) -> Constraint:
         key: series(pairs.before_key + key, _value(pairs, parameter_schema(schema, key) or {}))
         for key in (properties if isinstance(properties, dict) else ())
     }
-    needed = [
-        written.pop(key) for key in list(written) if isinstance(required, list) and key in required
-    ]
+    required = required if isinstance(required, list) else []
+    needed = [written.pop(key) for key in list(written) if key in required]
     optional = list(written.values())
 
     def then_any_of(others: list[Constraint]) -> Constraint:
@@ -70,9 +65,8 @@ def _pairs(pairs: Pairs, schema: Mapping[str, Any]) -> Constraint:
     # Whichever comes first has no separator. Past a few, a trailing one keeps the grammar small.
     if len(optional) > _MAX_FIRST_PAIRS:
         return series(*(one_of("", series(each, pairs.separator)) for each in optional))
-    return one_of(
-        "", *(series(p, then_any_of(optional[at + 1 :])) for at, p in enumerate(optional))
-    )
+    starts = (series(first, then_any_of(optional[at + 1 :])) for at, first in enumerate(optional))
+    return one_of("", *starts)
 
 
 def _value(pairs: Pairs, schema: Mapping[str, Any]) -> Constraint:
@@ -82,7 +76,7 @@ def _value(pairs: Pairs, schema: Mapping[str, Any]) -> Constraint:
             return series(pairs.after_key + pairs.quote, _text(schema, pairs.quote))
         return series(pairs.after_key, _json(schema))
     if is_text and pairs.escapes != "json":
-        return series(pairs.around_text[0], _text(schema, pairs.around_text[1]))
+        return series(pairs.around_string[0], _text(schema, pairs.around_string[1]))
     return series(pairs.around_other[0], _json(schema), pairs.around_other[1])
 
 
@@ -94,9 +88,9 @@ def _text(schema: Mapping[str, Any], closer: str) -> Constraint:
             options.append(series(one_of(*values), closer))
         elif re.fullmatch(r"\^.*\$", pattern := str(each.get("pattern"))):
             options.append(series(Pattern(pattern[1:-1]), closer))
-        elif isinstance(longest := each.get("maxLength"), int):
+        elif isinstance(max_length := each.get("maxLength"), int):
             others = f"[^{re.escape(closer.strip()[0])}]"
-            options.append(series(Pattern(f"{others}{{0,{longest}}}"), closer))
+            options.append(series(Pattern(f"{others}{{0,{max_length}}}"), closer))
         elif each.get("type") != "null":
             options.append(series(Until(closer.strip()), closer[len(closer.rstrip()) :]))
     return one_of(*options)

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from ovswap.chat.replies.marks import ID, NAME
+from ovswap.chat.replies.delimiters import ID, NAME
 from ovswap.chat.replies.syntaxes import CallSyntax, LiteralPairs, ReasoningSyntax, TaggedPairs
 from ovswap.errors import ModelUnavailable
 
@@ -44,7 +44,7 @@ TOOL_PARSERS: dict[str, tuple[CallSyntax, ...]] = {
             tail="</function>\n</tool_call>",
             separator="\n",
             pairs=TaggedPairs(
-                before_key="<parameter=", around_text=_PARAMETER, around_other=_PARAMETER
+                before_key="<parameter=", around_string=_PARAMETER, around_other=_PARAMETER
             ),
         ),
     ),
@@ -55,9 +55,9 @@ TOOL_PARSERS: dict[str, tuple[CallSyntax, ...]] = {
             separator="\n",
             pairs=TaggedPairs(
                 before_key='<param name="',
-                around_text=_PARAM,
+                around_string=_PARAM,
                 around_other=_PARAM,
-                guard=("<![CDATA[", "]]>"),
+                cdata=("<![CDATA[", "]]>"),
             ),
         ),
     ),
@@ -96,17 +96,8 @@ KNOWN_SYNTAXES = [syntax for syntaxes in TOOL_PARSERS.values() for syntax in syn
 KNOWN_TAGS = sorted({tag for syntax in KNOWN_SYNTAXES for tag in syntax.tags})
 
 
-def tool_parser(name: str) -> tuple[CallSyntax, ...]:
-    return _named(name, TOOL_PARSERS, "tool")
-
-
-def reasoning_parser(name: str) -> ReasoningSyntax | None:
-    return _named(name, REASONING_PARSERS, "reasoning")
-
-
-def _named(name: str, table: Mapping[str, T], kind: str) -> T:
+def lookup(table: Mapping[str, T], name: str, kind: str) -> T:
     if name not in table:
-        raise ModelUnavailable(
-            f"there is no {kind} parser {name!r}; choose from {', '.join(table)}"
-        )
+        known = ", ".join(table)
+        raise ModelUnavailable(f"there is no {kind} parser {name!r}; choose from {known}")
     return table[name]

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ovswap.chat.replies.calls import CallReader, Entrance, entrances
+from ovswap.chat.replies.calls import CallPrefix, CallReader, call_prefixes
+from ovswap.chat.replies.delimiters import TAG
 from ovswap.chat.replies.events import Event
-from ovswap.chat.replies.marks import TAG
 from ovswap.chat.replies.reader import SPACE, Malformed, Reader, Steps
 from ovswap.chat.replies.syntaxes import CallSyntax, ReasoningSyntax
 from ovswap.chat.replies.writer import Writer
@@ -32,9 +32,9 @@ class ReplyFormat:
     """Whether it goes on from text that the client gave as the assistant's."""
     has_one_call: bool = False
     around_text: tuple[str, str] = ("", "")
-    """Marks that the model puts around an answer."""
+    """Delimiters that the model puts around its content."""
     control_tokens: tuple[str, ...] = ()
-    """Tags that are dropped where they stray, since a later prompt would take them for its own."""
+    """Tags to drop from the content, since in a later prompt they would act as control tokens."""
     streaming: bool = False
 
     @property
@@ -47,13 +47,13 @@ class ReplyFormat:
 
     @property
     def marks(self) -> str:
-        """Special tokens that occur in here have to reach the parser."""
-        marks = [syntax.write([("", {"": ""})]) for syntax in self.calls]
-        marks += _MESSAGE_ENDS if self.in_channels else ()
-        return " ".join(filter(None, (*marks, *self.prose_marks)))
+        """Every delimiter, in one string. Special tokens that occur in it must reach the parser."""
+        calls = [syntax.write([("", {"": ""})]) for syntax in self.calls]
+        ends = _MESSAGE_ENDS if self.in_channels else ()
+        return " ".join(filter(None, (*calls, *ends, *self.content_delimiters)))
 
     @property
-    def prose_marks(self) -> tuple[str, ...]:
+    def content_delimiters(self) -> tuple[str, ...]:
         reasoning = (self.reasoning.opener, self.reasoning.closer) if self.reasoning else ()
         return (*reasoning, *filter(TAG.fullmatch, self.around_text))
 
@@ -95,29 +95,29 @@ class ReplyParser:
             yield from reader.until((form.reasoning.closer,), out.reasoning)
             self.is_reasoning = False
             out.markup()
-        ways_in = [entrance for syntax in form.calls for entrance in entrances(syntax)]
-        yield from self._calls(each for each in ways_in if each.trigger is None)
+        prefixes = [prefix for syntax in form.calls for prefix in call_prefixes(syntax)]
+        yield from self._calls(each for each in prefixes if each.trigger is None)
         if form.around_text[0] and (yield from reader.take(form.around_text[0])):
             out.markup()
-        triggers = {each.trigger for each in ways_in if each.trigger}
-        marks = _shortest({*triggers, *form.prose_marks, *form.control_tokens})
-        while mark := (yield from reader.until(marks, out.text)):
-            if announced := [each for each in ways_in if (each.trigger or "").startswith(mark)]:
-                reader.unread(mark)
-                failed = yield from self._calls(announced)
+        triggers = {each.trigger for each in prefixes if each.trigger}
+        markers = _shortest({*triggers, *form.content_delimiters, *form.control_tokens})
+        while marker := (yield from reader.until(markers, out.text)):
+            if triggered := [each for each in prefixes if (each.trigger or "").startswith(marker)]:
+                reader.unread(marker)
+                failed = yield from self._calls(triggered)
                 out.text(reader.skip(failed))
 
-    def _calls(self, ways_in: Iterable[Entrance]) -> Steps[int]:
-        """Tries each in turn. If none fits, nothing is consumed, and this is how far one got."""
+    def _calls(self, prefixes: Iterable[CallPrefix]) -> Steps[int]:
+        """Try each prefix. If none fits, consume nothing, and return the longest partial match."""
         reader, out, furthest = self._reader, self._out, 1
-        for entrance in ways_in:
-            reader.forget()
+        for prefix in prefixes:
+            reader.commit()
             begun = out.calls_begun
             try:
-                yield from CallReader(reader, out, entrance).read()
+                yield from CallReader(reader, out, prefix).read()
             except Malformed:
                 if out.calls_begun == begun:
-                    furthest = max(furthest, len(reader.go_back(0)))
+                    furthest = max(furthest, len(reader.rewind(0)))
                     continue
                 out.text("".join(reader.consumed))
             return 0
@@ -135,7 +135,7 @@ class ReplyParser:
             header = "".join(parts)
             out.markup()
             if recipient := _RECIPIENT.search(header):
-                reader.forget()
+                reader.commit()
                 try:
                     yield from out.json_call(recipient[1])
                 except Malformed:
@@ -149,6 +149,6 @@ class ReplyParser:
             out.markup()
 
 
-def _shortest(marks: set[str]) -> tuple[str, ...]:
-    """Of two that begin alike, which is found first would depend on where the text was split."""
-    return tuple(sorted(m for m in marks if not m.startswith(tuple(marks - {m}))))
+def _shortest(markers: set[str]) -> tuple[str, ...]:
+    """Drop each marker that starts with another, or the match would depend on how text is split."""
+    return tuple(sorted(m for m in markers if not m.startswith(tuple(markers - {m}))))

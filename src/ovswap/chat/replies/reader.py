@@ -7,10 +7,10 @@ the whole text, reads each character once, and cannot tell where the text was sp
 import functools
 import re
 from collections.abc import Callable, Generator
-from typing import TypeVar
+from typing import Literal, TypeVar
 
-from ovswap.chat.markers import undecided_from
-from ovswap.chat.replies.marks import pieces
+from ovswap.chat.markers import partial_match_start
+from ovswap.chat.replies.delimiters import lexemes
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]
@@ -22,29 +22,27 @@ SPACE = re.compile(r"\s*")
 
 
 class Malformed(Exception):
-    pass
-
-
-def discard(text: str) -> None:
-    pass
+    """The text does not fit the syntax that is being tried."""
 
 
 class Reader:
+    """Matches and consumes text, and can rewind to the last `commit` to try another syntax."""
+
     def __init__(self) -> None:
         self.ended = False
         self.consumed: list[str] = []
-        """What has been read since `forget`, and can be gone back over."""
+        """What has been read since `commit`."""
         self._text = ""
         self._at = 0
 
     def feed(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
 
-    def forget(self) -> None:
+    def commit(self) -> None:
         self.consumed = []
 
-    def go_back(self, place: int) -> str:
-        """Unread all but the first `place` items of `consumed`, and say what that was."""
+    def rewind(self, place: int) -> str:
+        """Unread all but the first `place` items of `consumed`, and return their text."""
         text = "".join(self.consumed[place:])
         del self.consumed[place:]
         self.unread(text)
@@ -58,29 +56,24 @@ class Reader:
     def skip(self, length: int) -> str:
         return self._consume(self._at + length)
 
-    def optional(self, steps: Steps[T]) -> Steps[T | None]:
-        """The steps' result, or None with nothing consumed if they find the text malformed."""
+    def optional(self, steps: Steps[T]) -> Steps[T | Literal[False]]:
+        """The steps' result, or False with nothing consumed if they find the text malformed."""
         place = len(self.consumed)
         try:
             return (yield from steps)
         except Malformed:
-            self.go_back(place)
-            return None
+            self.rewind(place)
+            return False
 
-    def attempt(self, steps: Steps[object]) -> Steps[bool]:
+    def attempt(self, steps: Steps[str | None]) -> Steps[bool]:
         """Whether the steps succeed. If not, nothing is consumed."""
+        return (yield from self.optional(steps)) is not False
 
-        def succeed() -> Steps[bool]:
-            yield from steps
-            return True
-
-        return bool((yield from self.optional(succeed())))
-
-    def is_next(self, steps: Steps[object]) -> Steps[bool]:
+    def is_next(self, steps: Steps[str | None]) -> Steps[bool]:
         """Whether the steps would succeed. Nothing is consumed."""
         place = len(self.consumed)
         found = yield from self.attempt(steps)
-        self.go_back(place)
+        self.rewind(place)
         return found
 
     def peek(self) -> Steps[str]:
@@ -97,7 +90,7 @@ class Reader:
     def skip_space(self) -> Steps[None]:
         yield from self.run(SPACE)
 
-    def run(self, characters: re.Pattern[str], sink: Sink = discard) -> Steps[None]:
+    def run(self, characters: re.Pattern[str], sink: Sink = lambda _: None) -> Steps[None]:
         """Consume a run of one class of characters."""
         while (yield from self.peek()):
             match = characters.match(self._text, self._at)
@@ -124,12 +117,12 @@ class Reader:
         if not (yield from self.take(literal)):
             raise Malformed
 
-    def take_mark(self, mark: str) -> Steps[bool]:
-        return (yield from self.attempt(self.expect_mark(mark)))
+    def take_delimiter(self, delimiter: str) -> Steps[bool]:
+        return (yield from self.attempt(self.expect_delimiter(delimiter)))
 
-    def expect_mark(self, mark: str) -> Steps[None]:
-        for piece in pieces(mark):
-            yield from self.expect(piece)
+    def expect_delimiter(self, delimiter: str) -> Steps[None]:
+        for lexeme in lexemes(delimiter):
+            yield from self.expect(lexeme)
 
     def until(self, markers: tuple[str, ...], sink: Sink) -> Steps[str | None]:
         """Pass text on until a marker, which is consumed and returned. None at the end."""
@@ -138,11 +131,8 @@ class Reader:
                 sink(self._consume(match.start()))
                 return self._consume(match.end())
             rest = self._text[self._at :]
-            sink(
-                self._consume(
-                    self._at + (len(rest) if self.ended else undecided_from(rest, markers))
-                )
-            )
+            safe = len(rest) if self.ended else partial_match_start(rest, markers)
+            sink(self.skip(safe))
             if self.ended:
                 return None
             yield
@@ -172,15 +162,11 @@ class Reader:
 
     def _json_string(self, sink: Sink) -> Steps[None]:
         while True:
-            sink(self._consume(self._at + 1))  # The opening quote, or an escaped character.
+            sink((yield from self.character()))  # The opening quote, or an escaped character.
             yield from self.run(_STRING_BODY, sink)
-            if not (character := (yield from self.peek())):
-                raise Malformed
-            sink(self._consume(self._at + 1))
-            if character == '"':
+            sink(quote_or_backslash := (yield from self.character()))
+            if quote_or_backslash == '"':
                 return
-            if not (yield from self.peek()):
-                raise Malformed
 
     def _could_become(self, literal: str) -> bool:
         left = len(self._text) - self._at

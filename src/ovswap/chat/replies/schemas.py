@@ -1,14 +1,15 @@
 """The little that calls need to know of a tool's JSON schema."""
 
-from collections.abc import Mapping
 from typing import Any
+
+from ovswap.chat.json_schemas import Schema
 
 _DEFINITIONS = ("$defs", "definitions")
 _TYPE_NAMES: dict[type, str] = {str: "string", type(None): "null"}
 _MAX_DEPTH = 4
 
 
-def parameter_schema(tool: Mapping[str, Any], name: str) -> dict[str, Any] | None:
+def parameter_schema(tool: Schema, name: str) -> dict[str, Any] | None:
     """One parameter's schema, with the definitions that it may refer to."""
     own = _mapping(tool.get("properties")).get(name)
     if own is None:
@@ -16,8 +17,8 @@ def parameter_schema(tool: Mapping[str, Any], name: str) -> dict[str, Any] | Non
     return {**{key: tool[key] for key in _DEFINITIONS if key in tool}, **_mapping(own)}
 
 
-def alternatives(schema: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """The plain schemas that a value may match, with unions and references opened."""
+def alternatives(schema: Schema) -> list[Schema]:
+    """The plain schemas that a value may match, with unions and references resolved."""
     definitions = {
         f"#/{key}/{name}": each
         for key in _DEFINITIONS
@@ -25,16 +26,16 @@ def alternatives(schema: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     }
     found = [schema]
     for _ in range(_MAX_DEPTH):
-        found = [part for each in found for part in _opened(each, definitions)][:64]
+        found = [part for each in found for part in _resolved(each, definitions)][:64]
     return found
 
 
-def allowed_values(schema: Mapping[str, Any]) -> list[Any]:
+def allowed_values(schema: Schema) -> list[Any]:
     """Empty unless the schema lists them."""
     return [schema["const"]] if "const" in schema else _list(schema.get("enum"))
 
 
-def types_of(schema: Mapping[str, Any]) -> set[str]:
+def types_of(schema: Schema) -> set[str]:
     """Empty if it states none."""
     types = set()
     for each in alternatives(schema):
@@ -44,14 +45,14 @@ def types_of(schema: Mapping[str, Any]) -> set[str]:
     return types
 
 
-def _opened(schema: Mapping[str, Any], definitions: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+def _resolved(schema: Schema, definitions: Schema) -> list[Schema]:
     if "$ref" in schema:
         return [_mapping(definitions.get(str(schema["$ref"])))]
     parts = [part for key in ("anyOf", "oneOf", "allOf") for part in _list(schema.get(key))]
     return [_mapping(part) for part in parts] if parts and "type" not in schema else [schema]
 
 
-def _mapping(value: Any) -> Mapping[str, Any]:
+def _mapping(value: Any) -> Schema:
     return value if isinstance(value, dict) else {}
 
 

@@ -6,19 +6,19 @@ from typing import Any, Literal
 
 import msgspec
 
-from ovswap.chat.replies.marks import TAG, filled
+from ovswap.chat.replies.delimiters import TAG, filled
 
 
 class TaggedPairs(msgspec.Struct, frozen=True, kw_only=True, tag=True):
-    """Arguments such as `<parameter=port>Oban</parameter>`, where a mark ends each value."""
+    """Arguments such as `<parameter=port>Oban</parameter>`, where a tag ends each value."""
 
     before_key: str
-    around_text: tuple[str, str]
+    around_string: tuple[str, str]
     """What goes between the key and a string, and after the string."""
     around_other: tuple[str, str]
     """The same for other values. If the two are equal, the tool's schema says which is which."""
     separator: str = ""
-    guard: tuple[str, str] = ("", "")
+    cdata: tuple[str, str] = ("", "")
     """Goes around a string that holds markup, as CDATA does."""
     escapes: Literal["none", "json", "xml"] = "none"
 
@@ -34,6 +34,9 @@ class LiteralPairs(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     """Whether a string between these quotes has no escapes, even for the quote itself."""
 
 
+Pairs = TaggedPairs | LiteralPairs
+
+
 class CallSyntax(msgspec.Struct, frozen=True, kw_only=True):
     """A turn's calls are: opening, then head, arguments and tail for each call, then closing."""
 
@@ -43,7 +46,7 @@ class CallSyntax(msgspec.Struct, frozen=True, kw_only=True):
     separator: str | None = ""
     """None where a turn has only one call."""
     closing: str = ""
-    pairs: TaggedPairs | LiteralPairs | None = None
+    pairs: Pairs | None = None
     """None where the arguments are a JSON object."""
     in_channels: bool = False
     """The whole reply is a series of messages with headers, as gpt-oss writes."""
@@ -55,10 +58,8 @@ class CallSyntax(msgspec.Struct, frozen=True, kw_only=True):
     def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
         """Each call is a name and its arguments."""
         written = (
-            filled(self.head, name, f"call{index:05}", index)
-            + self._arguments(arguments)
-            + filled(self.tail, name, f"call{index:05}", index)
-            for index, (name, arguments) in enumerate(calls)
+            filled(self.head, name, at) + self._arguments(arguments) + filled(self.tail, name, at)
+            for at, (name, arguments) in enumerate(calls)
         )
         separator = "\n" if self.separator is None else self.separator
         return self.opening + separator.join(written) + self.closing
@@ -76,10 +77,10 @@ class ReasoningSyntax(msgspec.Struct, frozen=True):
     closer: str
 
 
-def _value(pairs: TaggedPairs | LiteralPairs, value: Any) -> str:
+def _value(pairs: Pairs, value: Any) -> str:
     if isinstance(pairs, TaggedPairs):
         is_text = isinstance(value, str) and pairs.escapes != "json"
-        return value.join(pairs.around_text) if is_text else _json(value).join(pairs.around_other)
+        return value.join(pairs.around_string) if is_text else _json(value).join(pairs.around_other)
     is_raw = isinstance(value, str) and pairs.is_raw
     return pairs.after_key + (pairs.quote + value + pairs.quote if is_raw else _json(value))
 

@@ -1,4 +1,4 @@
-"""Collects a parser's findings as events."""
+"""The output side of the reply parser."""
 
 import json
 import re
@@ -8,23 +8,22 @@ from typing import Any
 from ovswap.chat.replies.events import Arguments, CallStart, Event, Reasoning, Text
 from ovswap.chat.replies.reader import Malformed, Reader, Steps
 
-HELD_ARGUMENTS = 48
+_MAX_HELD_CHARACTERS = 48
 """A call that has been sent cannot be taken back, so a short one waits until it is known good."""
 
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
 def parse_json(text: str) -> Any:
-    def refuse(constant: str) -> None:
-        raise ValueError(constant)
-
     try:
-        return json.loads(text, parse_constant=refuse)
+        return json.loads(text, parse_constant=int)  # `int` refuses NaN and Infinity.
     except (ValueError, RecursionError):
         raise Malformed from None
 
 
 class Writer:
+    """Builds the events, trimming white space around tags and checking each call's JSON."""
+
     def __init__(self, reader: Reader, tools: Mapping[str, Any], *, streaming: bool) -> None:
         self.events: list[Event] = []
         self.tools = tools
@@ -38,10 +37,10 @@ class Writer:
         self._after_markup = False
 
     def text(self, text: str) -> None:
-        self._prose(Text, text)
+        self._content(Text, text)
 
     def reasoning(self, text: str) -> None:
-        self._prose(Reasoning, text)
+        self._content(Reasoning, text)
 
     def markup(self) -> None:
         """White space on either side of a tag is layout, not content."""
@@ -61,13 +60,12 @@ class Writer:
             text.encode()
         except (ValueError, TypeError, RecursionError):
             raise Malformed from None
-        self._start(name)
-        self.events.append(Arguments(text))
+        self._start(name, text)
         self._finish()
 
     def json_call(self, name: Any) -> Steps[None]:
         """Read the arguments as JSON, sending them on as they come."""
-        _check(name)
+        _check_name(name)
         pieces: list[str] = []
         length, sent = 0, False
 
@@ -77,10 +75,9 @@ class Writer:
             length += len(piece)
             if sent:
                 self.events.append(Arguments(piece))
-            elif self._streaming and length > HELD_ARGUMENTS and pieces[0] == "{":
+            elif self._streaming and length > _MAX_HELD_CHARACTERS and pieces[0] == "{":
                 sent = True
-                self._start(name)
-                self.events.append(Arguments("".join(pieces)))
+                self._start(name, "".join(pieces))
 
         yield from self._reader.json_value(collect)
         arguments = parse_json("".join(pieces))
@@ -88,21 +85,20 @@ class Writer:
             self.call(name, arguments)
             return
         if not sent:
-            self._start(name)
-            self.events.append(Arguments("".join(pieces)))
+            self._start(name, "".join(pieces))
         self._finish()
 
-    def _start(self, name: Any) -> None:
-        _check(name)
+    def _start(self, name: Any, arguments: str) -> None:
+        _check_name(name)
         self.markup()
         self.calls_begun += 1
-        self.events.append(CallStart(name))
+        self.events += CallStart(name), Arguments(arguments)
 
     def _finish(self) -> None:
         self.calls += 1
-        self._reader.forget()
+        self._reader.commit()
 
-    def _prose(self, kind: type[Text] | type[Reasoning], text: str) -> None:
+    def _content(self, kind: type[Text] | type[Reasoning], text: str) -> None:
         if self._after_markup:
             text = text.lstrip()
         if kept := text.rstrip():
@@ -111,6 +107,6 @@ class Writer:
         self._spaces.append(text[len(kept) :])
 
 
-def _check(name: Any) -> None:
+def _check_name(name: Any) -> None:
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise Malformed
