@@ -1,4 +1,4 @@
-"""Read API keys, and refuse the slips that would leave a server without them."""
+"""Read API keys, and refuse the mistakes that would leave a server without them."""
 
 import re
 from collections.abc import Iterator
@@ -21,17 +21,17 @@ def read_key_file(path: Path) -> tuple[str, ...]:
 
 
 def check_keys_in_place(document: Value) -> None:
-    """Other unknown settings are only warned of, but ignoring these would open the server."""
+    """Refuse a misspelt or misplaced key setting. A mere warning would leave the server open."""
     for name, value in document.entries().items():
         if name not in _SETTINGS and (hint := suggestion(name, _SETTINGS)):
-            raise value.mistake(f"unknown key{hint}")
+            raise value.error(f"unknown key{hint}")
         for nested_name, nested in _settings_within(value):
             if re.fullmatch(r"(?i)(api|admin)[-_ ]?keys", nested_name):
-                raise nested.mistake("belongs at the top level, with no indentation")
+                raise nested.error("belongs at the top level, with no indentation")
 
 
 def check_keys_kept(running: Policy, reloaded: Policy) -> None:
-    """A file that is read while it is being written looks like one with fewer or shorter keys."""
+    """Refuse a reload that drops or truncates keys, as reading a half-written file would."""
     old, new = ({*each.api_keys, *each.admin_keys} for each in (running, reloaded))
     if old and not new:
         raise ConfigError("the config has lost its apiKeys; to serve without keys, restart")

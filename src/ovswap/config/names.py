@@ -1,6 +1,7 @@
 """Model names, hub ids and addresses, as given on a command line or in a file."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -34,7 +35,7 @@ def parse_hub_model(text: str) -> WorkerSpec | None:
     """From a hub id, or from the address of a model's page or of one of its GGUF files."""
     revision = None
     if page := _HUB_PAGE.fullmatch(text):
-        text = page["id"] + f":{page['file']}" * bool(page["file"])
+        text = f"{page['id']}:{page['file']}" if page["file"] else page["id"]
         revision = None if page["revision"] == "main" else unquote(page["revision"] or "") or None
     conversion = Conversion(revision=revision)
     return WorkerSpec(name=text, source=text, conversion=conversion) if is_hub_id(text) else None
@@ -48,9 +49,8 @@ def parse_model_argument(argument: str) -> WorkerSpec:
         name, target = "", argument
     folder = resolve_path(target, Path.cwd())
     if target and folder.exists():
-        return WorkerSpec(
-            name=name or (folder.stem if folder.is_file() else folder.name), path=folder
-        )
+        name = name or (folder.stem if folder.is_file() else folder.name)
+        return WorkerSpec(name=name, path=folder)
     if target.endswith(".gguf") and ":" not in target[2:] and not _HUB_PAGE.fullmatch(target):
         raise ConfigError(f"{folder} does not exist")
     if (spec := parse_hub_model(target)) is None:
@@ -59,11 +59,9 @@ def parse_model_argument(argument: str) -> WorkerSpec:
 
 
 def check_names_differ(models: Iterable[ServedName]) -> None:
-    seen: set[str] = set()
-    for model in models:
-        if model.name in seen:
-            raise ConfigError(f"two models are named {model.name!r}; rename one with NAME=MODEL")
-        seen.add(model.name)
+    for name, count in Counter(model.name for model in models).items():
+        if count > 1:
+            raise ConfigError(f"two models are named {name!r}; rename one with NAME=MODEL")
 
 
 def parse_address(text: str) -> tuple[str, int]:

@@ -11,8 +11,8 @@ _WORD = r"key|token|secret|password"
 _ARGUMENT = re.compile(
     rf"(?i)((?:^|\s)(?:--?[\w-]*(?:{_WORD})[=\s]+|\w*(?:{_WORD})=|bearer\s+))(\S+)"
 )
-_SHORTEST = 6
-"""Hiding anything shorter would blot out ordinary words."""
+_MIN_LENGTH = 6
+"""Hiding anything shorter would mask ordinary words."""
 
 
 def secrets_in(config: Config) -> set[str]:
@@ -23,7 +23,7 @@ def secrets_in(config: Config) -> set[str]:
         if launch := model.worker.launch:
             found += _in_environment(launch.environment)
             found += (match[2] for match in _ARGUMENT.finditer(" ".join(launch.arguments)))
-    return {each for each in found if len(each) >= _SHORTEST}
+    return {each for each in found if len(each) >= _MIN_LENGTH}
 
 
 def hide(text: str, secrets: Iterable[str]) -> str:

@@ -117,14 +117,14 @@ class Rewrite:
 
 @dataclass(frozen=True, kw_only=True)
 class Coexistence:
-    """Who has to leave when the model is asked for, however much memory there is."""
+    """Which models are evicted when the model is asked for, however much memory there is."""
 
     conflicts_with: frozenset[str] = frozenset()
     allowed_sets: tuple[frozenset[str], ...] = ()
     """Sets of conflicting models that may stay together. The cheapest one to keep applies."""
     eviction_cost: int = 1
     protected: bool = False
-    """Never evicted for room, though a rival or its idle timer can still end it."""
+    """Never evicted to free memory, though a conflict or its idle timer can still end it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,6 +220,10 @@ class ServedName:
     def of(cls, worker: WorkerSpec, *, problem: str | None = None) -> "ServedName":
         """The worker's own name, with no settings of its own."""
         return cls(name=worker.name, worker=worker, problem=problem)
+
+    @classmethod
+    def unusable(cls, name: str, problem: str, path: Path | None = None) -> "ServedName":
+        return cls.of(WorkerSpec(name=name, path=path), problem=problem)
 
     @property
     def base(self) -> str | None:

@@ -31,17 +31,17 @@ _DATATYPES = [
 
 
 def with_tensor_keys(model: WorkerSpec, entry: Section, keys: dict[str, str]) -> WorkerSpec:
-    usual = model.tensors
+    old = model.tensors
     options = TensorOptions(
-        shapes=entry.read(keys["shape"], lambda v: _by_name(v, _shape), usual.shapes),
-        batch=entry.read(keys["batch"], _batch, usual.batch),
-        layouts=entry.read(keys["layout"], lambda v: _by_name(v, _layout), usual.layouts),
-        requests=entry.read(keys["requests"], _requests, usual.requests),
-        mean=entry.read(keys["mean"], _numbers, usual.mean),
-        scale=entry.read(keys["scale"], _numbers, usual.scale),
+        shapes=entry.read(keys["shape"], lambda v: _by_name(v, _shape), old.shapes),
+        batch=entry.read(keys["batch"], _batch, old.batch),
+        layouts=entry.read(keys["layout"], lambda v: _by_name(v, _layout), old.layouts),
+        requests=entry.read(keys["requests"], _requests, old.requests),
+        mean=entry.read(keys["mean"], _numbers, old.mean),
+        scale=entry.read(keys["scale"], _numbers, old.scale),
         # OVMS writes the client's side second for colours, and first for precisions.
-        colours=entry.read(keys["colours"], lambda v: _pair(v, ["RGB", "BGR"], -1), usual.colours),
-        datatypes=entry.read(keys["datatypes"], lambda v: _pair(v, _DATATYPES, 1), usual.datatypes),
+        colours=entry.read(keys["colours"], lambda v: _pair(v, ["RGB", "BGR"])[::-1], old.colours),
+        datatypes=entry.read(keys["datatypes"], lambda v: _pair(v, _DATATYPES), old.datatypes),
     )
     versions = entry.read(keys["versions"], _version_policy, model.versions)
     return replace(model, tensors=options, versions=versions)
@@ -77,7 +77,7 @@ def _shape(value: Value) -> str:
 def _size(value: Value, text: str) -> str:
     match = _SIZE.fullmatch(text)
     if not match or (match[2] and int(match[1]) > int(match[2])):
-        raise value.mistake(f"{text!r} is not a size such as 224, -1 or 200:500")
+        raise value.error(f"{text!r} is not a size such as 224, -1 or 200:500")
     return text.replace(":", "..") if match[1] else "?"
 
 
@@ -88,14 +88,14 @@ def _batch(value: Value) -> str | None:
 
 def _requests(value: Value) -> int:
     if value.integer() > 1024:
-        raise value.mistake("must be at most 1024")
+        raise value.error("must be at most 1024")
     return value.integer()
 
 
 def _layout(value: Value) -> str:
     text = value.text().strip().upper()
     if not re.fullmatch(f"{_LAYOUT_SIDE}(:{_LAYOUT_SIDE})?", text):
-        raise value.mistake(f"{value.text()!r} is not a layout such as NCHW or NHWC:NCHW")
+        raise value.error(f"{value.text()!r} is not a layout such as NCHW or NHWC:NCHW")
     return text
 
 
@@ -103,23 +103,21 @@ def _numbers(value: Value) -> tuple[float, ...]:
     return tuple(replace(value, content=item).number() for item in _items(value))
 
 
-def _pair(value: Value, known: list[str], order: int) -> tuple[str, str]:
+def _pair(value: Value, known: list[str]) -> tuple[str, str]:
     first, _, second = value.text().partition(":")
-    pair = [replace(value, content=side).choice(known) for side in (first, second or first)][
-        ::order
-    ]
-    return pair[0], pair[1]
+    first, second = (replace(value, content=x).choice(known) for x in (first, second or first))
+    return first, second
 
 
 def _version_policy(value: Value) -> VersionPolicy:
     value = _as_mapping(value)
     if len(value.entries()) != 1 or not value.entries().keys() & {"latest", "specific", "all"}:
-        raise value.mistake("expected one of 'latest', 'specific' and 'all'")
+        raise value.error("expected one of 'latest', 'specific' and 'all'")
     ((kind, settings),) = value.entries().items()
     section = Section(settings, [])
     if kind == "specific":
         numbers = tuple(each.count() for each in section.require("versions").elements())
         if not numbers:
-            raise settings.mistake("lists no versions")
+            raise settings.error("lists no versions")
         return VersionPolicy(specific=numbers)
     return VersionPolicy(section.read("num_versions", Value.count, 1) if kind == "latest" else None)

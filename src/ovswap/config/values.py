@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from ovswap.protocol.base import Property
 
 T = TypeVar("T")
 _NEAR_SPELLING = 0.75
-"""Two letters swapped in a word of four."""
+"""The similarity of a four-letter word to itself with two letters swapped."""
 Scalar = str | int | float | bool | None
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -22,6 +23,8 @@ _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 
 @dataclass(frozen=True)
 class Value:
+    """A node of a config document. Its conversions raise errors that name its file and line."""
+
     content: "Scalar | list[Value] | dict[str, Value]"
     file: Path
     key: str = ""
@@ -34,12 +37,12 @@ class Value:
         line = f", line {self.line}" if self.line else ""
         return f"{self.file}{line}" + (f", {self.key}" if self.key else "")
 
-    def mistake(self, message: str) -> ConfigError:
+    def error(self, message: str) -> ConfigError:
         return ConfigError(f"{self.place}: {message}")
 
     def text(self) -> str:
         if isinstance(self.content, list | dict):
-            raise self.mistake("expected one value, not a list or a mapping")
+            raise self.error("expected one value, not a list or a mapping")
         if self.content is None:
             return ""
         if isinstance(self.content, str):
@@ -48,16 +51,16 @@ class Value:
 
     def flag(self) -> bool:
         if (flag := _FLAGS.get(self.text().strip().lower())) is None:
-            raise self.mistake(f"expected true or false, not {self.text()!r}")
+            raise self.error(f"expected true or false, not {self.text()!r}")
         return flag
 
     def integer(self, minimum: int = 0) -> int:
         try:
             number = int(self.text().strip().removesuffix(".0"))
         except ValueError:
-            raise self.mistake(f"expected a whole number, not {self.text()!r}") from None
+            raise self.error(f"expected a whole number, not {self.text()!r}") from None
         if number < minimum:
-            raise self.mistake(f"must be at least {minimum}, not {number}")
+            raise self.error(f"must be at least {minimum}, not {number}")
         return number
 
     def count(self) -> int:
@@ -78,33 +81,36 @@ class Value:
     def choice(self, options: Iterable[T]) -> T:
         named = {str(option).lower(): option for option in options}
         if self.text().strip().lower() not in named:
-            raise self.mistake(f"{self.text()!r} is not one of {', '.join(named)}")
+            raise self.error(f"{self.text()!r} is not one of {', '.join(named)}")
         return named[self.text().strip().lower()]
 
     def parsed(self, parse: Callable[[str], T]) -> T:
         try:
             return parse(self.text())
         except ValueError as error:
-            raise self.mistake(str(error)) from None
+            raise self.error(str(error)) from None
 
     def elements(self) -> list["Value"]:
         if isinstance(self.content, dict):
-            raise self.mistake("expected a list, not a mapping")
+            raise self.error("expected a list, not a mapping")
         if isinstance(self.content, list):
             return self.content
         return [] if self.content is None else [self]
 
     def entries(self) -> dict[str, "Value"]:
         if self.content is not None and not isinstance(self.content, dict):
-            raise self.mistake("expected a mapping of keys to values")
+            raise self.error("expected a mapping of keys to values")
         return self.content or {}
 
     def plain(self) -> Any:
         if isinstance(self.content, dict):
-            return {key: value.plain() for key, value in self.content.items()}
+            return self.plain_entries()
         if isinstance(self.content, list):
             return [value.plain() for value in self.content]
         return self.content
+
+    def plain_entries(self) -> dict[str, Any]:
+        return {key: value.plain() for key, value in self.entries().items()}
 
     def properties(self) -> dict[str, Property]:
         return {
@@ -142,8 +148,10 @@ class Section:
         return default if value is None else convert(value)
 
     def optional(self, key: str, convert: Callable[[Value], T]) -> T | None:
-        value = self.get(key)
-        return None if value is None else convert(value)
+        return self.read(key, convert, None)
+
+    def entries(self, key: str) -> dict[str, Value]:
+        return self.optional(key, Value.entries) or {}
 
     def elements(self, key: str) -> list[Value]:
         return self.optional(key, Value.elements) or []
@@ -153,11 +161,10 @@ class Section:
 
     def require(self, key: str) -> Value:
         if (value := self.get(key)) is None:
-            near = difflib.get_close_matches(
-                key, self._entries.keys() - self._known, n=1, cutoff=_NEAR_SPELLING
-            )
+            unknown = self._entries.keys() - self._known
+            near = difflib.get_close_matches(key, unknown, n=1, cutoff=_NEAR_SPELLING)
             hint = f" (is {near[0]!r} a misspelling of it?)" if near else ""
-            raise self.value.mistake(f"{key!r} is missing{hint}")
+            raise self.value.error(f"{key!r} is missing{hint}")
         return value
 
     def section(self, key: str) -> "Section":
@@ -168,15 +175,15 @@ class Section:
         for value in filter(None, map(self.get, keys)):
             self.warnings.append(f"{value.place}: has no effect")
 
-    def warn_of_unknown_keys(self, usual_hint: str = "") -> None:
+    def warn_of_unknown_keys(self, default_hint: str = "") -> None:
         for key, value in self._entries.items():
             if key not in self._known:
-                hint = suggestion(key, self._known) or usual_hint
+                hint = suggestion(key, self._known) or default_hint
                 self.warnings.append(f"{value.place}: unknown key{hint}")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """Only a near spelling. `temperature` is no hint at `truncate`."""
+    """A hint to append to a message, if a known name is spelt almost like the word."""
     folded = {name.lower(): name for name in sorted(known)}
     near = difflib.get_close_matches(word.lower()[:100], folded, n=1, cutoff=_NEAR_SPELLING)
     return f"; did you mean {folded[near[0]]!r}?" if near else ""
@@ -184,9 +191,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def condensed(warnings: Iterable[str]) -> list[str]:
     """A warning about the same key in several entries is given once, at its first place."""
-    alike: dict[str, list[str]] = {}
+    groups = defaultdict[str, list[str]](list)
     for warning in warnings:
-        alike.setdefault(re.sub(r".*?, line \d+, (?:[^:]*\.)?", "", warning), []).append(warning)
-    return [
-        first + f" (and {len(rest)} more like it)" * bool(rest) for first, *rest in alike.values()
-    ]
+        groups[re.sub(r".*?, line \d+, (?:[^:]*\.)?", "", warning)].append(warning)
+    return [f"{a} (and {len(rest)} more like it)" if rest else a for a, *rest in groups.values()]

@@ -30,11 +30,11 @@ def parse_yaml(text: str, file: Path) -> Value:
         raise ConfigError(f"{file}, line {mark.line + 1}: {problem}") from None
     except (YAMLError, RecursionError, ValueError, AssertionError) as error:
         raise ConfigError(f"{file} is not YAML: {str(error).splitlines()[0]}") from None
-    filled = [document for document in documents if document.value]
-    if len(filled) > 1:
-        line = filled[1].start_mark.line + 1
+    nonempty = [document for document in documents if document.value]
+    if len(nonempty) > 1:
+        line = nonempty[1].start_mark.line + 1
         raise ConfigError(f"{file}, line {line}: a second document; remove the '---' above it")
-    return _Builder(file).build(filled[0], "", 1, 0) if filled else Value(None, file)
+    return _Builder(file).build(nonempty[0], "", 1, 0) if nonempty else Value(None, file)
 
 
 class _Builder:
@@ -73,7 +73,7 @@ class _Builder:
                 continue
             value = self.build(child, f"{key}.{name}" if key else name, line, depth + 1)
             if name in own:
-                raise value.mistake(f"already set on line {own[name].line}")
+                raise value.error(f"already set on line {own[name].line}")
             own[name] = value
         return inherited | own
 

@@ -26,7 +26,7 @@ def read(tmp_path, text, encoding="utf-8"):
     return read_config(tmp_path / "config.yaml")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     config = read(tmp_path, CONFIG.replace("\n", newline), encoding)

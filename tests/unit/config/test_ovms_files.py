@@ -9,6 +9,7 @@ from ovswap.config.ovms.flag_models import graph_from_flags, with_cache_folder
 from ovswap.config.ovms.flags import Flags
 from ovswap.config.ovms.graph_files import graph_text
 from ovswap.config.ovms.graph_schema import CALCULATORS
+from ovswap.errors import ConfigError
 
 SAMPLES = Path(__file__).parents[4] / "shared/samples"
 GRAPH = """\
@@ -74,6 +75,13 @@ def test_entries_that_are_out_of_scope_fail_alone(tmp_path):
     assert all(cause in problem for cause, problem in zip(causes, problems.values(), strict=True))
 
 
+@pytest.mark.parametrize("form", ["// Mine\n{X}", "```json\n{X}\n```", "{X,}"])
+def test_what_json_does_not_allow_is_named(tmp_path, form):
+    (tmp_path / "config.json").write_text(form.replace("X", '"model_config_list": []'))
+    with pytest.raises(ConfigError, match=r"line 1: .*no comments, code fences or trailing commas"):
+        read_config(tmp_path / "config.json")
+
+
 def test_an_idle_timeout_swaps_by_group(tmp_path):
     groups = {"a": "rag", "b": "rag", "c": "other", "p": "permanent"}
     file = write_config(tmp_path, *({"name": n, "group_name": g} for n, g in groups.items()))
@@ -110,7 +118,9 @@ def test_cache_dir_reaches_a_graph_unless_it_names_its_own(tmp_path):
     assert folders == [str(tmp_path), "mine"]
 
 
-@pytest.mark.skipif(not SAMPLES.exists(), reason="the other tools' sample files are not here")
+@pytest.mark.skipif(
+    not (SAMPLES / "ovms").exists(), reason="the other tools' sample files are not here"
+)
 def test_every_sample_file_is_understood(monkeypatch):
     for name in "HOME", "API_KEY_1", "API_KEY_2", "OPENROUTER_API_KEY":
         monkeypatch.setenv(name, name)

@@ -1,6 +1,6 @@
-"""Groups and matrices, as each model's rivals."""
+"""Turn llama-swap's groups and matrices into the models that each one conflicts with."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from ovswap.config.native.matrix import Matrix
@@ -16,15 +16,14 @@ class _Group:
     persistent: bool = False
 
 
-def read_coexistence(
-    top: Section, names: Collection[str], with_command: set[str]
-) -> dict[str, Coexistence]:
+def read_coexistence(top: Section, entries: Mapping[str, Value]) -> dict[str, Coexistence]:
     """Models that have no command, and that no rule names, go by memory alone."""
+    with_command = {name for name, value in entries.items() if "cmd" in value.entries()}
     routing = top.section("routing")
     router = routing.section("router")
     stated = [top.get("groups"), top.get("matrix"), routing.get("router")]
     if len(present := list(filter(None, stated))) > 1:
-        raise present[1].mistake(f"cannot be used together with {present[0].key}")
+        raise present[1].error(f"cannot be used together with {present[0].key}")
     kind = "matrix" if stated[1] else "group"
     kind = router.read("use", lambda value: value.choice(("group", "matrix")), kind)
     holder = router.section("settings") if stated[2] else top
@@ -34,8 +33,8 @@ def read_coexistence(
     if stated[2]:
         holder.ignore("groups" if kind == "matrix" else "matrix")
     if kind == "matrix":
-        return _from_matrix(holder.section("matrix"), names, with_command)
-    return _from_groups(holder.section("groups"), names, with_command)
+        return _from_matrix(holder.section("matrix"), entries, with_command)
+    return _from_groups(holder.section("groups"), entries, with_command)
 
 
 def _from_groups(
@@ -48,27 +47,26 @@ def _from_groups(
         members = entry.require("members").elements()
         for member in members:
             if member.text() in grouped:
-                raise member.mistake(f"{member.text()} is already in a group")
+                raise member.error(f"{member.text()} is already in a group")
             grouped.add(member.text())
             _warn_if_unknown(member.text(), member, names, section.warnings)
-        groups.append(
-            _Group(
-                frozenset(member.text() for member in members),
-                swap=entry.read("swap", Value.flag, True),
-                exclusive=entry.read("exclusive", Value.flag, True),
-                persistent=entry.read("persistent", Value.flag, False),
-            )
+        group = _Group(
+            frozenset(member.text() for member in members),
+            swap=entry.read("swap", Value.flag, True),
+            exclusive=entry.read("exclusive", Value.flag, True),
+            persistent=entry.read("persistent", Value.flag, False),
         )
+        groups.append(group)
         entry.warn_of_unknown_keys()
     groups.append(_Group(frozenset(with_command - grouped)))
     rules = {}
     for group in groups:
-        rivals = set(group.members) if group.swap else set()
+        conflicts = set(group.members) if group.swap else set()
         if group.exclusive:
-            rivals.update(*(g.members for g in groups if g is not group and not g.persistent))
+            conflicts.update(*(g.members for g in groups if g is not group and not g.persistent))
         for name in group.members:
             rules[name] = Coexistence(
-                conflicts_with=frozenset(rivals - {name}), protected=group.persistent
+                conflicts_with=frozenset(conflicts - {name}), protected=group.persistent
             )
     return rules
 
@@ -76,10 +74,8 @@ def _from_groups(
 def _from_matrix(
     section: Section, names: Collection[str], with_command: set[str]
 ) -> dict[str, Coexistence]:
-    variables = {
-        key: value.text() for key, value in section.section("vars").value.entries().items()
-    }
-    costs = section.section("evict_costs").value.entries()
+    variables = {key: value.text() for key, value in section.entries("vars").items()}
+    costs = section.entries("evict_costs")
     cost_of = {variables.get(key, key): value.count() for key, value in costs.items()}
     sets = section.require("sets")
     combinations = Matrix(sets.entries(), variables).combinations()

@@ -1,5 +1,6 @@
 """Read one or more YAML files into a single document."""
 
+import functools
 import os
 import re
 from dataclasses import replace
@@ -24,13 +25,10 @@ def files_in(folder: Path) -> list[Path]:
 
 def read_documents(files: list[Path]) -> Value:
     documents = [parse_yaml(_prepared(read_text(file)), file) for file in files]
-    filled = [document for document in documents if document.entries()]
-    if not filled:  # An editor that is saving leaves the file like this for a moment.
+    nonempty = [document for document in documents if document.entries()]
+    if not nonempty:  # An editor that is saving leaves the file like this for a moment.
         raise EmptyConfig(f"{', '.join(map(str, files)) or 'the config folder'} is empty")
-    merged = filled[0]
-    for document in filled[1:]:
-        merged = _merge(merged, document)
-    return merged
+    return functools.reduce(_merge, nonempty)
 
 
 def _prepared(text: str) -> str:
@@ -40,7 +38,7 @@ def _prepared(text: str) -> str:
 
 
 def _variable(match: re.Match[str]) -> str:
-    """One that cannot be filled in stays: that is an error later, unless it is in a comment."""
+    """An unset or multi-line variable is left as it is: an error later, unless in a comment."""
     value = os.environ.get(match[1])
     if value is None or "\n" in value or "\r" in value:
         return match[0]
@@ -56,9 +54,9 @@ def _merge(first: Value, second: Value) -> Value:
         entries = dict(first.content)
         for key, value in second.content.items():
             if key in entries and first.key in _DEFINED_ONCE:
-                raise value.mistake(f"already defined in {entries[key].file}")
+                raise value.error(f"already defined in {entries[key].file}")
             entries[key] = _merge(entries[key], value) if key in entries else value
         return replace(first, content=entries)
     if first.content != second.content:
-        raise second.mistake(f"differs from the value in {first.file}")
+        raise second.error(f"differs from the value in {first.file}")
     return first

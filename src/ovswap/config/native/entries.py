@@ -21,58 +21,54 @@ from ovswap.protocol.loading import Pooling
 
 
 @dataclass(frozen=True, kw_only=True)
-class Defaults:
+class EntryContext:
+    """What an entry needs from the rest of the file."""
+
     ttl: float
     announce_loading: bool
     ready_timeout: float
     repository: Path | None
+    files: list[Path]
+    """Each file that an entry reads is added, so that it is watched too."""
 
 
-def read_entry(
-    name: str, entry: Section, port: int | None, defaults: Defaults, files: list[Path]
-) -> ServedName:
+def read_entry(name: str, entry: Section, port: int | None, context: EntryContext) -> ServedName:
     source, path, command = entry.get("source"), entry.get("path"), entry.get("cmd")
     entry.get("base")  # So that a misspelling of it gets a hint.
     if sum(map(bool, (source, path, command))) != 1:
-        raise entry.value.mistake(
+        raise entry.value.error(
             "needs one of 'source' (a hub id), 'path' (a folder or file), 'base' or 'cmd'"
         )
     if adapter := entry.get("adapter"):
-        raise adapter.mistake("an adapter needs 'base', the name of the entry that it adapts")
+        raise adapter.error("an adapter needs 'base', the name of the entry that it adapts")
     if source and not is_hub_id(source.text()):
-        raise source.mistake("not a hub id such as ORG/NAME; a folder goes under 'path'")
-    model = ServedName.of(
-        WorkerSpec(
-            name=name, source=source.text() if source else None, path=path.path() if path else None
-        )
-    )
+        raise source.error("not a hub id such as ORG/NAME; a folder goes under 'path'")
+    hub_id, folder = source.text() if source else None, path.path() if path else None
+    model = ServedName.of(WorkerSpec(name=name, source=hub_id, path=folder))
     if command:
-        model = with_command(model, entry, port, defaults.ready_timeout)
+        model = with_command(model, entry, port, context.ready_timeout)
         assert model.worker.launch is not None
-        own = model_started_by(
-            command, model.worker.launch.environment, defaults.repository, entry.warnings, files
-        )
-        model = own.renamed(name) if own else model
+        environment, repository = model.worker.launch.environment, context.repository
+        ovms = model_started_by(command, environment, repository, entry.warnings, context.files)
+        model = ovms.renamed(name) if ovms else model
     if not model.worker.launch:
         worker = with_tensor_keys(_with_engine_keys(model.worker, entry), entry, OWN_KEYS)
         model = replace(model, worker=_with_speculation(worker, entry))
-        model = _with_request_keys(model, entry, files)
-    model = _with_scheduling(_with_names(model, entry, defaults), entry, defaults)
+        model = _with_request_keys(model, entry, context.files)
+    model = _with_scheduling(_with_names(model, entry, context), entry, context)
     entry.ignore("compat", "healthCheckTimeout")
     entry.warn_of_unknown_keys()
     return model
 
 
-def read_guest(
-    name: str, entry: Section, base: ServedName, defaults: Defaults, files: list[Path]
-) -> ServedName:
+def read_derived(name: str, entry: Section, base: ServedName, context: EntryContext) -> ServedName:
     """An entry with `base`, which starts with that entry's settings."""
     model = replace(base, name=name)
     if adapter := entry.get("adapter"):
         source, path = _hub_id_or_folder(adapter)
         own = ModelSpec(name=f"the adapter of {name}", source=source, path=path, is_adapter=True)
         model = replace(model, adapter=own)
-    model = _with_names(_with_request_keys(model, entry, files), entry, defaults)
+    model = _with_names(_with_request_keys(model, entry, context.files), entry, context)
     entry.warn_of_unknown_keys(f"; the worker's settings are those of {base.name}")
     return model
 
@@ -84,6 +80,7 @@ def _hub_id_or_folder(value: Value) -> tuple[str | None, Path | None]:
 
 def _with_request_keys(model: ServedName, entry: Section, files: list[Path]) -> ServedName:
     options = model.options
+    voices = {name: value.path() for name, value in entry.entries("voices").items()}
     options = replace(
         options,
         max_tokens=entry.read("maxTokens", Value.count, options.max_tokens),
@@ -92,10 +89,7 @@ def _with_request_keys(model: ServedName, entry: Section, files: list[Path]) -> 
         normalize=entry.read("normalize", Value.flag, options.normalize),
         truncate=entry.read("truncate", Value.flag, options.truncate),
         steps=entry.read("steps", Value.count, options.steps),
-        voices={
-            **options.voices,
-            **{k: v.path() for k, v in entry.section("voices").value.entries().items()},
-        },
+        voices={**options.voices, **voices},
     )
     return replace(
         _with_chat_template(model, entry, files),
@@ -110,7 +104,7 @@ def _request_defaults(entry: Section) -> dict[str, Any]:
     # A chat prefers the longer name, which as a default would beat a client's `max_tokens`.
     return {
         "max_tokens" if key == "max_completion_tokens" else key: value.plain()
-        for key, value in entry.section("defaults").value.entries().items()
+        for key, value in entry.entries("defaults").items()
     }
 
 
@@ -122,18 +116,16 @@ def _with_engine_keys(model: WorkerSpec, entry: Section) -> WorkerSpec:
         word_timestamps=entry.read("wordTimestamps", Value.flag, options.word_timestamps),
     )
     engines: tuple[Any, ...] = ("auto", *get_args(EngineName))
+    formats, old = get_args(WeightFormat), model.conversion
+    conversion = replace(
+        old,
+        vocoder=entry.read("vocoder", Value.text, old.vocoder),
+        weight_format=entry.read("weightFormat", lambda v: v.choice(formats), old.weight_format),
+        trust_remote_code=entry.read("trustRemoteCode", Value.flag, False),
+    )
     return replace(
         model,
-        conversion=replace(
-            model.conversion,
-            vocoder=entry.read("vocoder", Value.text, model.conversion.vocoder),
-            weight_format=entry.read(
-                "weightFormat",
-                lambda v: v.choice(get_args(WeightFormat)),
-                model.conversion.weight_format,
-            ),
-            trust_remote_code=entry.read("trustRemoteCode", Value.flag, False),
-        ),
+        conversion=conversion,
         task=entry.read("task", lambda value: value.choice(get_args(Task)), model.task),
         options=options,
         device=entry.read("device", Value.text, model.device),
@@ -173,7 +165,7 @@ def _with_chat_template(model: ServedName, entry: Section, files: list[Path]) ->
     return replace(model, chat_template=template)
 
 
-def _with_names(model: ServedName, entry: Section, defaults: Defaults) -> ServedName:
+def _with_names(model: ServedName, entry: Section, context: EntryContext) -> ServedName:
     rewrite = read_rewrite(entry)
     if model.worker.launch:  # Its requests are only forwarded.
         fields = {f"{key}?": value for key, value in _request_defaults(entry).items()}
@@ -188,22 +180,18 @@ def _with_names(model: ServedName, entry: Section, defaults: Defaults) -> Served
             title=entry.read("name", Value.text, ""),
             description=entry.read("description", Value.text, ""),
             hidden=entry.read("unlisted", Value.flag, False),
-            metadata={k: v.plain() for k, v in entry.section("metadata").value.entries().items()},
+            metadata=entry.read("metadata", Value.plain_entries, {}),
         ),
         rewrite=rewrite,
         concurrency_limit=limit or None,
-        announce_loading=entry.read("sendLoadingState", Value.flag, defaults.announce_loading),
+        announce_loading=entry.read("sendLoadingState", Value.flag, context.announce_loading),
     )
 
 
-def _with_scheduling(model: ServedName, entry: Section, defaults: Defaults) -> ServedName:
-    ttl = entry.read(
-        "ttl", lambda v: defaults.ttl if v.text() == "-1" else v.seconds(), defaults.ttl
-    )
-    model = replace(
-        model, preload="always" if entry.read("preload", Value.flag, False) else "never"
-    )
-    return model.with_worker(
+def _with_scheduling(model: ServedName, entry: Section, context: EntryContext) -> ServedName:
+    ttl = entry.read("ttl", lambda v: context.ttl if v.text() == "-1" else v.seconds(), context.ttl)
+    preload = entry.read("preload", Value.flag, False)
+    return replace(model, preload="always" if preload else "never").with_worker(
         ttl=ttl or None,
         pin=entry.read("pin", Value.flag, False),
         unload_timeout=entry.optional("unloadTimeout", Value.seconds) or None,

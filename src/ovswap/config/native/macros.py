@@ -21,9 +21,9 @@ def read_macros(value: Value | None) -> dict[str, Value]:
     macros = value.entries() if value else {}
     for name, macro in macros.items():
         if not _NAME.fullmatch(name) or name in _RESERVED:
-            raise macro.mistake("a macro's name is letters, digits, _ and -, and not a built-in's")
+            raise macro.error("a macro's name is letters, digits, _ and -, and not a built-in's")
         if f"${{{name}}}" in macro.text():
-            raise macro.mistake("a macro cannot use itself")
+            raise macro.error("a macro cannot use itself")
     return macros
 
 
@@ -50,7 +50,7 @@ def _expand_text(value: Value, macros: Macros) -> Value:
         if text == reference:
             value = replace(value, content=macro.content, spelling=macro.spelling)
         elif text.count(reference) * len(macro.text()) + len(text) > MAX_CHARACTERS:
-            raise value.mistake(f"its macros make it longer than {MAX_CHARACTERS:,} characters")
+            raise value.error(f"its macros make it longer than {MAX_CHARACTERS:,} characters")
         elif reference in text:
             value = replace(value, content=text.replace(reference, macro.text()))
     return value
@@ -64,12 +64,10 @@ def check_expanded(value: Value, macros: Macros) -> None:
     for reference in _REFERENCE.finditer(value.text()):
         name = reference[1]
         if name.startswith("env."):
-            raise value.mistake(
-                f"the environment variable {name[4:]} is unset or has several lines"
-            )
+            raise value.error(f"the environment variable {name[4:]} is unset or has several lines")
         if name == "PORT":
-            raise value.mistake("${PORT} can be used only in a model whose cmd uses it")
+            raise value.error("${PORT} can be used only in a model whose cmd uses it")
         if name in macros:
-            raise value.mistake(f"the macro {name} has to be defined before the one that uses it")
+            raise value.error(f"the macro {name} has to be defined before the one that uses it")
         if not (reference[0] == PROCESS_ID and value.key.endswith(".cmdStop")):
-            raise value.mistake(f"unknown macro {reference[0]}{suggestion(name, macros)}")
+            raise value.error(f"unknown macro {reference[0]}{suggestion(name, macros)}")

@@ -12,6 +12,8 @@ Combinations = list[frozenset[str]]
 
 
 class Matrix:
+    """A recursive-descent parser of `a & (b | +other_set)`, where `&` binds tighter than `|`."""
+
     def __init__(self, sets: dict[str, Value], variables: dict[str, str]) -> None:
         self._sets = sets
         self._variables = variables
@@ -22,28 +24,28 @@ class Matrix:
         try:
             return list(dict.fromkeys(each for name in self._sets for each in self._set(name)))
         except RecursionError:
-            raise next(iter(self._sets.values())).mistake("the sets nest too deeply") from None
+            raise next(iter(self._sets.values())).error("the sets nest too deeply") from None
 
     def _set(self, name: str) -> Combinations:
         if name not in self._expanded:
             expression = self._sets[name]
             if name in self._expanding:
-                raise expression.mistake("the set includes itself")
+                raise expression.error("the set includes itself")
             self._expanding.add(name)
             tokens = _TOKEN.findall(expression.text())[::-1]
-            self._expanded[name] = self._either(tokens, expression)
+            self._expanded[name] = self._or(tokens, expression)
             if tokens:
-                raise expression.mistake(f"did not expect {tokens[-1]!r}")
+                raise expression.error(f"did not expect {tokens[-1]!r}")
         return self._expanded[name]
 
-    def _either(self, tokens: list[str], expression: Value) -> Combinations:
-        options = self._both(tokens, expression)
+    def _or(self, tokens: list[str], expression: Value) -> Combinations:
+        options = self._and(tokens, expression)
         while _take(tokens, "|"):
-            options = options + self._both(tokens, expression)
+            options = options + self._and(tokens, expression)
             _check_size(len(options), expression)
         return options
 
-    def _both(self, tokens: list[str], expression: Value) -> Combinations:
+    def _and(self, tokens: list[str], expression: Value) -> Combinations:
         options = self._term(tokens, expression)
         while _take(tokens, "&"):
             others = self._term(tokens, expression)
@@ -53,19 +55,17 @@ class Matrix:
 
     def _term(self, tokens: list[str], expression: Value) -> Combinations:
         if _take(tokens, "("):
-            inner = self._either(tokens, expression)
+            inner = self._or(tokens, expression)
             if not _take(tokens, ")"):
-                raise expression.mistake("a bracket is not closed")
+                raise expression.error("a bracket is not closed")
             return inner
         if not tokens or tokens[-1] in "&|)":
-            raise expression.mistake("a name is missing")
+            raise expression.error("a name is missing")
         name = tokens.pop()
         if not name.startswith("+"):
             return [frozenset({self._variables.get(name, name)})]
         if name[1:] not in self._sets:
-            raise expression.mistake(
-                f"there is no set {name[1:]}{suggestion(name[1:], self._sets)}"
-            )
+            raise expression.error(f"there is no set {name[1:]}{suggestion(name[1:], self._sets)}")
         return self._set(name[1:])
 
 
@@ -75,4 +75,4 @@ def _take(tokens: list[str], wanted: str) -> bool:
 
 def _check_size(count: int, expression: Value) -> None:
     if count > MAX_COMBINATIONS:
-        raise expression.mistake(f"it has more than {MAX_COMBINATIONS:,} combinations")
+        raise expression.error(f"it has more than {MAX_COMBINATIONS:,} combinations")

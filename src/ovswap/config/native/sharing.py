@@ -9,7 +9,7 @@ from ovswap.config.spec import ServedName, WorkerSpec
 
 
 def share_equal_workers(names: list[ServedName]) -> list[ServedName]:
-    """Names with equal workers all get the first one's, unless other models evict only some."""
+    """Give names with equal worker specs the first one's worker, if the same models evict them."""
     workers = [each.worker for each in names if not (each.base or each.problem)]
     candidates = defaultdict[object, list[WorkerSpec]](list)
     shared = {}
@@ -18,9 +18,9 @@ def share_equal_workers(names: list[ServedName]) -> list[ServedName]:
             evictors = tuple(
                 each.name for each in workers if worker.name in each.coexistence.conflicts_with
             )
-            alike = candidates[worker.source, worker.path, evictors]
-            alike.append(worker)
-            shared[worker.name] = alike[alike.index(worker)]
+            similar = candidates[worker.source, worker.path, evictors]
+            similar.append(worker)
+            shared[worker.name] = similar[similar.index(worker)]
     return [replace(each, worker=shared.get(each.worker.name, each.worker)) for each in names]
 
 

@@ -15,11 +15,11 @@ def read_rewrite(entry: Section) -> Rewrite:
     filters = entry.section("filters")
     stripped = [filters.texts(key) for key in ("stripParams", "strip_params")]
     keys = ",".join(stripped[0] or stripped[1]).split(",")
-    by_name = filters.section("setParamsByID").value.entries()
+    by_name = filters.entries("setParamsByID")
     rewrite = Rewrite(
         remove=tuple(key.strip() for key in keys if key.strip()),
-        overwrite=_parameters(filters.section("setParams").value),
-        overwrite_by_name={name: _parameters(value) for name, value in by_name.items()},
+        overwrite=filters.read("setParams", Value.plain_entries, {}),
+        overwrite_by_name={name: value.plain_entries() for name, value in by_name.items()},
     )
     filters.warn_of_unknown_keys()
     return rewrite
@@ -29,7 +29,7 @@ def with_command(model: ServedName, entry: Section, port: int | None, timeout: f
     command = entry.require("cmd")
     arguments = split_command(command.text())
     if not arguments:
-        raise command.mistake("is empty")
+        raise command.error("is empty")
     url = entry.read("proxy", _url, f"http://localhost:{port}")
     check = entry.read("checkEndpoint", Value.text, "/health").strip()
     launch = Launch(
@@ -43,7 +43,6 @@ def with_command(model: ServedName, entry: Section, port: int | None, timeout: f
     )
     upstream = _upstream(entry, url, reply_timeout=0)
     upstream = replace(upstream, model_name=entry.optional("useModelName", Value.text) or None)
-    upstream = replace(upstream, api_key=entry.optional("apiKey", Value.text))
     unreachable = port is None and not entry.get("proxy")
     problem = f"{command.place}: use ${{PORT}} in it, or set 'proxy'" if unreachable else None
     return replace(model.with_worker(launch=launch, upstream=upstream), problem=problem)
@@ -52,22 +51,13 @@ def with_command(model: ServedName, entry: Section, port: int | None, timeout: f
 def read_peers(top: Section, taken: Collection[str]) -> list[ServedName]:
     """Each model is PEER/MODEL, and also plain MODEL where that means nothing else."""
     models = []
-    for peer, value in top.section("peers").value.entries().items():
+    for peer, value in top.entries("peers").items():
         entry = Section(value, top.warnings)
         upstream = _upstream(entry, _url(entry.require("proxy")), reply_timeout=60)
-        upstream = replace(upstream, api_key=entry.optional("apiKey", Value.text))
         rewrite = read_rewrite(entry)
-        models += [
-            ServedName(
-                name=f"{peer}/{name}",
-                aliases=(name,),
-                worker=WorkerSpec(
-                    name=f"{peer}/{name}", upstream=replace(upstream, model_name=name)
-                ),
-                rewrite=rewrite,
-            )
-            for name in map(Value.text, entry.require("models").elements())
-        ]
+        for name in map(Value.text, entry.require("models").elements()):
+            worker = WorkerSpec(name=f"{peer}/{name}", upstream=replace(upstream, model_name=name))
+            models.append(replace(ServedName.of(worker), aliases=(name,), rewrite=rewrite))
         entry.warn_of_unknown_keys()
     uses = Counter([*taken, *(model.aliases[0] for model in models)])
     return [m if uses[m.aliases[0]] == 1 else replace(m, aliases=()) for m in models]
@@ -77,6 +67,7 @@ def _upstream(entry: Section, url: str, reply_timeout: float) -> Upstream:
     timeouts = entry.section("timeouts")
     upstream = Upstream(
         url=url,
+        api_key=entry.optional("apiKey", Value.text),
         connect_timeout=timeouts.read("connect", Value.seconds, 30.0) or None,
         reply_timeout=timeouts.read("responseHeader", Value.seconds, reply_timeout) or None,
     )
@@ -89,16 +80,12 @@ def _url(value: Value) -> str:
     parts = value.parsed(urlsplit)
     value.parsed(lambda _: parts.port)
     if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise value.mistake("expected an address such as http://127.0.0.1:8000")
+        raise value.error("expected an address such as http://127.0.0.1:8000")
     return value.text().strip().rstrip("/")
 
 
 def _variable(value: Value) -> tuple[str, str]:
     name, separator, content = value.text().partition("=")
     if not (name and separator):
-        raise value.mistake("expected NAME=value")
+        raise value.error("expected NAME=value")
     return name, content
-
-
-def _parameters(value: Value) -> dict[str, object]:
-    return {key: each.plain() for key, each in value.entries().items()}

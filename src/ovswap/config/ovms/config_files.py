@@ -10,7 +10,7 @@ from typing import Any
 from ovswap.config.ovms.classic_models import CLASSIC_KEYS, classic_model
 from ovswap.config.ovms.graph_files import GRAPH_FILE
 from ovswap.config.ovms.graph_models import find_graph, model_from_graph_file
-from ovswap.config.spec import Coexistence, Config, ServedName, WorkerSpec
+from ovswap.config.spec import Coexistence, Config, ServedName
 from ovswap.config.text_files import read_text, resolve_path
 from ovswap.config.values import Section, Value, wrap
 from ovswap.errors import ConfigError
@@ -26,6 +26,8 @@ def parse_json(file: Path) -> dict[str, Any]:
         document = json.loads(read_text(file))
     except json.JSONDecodeError as error:
         hint = "; write a path's backslashes twice, or as /" if "escape" in error.msg else ""
+        if re.match(r"[/#`]|,?\s*[]}]", error.doc[error.pos :]):
+            hint = "; JSON allows no comments, code fences or trailing commas"
         raise ConfigError(f"{file}, line {error.lineno}: {error.msg}{hint}") from None
     except (RecursionError, ValueError) as error:
         raise ConfigError(f"{file} is not usable JSON: {error}") from None
@@ -41,7 +43,7 @@ def read_ovms_config(file: Path, idle_timeout: float = 0) -> Config:
     for entry, is_graph in _entries(top):
         name = entry.require("name").text()
         if not name.strip():
-            raise entry.require("name").mistake("is empty")
+            raise entry.require("name").error("is empty")
         if name in models:
             top.warnings.append(f"{entry.value.place}: {name} is listed twice; the first counts")
             continue
@@ -51,17 +53,11 @@ def read_ovms_config(file: Path, idle_timeout: float = 0) -> Config:
         entry.warn_of_unknown_keys()
     for pipeline in top.elements("pipeline_config_list"):
         name = Section(pipeline, []).require("name").text()
-        models.setdefault(
-            name, ServedName.of(WorkerSpec(name=name), problem="DAG pipelines are not supported")
-        )
+        models.setdefault(name, ServedName.unusable(name, "DAG pipelines are not supported"))
     top.ignore("monitoring", "custom_node_library_config_list", "custom_loader_config_list")
     top.warn_of_unknown_keys()
-    scheduled = (
-        _scheduled(model, groups, swapping=bool(idle_timeout)) for model in models.values()
-    )
-    return Config(
-        models=tuple(scheduled), warnings=tuple(dict.fromkeys(top.warnings)), files=tuple(files)
-    )
+    scheduled = tuple(_scheduled(m, groups, swapping=bool(idle_timeout)) for m in models.values())
+    return Config(models=scheduled, warnings=tuple(dict.fromkeys(top.warnings)), files=tuple(files))
 
 
 def _entries(top: Section) -> Iterator[tuple[Section, bool]]:
@@ -79,19 +75,15 @@ def _model(name: str, entry: Section, is_graph: bool, files: list[Path]) -> Serv
     entry.ignore("subconfig", "allow_cache")
     stated = [value for value in map(entry.get, CLASSIC_KEYS) if value]
     if entry.get("custom_loader_options"):
-        return ServedName.of(WorkerSpec(name=name), problem="custom loaders are not supported")
+        return ServedName.unusable(name, "custom loaders are not supported")
     if _CLOUD_PATH.match(location):
-        return ServedName.of(
-            WorkerSpec(name=name), problem=f"cloud paths are not supported; download {location}"
-        )
+        return ServedName.unusable(name, f"cloud paths are not supported; download {location}")
     if graph := find_graph(base, graph_path):
         files.append(graph)
         entry.warnings += [f"{value.place}: has no effect on a graph" for value in stated]
         return model_from_graph_file(name, base, graph, entry.warnings)
     if is_graph:
-        return ServedName.of(
-            WorkerSpec(name=name, path=base), problem=f"{files[-1]} does not exist"
-        )
+        return ServedName.unusable(name, f"{files[-1]} does not exist", base)
     return classic_model(name, base, entry)
 
 
@@ -102,5 +94,5 @@ def _scheduled(model: ServedName, groups: dict[str, str], *, swapping: bool) -> 
         return replace(model, preload="if there is room")
     if group == _ALWAYS_LOADED:
         return model.with_worker(pin=True)
-    rivals = (name for name, other in groups.items() if other not in (group, _ALWAYS_LOADED))
-    return model.with_worker(coexistence=Coexistence(conflicts_with=frozenset(rivals)))
+    others = (name for name, other in groups.items() if other not in (group, _ALWAYS_LOADED))
+    return model.with_worker(coexistence=Coexistence(conflicts_with=frozenset(others)))

@@ -30,18 +30,13 @@ def stated_task(flags: Flags) -> Task | None:
 def source_of(flags: Flags) -> ModelSpec:
     source = flags.get("source_model") or flags.get("model_name") or flags.require("source_model")
     if not is_hub_id(source.text()):
-        raise source.mistake("not a hub id such as ORG/NAME")
+        raise source.error("not a hub id such as ORG/NAME")
     if gguf := flags.get("gguf_filename"):
-        raise gguf.mistake(f"pull a GGUF file with: ovswap pull {source.text()}:QUANTIZATION")
+        raise gguf.error(f"pull a GGUF file with: ovswap pull {source.text()}:QUANTIZATION")
     weights = flags.optional("weight-format", lambda value: value.choice(get_args(WeightFormat)))
-    return ModelSpec(
-        name=source.text(),
-        source=source.text(),
-        task=stated_task(flags),
-        conversion=Conversion(
-            weight_format=weights, vocoder=flags.read("vocoder", Value.text, Conversion.vocoder)
-        ),
-    )
+    vocoder = flags.read("vocoder", Value.text, Conversion.vocoder)
+    hub_id, conversion = source.text(), Conversion(weight_format=weights, vocoder=vocoder)
+    return ModelSpec(name=hub_id, source=hub_id, task=stated_task(flags), conversion=conversion)
 
 
 def draft_folder(draft_id: str) -> str:
@@ -76,23 +71,19 @@ def graph_from_flags(flags: Flags, task: Task) -> Graph:
 def single_model(flags: Flags, repository: Path, files: list[Path]) -> ServedName:
     """What `--model_path` or `--source_model` would serve."""
     source = source_of(flags) if flags.get("source_model") else None
-    name = (
-        flags.read("model_name", Value.text, source.name)
-        if source
-        else flags.require("model_name").text()
-    )
+    named = flags.get("model_name") or flags.get("source_model") or flags.require("model_name")
+    name = named.text()
     base = flags.path("model_path") or repository / (source.name if source else name)
     files.append(base / GRAPH_FILE)
     task = stated_task(flags)
     if task is None and flags.value.entries().keys() & GRAPH_FLAGS:
-        task = _task_taking(flags)
+        task = _infer_task(flags)
     if task:
         model = model_from_graph(name, base, graph_from_flags(flags, task), flags.warnings)
     elif graph := find_graph(base):
         model = model_from_graph_file(name, base, graph, flags.warnings)
-        model = model.with_worker(
-            device=flags.read("target_device", Value.text, model.worker.device)
-        )
+        device = flags.read("target_device", Value.text, model.worker.device)
+        model = model.with_worker(device=device)
     else:
         model = classic_model(name, base, flags)
     if source and not base.exists():
@@ -108,6 +99,7 @@ def with_cache_folder(model: ServedName, flags: Flags) -> ServedName:
     return model.with_worker(properties={"CACHE_DIR": str(folder), **model.worker.properties})
 
 
-def _task_taking(flags: Flags) -> Task:
+def _infer_task(flags: Flags) -> Task:
+    """The task whose options include most of the given flags."""
     given = {_FIELD_OF.get(flag, flag) for flag in flags.value.entries() if flag in GRAPH_FLAGS}
     return max(CALCULATORS, key=lambda each: len(given & set(field_names(each.options)))).task

@@ -16,12 +16,7 @@ SWITCHES = (
     *("help", "verbose_response", "allow_credentials", "stateful", "low_latency_transformation"),
 )
 _SWITCH_OR_PATH = ("add_to_config", "remove_from_config")
-PROPERTY_FLAGS = (
-    "num_streams",
-    "max_prompt_len",
-    "kv_cache_precision",
-    "model_distribution_policy",
-)
+PROPERTY_FLAGS = "num_streams", "max_prompt_len", "kv_cache_precision", "model_distribution_policy"
 GRAPH_FLAGS = (
     *("max_num_seqs", "cache_size", "enable_prefix_caching", "dynamic_split_fuse", "pipeline_type"),
     *("max_num_batched_tokens", "tool_parser", "reasoning_parser", "response_parser"),
@@ -40,8 +35,7 @@ _OTHER_FLAGS = (
     *("metrics_list", "allowed_origins", "allowed_methods", "allowed_headers", "api_key_file"),
     *("allowed_local_media_path", "allowed_media_domains", "idle_unload_timeout_seconds"),
     *("source_loras", "model_type"),
-    *("device", "memory-budget", "max-resident", "parking", "prewarm"),  # ovswap's own.
-    "load-ahead",
+    *("device", "memory-budget", "max-resident", "parking", "prewarm", "load-ahead"),  # ovswap's.
 )
 KNOWN = {*SWITCHES, *_SWITCH_OR_PATH, *PROPERTY_FLAGS, *GRAPH_FLAGS, *CLASSIC_KEYS, *_OTHER_FLAGS}
 
@@ -51,7 +45,7 @@ class UsageError(ConfigError):
 
 
 class Flags(Section):
-    """Flags that nothing asks for are the ones with no effect."""
+    """OVMS's command line as a `Section`, so that flags that nothing reads can be warned of."""
 
     def __init__(
         self,
@@ -76,8 +70,8 @@ class Flags(Section):
 
     def repository(self, fallback: Path | None = None) -> Path:
         stated = self.environment.get("OVMS_MODEL_REPOSITORY_PATH")
-        usual = resolve_path(stated, Path.cwd()) if stated else fallback or home.models_folder()
-        return self.path("model_repository_path") or usual
+        default = resolve_path(stated, Path.cwd()) if stated else fallback or home.models_folder()
+        return self.path("model_repository_path") or default
 
     def warn_of_unused(self) -> None:
         self.ignore(*(name for name in self._entries if name not in self._known))

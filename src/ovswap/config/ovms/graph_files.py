@@ -1,5 +1,6 @@
 """Read and write graph.pbtxt."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ GRAPH_FILE = "graph.pbtxt"
 _TOKEN = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[\w.]+|\S""")
 _SPACED_TYPE_URL = re.compile(r"(\[\s*type\.googleapis\.com)[ \t]*/[ \t]*")
 _WINDOWS_PATH = re.compile(r"""(path\s*:\s*)(["'])([^"'\n]*\\[^"'\n]*)\2""")
+_ALREADY_ESCAPED = re.compile(r"\\\\|\\[23][0-7]{2}\\2[0-7]{2}")  # Doubled, or UTF-8 in octal.
 
 _LOOP_WIRING = """\
   input_stream: "LOOPBACK:loopback"
@@ -109,9 +111,7 @@ def _parse(text: str, message: str, file: Path) -> Any:
 
 def _with_escaped_backslashes(match: re.Match[str]) -> str:
     """In a path, a lone backslash is a separator: nobody means C:\\new to hold a line break."""
-    if "\\\\" in match[3] or re.search(
-        r"\\[23][0-7]{2}\\[2][0-7]{2}", match[3]
-    ):  # Already escaped.
+    if _ALREADY_ESCAPED.search(match[3]):
         return match[0]
     return match[1] + match[2] + match[3].replace("\\", "\\\\") + match[2]
 
@@ -124,12 +124,10 @@ def _option_lines(text: str, options: str) -> dict[str, int]:
         for token in _TOKEN.findall(line)
         if not token.startswith("#")
     ]
-    start = next(
-        (at for at, (token, _) in enumerate(tokens) if token.endswith(options)), len(tokens)
-    )
+    from_options = itertools.dropwhile(lambda each: not each[0].endswith(options), tokens)
     lines: dict[str, int] = {}
     depth = 0
-    for (token, number), (following, _) in zip(tokens[start:], tokens[start + 1 :], strict=False):
+    for (token, number), (following, _) in itertools.pairwise(from_options):
         depth += (token in "{<") - (token in "}>")
         if token in "}>" and depth == 0:
             break

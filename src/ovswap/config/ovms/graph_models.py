@@ -31,22 +31,21 @@ def model_from_graph_file(name: str, base: Path, file: Path, warnings: list[str]
     try:
         return model_from_graph(name, base, read_graph(file, warnings), warnings)
     except ConfigError as error:
-        return ServedName.of(WorkerSpec(name=name, path=base), problem=str(error))
+        return ServedName.unusable(name, str(error), base)
 
 
 def model_from_graph(name: str, base: Path, graph: Graph, warnings: list[str]) -> ServedName:
     """Relative paths start from the model's `base`, wherever the graph's file is."""
     options = Section(graph.options, warnings)
     devices = options.read(graph.calculator.device_field, Value.text, "").split()
+    device = devices[len(devices) // 2] if devices else None
     if len(set(devices)) > 1:
-        warnings.append(
-            f"{graph.options.place}: every stage will run on {devices[len(devices) // 2]}"
-        )
+        warnings.append(f"{graph.options.place}: every stage will run on {device}")
     worker = WorkerSpec(
         name=name,
         path=resolve_path(options.require("models_path").text(), base),
         task=graph.calculator.task,
-        device=devices[len(devices) // 2] if devices else None,
+        device=device,
         properties=read_plugin_config(options),
     )
     return _READERS[graph.calculator.task](ServedName.of(worker), options, base)
@@ -78,7 +77,7 @@ def _text(model: ServedName, options: Section, base: Path) -> ServedName:
     tool_parser = "hermes3" if both_parsers == "qwen3" else both_parsers
     pipeline = options.optional("pipeline_type", Value.text)
     if pipeline == "OMNI":
-        raise options.require("pipeline_type").mistake("OMNI pipelines are not supported")
+        raise options.require("pipeline_type").error("OMNI pipelines are not supported")
     if options.read("enable_tool_guided_generation", Value.flag, False):
         options.ignore("enable_tool_guided_generation")
     options.ignore("block_size", "cache_interval_multiplier", "chat_template_mode")
@@ -100,15 +99,13 @@ def _text(model: ServedName, options: Section, base: Path) -> ServedName:
         engine="stateful" if pipeline in ("LM", "VLM") else "auto",
         kv_cache=options.read("cache_size", Value.integer, 0) << 30 or None,
     )
-    return replace(
-        model,
-        options=RequestOptions(
-            max_tokens=options.optional("max_tokens_limit", Value.count),
-            max_beams=options.read("best_of_limit", Value.count, 20),
-            tool_parser=options.read("tool_parser", Value.text, tool_parser) or None,
-            reasoning_parser=options.optional("reasoning_parser", Value.text) or None,
-        ),
+    chosen = RequestOptions(
+        max_tokens=options.optional("max_tokens_limit", Value.count),
+        max_beams=options.read("best_of_limit", Value.count, 20),
+        tool_parser=options.read("tool_parser", Value.text, tool_parser) or None,
+        reasoning_parser=options.optional("reasoning_parser", Value.text) or None,
     )
+    return replace(model, options=chosen)
 
 
 def _embeddings(model: ServedName, options: Section, base: Path) -> ServedName:
@@ -132,9 +129,8 @@ def _images(model: ServedName, options: Section, base: Path) -> ServedName:
     options.ignore("lora_adapters", "composite_lora_adapters", "num_images_per_prompt")
     sizes = [options.optional(key, _resolution) for key in ("default_resolution", "resolution")]
     guidance = options.optional("guidance_scale", Value.number)
-    model = model.with_worker(
-        options=WorkerOptions(image_size=sizes[0] or sizes[1], guidance=guidance)
-    )
+    size = sizes[0] or sizes[1]
+    model = model.with_worker(options=WorkerOptions(image_size=size, guidance=guidance))
     chosen = RequestOptions(
         max_image_size=options.read("max_resolution", _resolution, (4096, 4096)),
         max_images=options.read("max_num_images_per_prompt", Value.count, 10),
@@ -150,22 +146,16 @@ def _transcription(model: ServedName, options: Section, base: Path) -> ServedNam
 
 
 def _speech(model: ServedName, options: Section, base: Path) -> ServedName:
-    voices = [Section(voice, []) for voice in options.elements("voices")]
-    chosen = RequestOptions(
-        voices={
-            v.require("name").text(): resolve_path(v.require("path").text(), base) for v in voices
-        },
-        speed_range=(
-            options.read("speed_min", Value.number, 0.25),
-            options.read("speed_max", Value.number, 4.0),
-        ),
-    )
-    return replace(model, options=chosen)
+    items = [Section(voice, []) for voice in options.elements("voices")]
+    voices = {v.require("name").text(): resolve_path(v.require("path").text(), base) for v in items}
+    slowest = options.read("speed_min", Value.number, 0.25)
+    fastest = options.read("speed_max", Value.number, 4.0)
+    return replace(model, options=RequestOptions(voices=voices, speed_range=(slowest, fastest)))
 
 
 def _resolution(value: Value) -> tuple[int, int]:
     if not (match := re.match(r"\s*([0-9]{1,5})x([0-9]{1,5})\b", value.text())):
-        raise value.mistake("expected a size such as 512x512")
+        raise value.error("expected a size such as 512x512")
     return int(match[1]), int(match[2])
 
 

@@ -15,11 +15,14 @@ class Calculator:
     task: Task
     task_flag: str
     name: str
-    options: str
     side_packet: str
     device_field: str = "target_device"
     loops: bool = False
     stream: str = "HTTP_{}_PAYLOAD"
+
+    @property
+    def options(self) -> str:
+        return f"{self.name.removeprefix('Http')}Options"
 
 
 CALCULATORS = (
@@ -27,7 +30,6 @@ CALCULATORS = (
         "text",
         "text_generation",
         "HttpLLMCalculator",
-        "LLMCalculatorOptions",
         "LLM_NODE_RESOURCES:llm",
         "device",
         loops=True,
@@ -36,7 +38,6 @@ CALCULATORS = (
         "embeddings",
         "embeddings",
         "EmbeddingsCalculatorOV",
-        "EmbeddingsCalculatorOVOptions",
         "EMBEDDINGS_NODE_RESOURCES:embeddings_servable",
         stream="{}_PAYLOAD",
     ),
@@ -44,7 +45,6 @@ CALCULATORS = (
         "rerank",
         "rerank",
         "RerankCalculatorOV",
-        "RerankCalculatorOVOptions",
         "RERANK_NODE_RESOURCES:rerank_servable",
         stream="{}_PAYLOAD",
     ),
@@ -52,7 +52,6 @@ CALCULATORS = (
         "images",
         "image_generation",
         "ImageGenCalculator",
-        "ImageGenCalculatorOptions",
         "IMAGE_GEN_NODE_RESOURCES:pipes",
         "device",
     ),
@@ -60,7 +59,6 @@ CALCULATORS = (
         "transcription",
         "speech2text",
         "S2tCalculator",
-        "S2tCalculatorOptions",
         "STT_NODE_RESOURCES:s2t_servable",
         loops=True,
     ),
@@ -68,7 +66,6 @@ CALCULATORS = (
         "speech",
         "text2speech",
         "T2sCalculator",
-        "T2sCalculatorOptions",
         "TTS_NODE_RESOURCES:t2s_servable",
     ),
 )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
 from ovswap.config.command_lines import split_command
-from ovswap.config.spec import ServedName, WorkerSpec
+from ovswap.config.spec import ServedName
 from ovswap.config.values import Value
 from ovswap.errors import ConfigError
 
@@ -37,14 +37,13 @@ def model_started_by(
         adds = flags.get("add_to_config")
         if not (adds or flags.get("model_path") or flags.get("source_model")):
             return None
-        model = with_cache_folder(single_model(flags, flags.repository(repository), files), flags)
+        repository = flags.repository(repository)
+        model = with_cache_folder(single_model(flags, repository, files), flags)
     except ConfigError as error:
-        return ServedName.of(WorkerSpec(name=""), problem=f"{command.place}: {error}")
+        return ServedName.unusable("", f"{command.place}: {error}")
     worker = model.worker
     if worker.source:  # It is to be pulled into this command's repository, not the config's.
-        model = model.with_worker(
-            conversion=replace(worker.conversion, into=flags.repository(repository))
-        )
+        model = model.with_worker(conversion=replace(worker.conversion, into=repository))
     if worker.path and not worker.path.exists() and not model.problem:
         pull = f"ovswap --pull --source_model {model.name}"
         model = replace(model, problem=f"{worker.path} does not exist; run {pull}, then reload")
