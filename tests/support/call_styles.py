@@ -1,7 +1,9 @@
-"""Small templates with made-up marks, one for each way of writing calls, and the sample ones."""
+"""Small templates with made-up tags, one for each way of writing calls, and the sample ones."""
 
 import re
 from pathlib import Path
+
+import pytest
 
 SAMPLES = Path(__file__).parents[3] / "shared/samples/templates"
 
@@ -72,3 +74,13 @@ def sample_templates():
     """Real models' templates, by name. There are none in a plain clone."""
     files = sorted(SAMPLES.glob("*.jinja"))
     return {file.stem: file.read_text(encoding="utf-8") for file in files}
+
+
+TEMPLATES = {**STYLES, **sample_templates()}
+needs_samples = pytest.mark.skipif(
+    len(TEMPLATES) == len(STYLES), reason=f"there are no real models' templates in {SAMPLES}"
+)
+each_template = pytest.mark.parametrize(
+    "name", [*STYLES, *(sample_templates() or [pytest.param("real", marks=needs_samples)])]
+)
+"""Runs a test for each name in `TEMPLATES`, and reports a skip if the real ones are missing."""

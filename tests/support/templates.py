@@ -1,4 +1,4 @@
-"""Chat templates with the habits of other model families, for the small model's weights."""
+"""Chat templates in the styles of other model families, for the small model's weights."""
 
 from support.models import linked_copy
 

@@ -1,16 +1,16 @@
 """Whatever a parser is given, it returns a result or a mistake of the expected kind."""
 
 import json
-import os
 import shlex
 import subprocess
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.fuzzing import SCALE
 
+from ovswap.chat.replies.delimiters import filled
 from ovswap.chat.replies.events import Arguments, CallStart
-from ovswap.chat.replies.marks import filled
 from ovswap.chat.replies.named_parsers import TOOL_PARSERS
 from ovswap.chat.replies.parser import ReplyFormat, ReplyParser
 from ovswap.config.command_lines import split_command
@@ -18,7 +18,6 @@ from ovswap.config.formats import read_config
 from ovswap.errors import ConfigError
 from ovswap.protocol.byte_strings import join_strings, split_strings
 
-SCALE = int(os.environ.get("OVSWAP_FUZZ_SCALE", "1"))
 VALUES = st.recursive(
     st.none()
     | st.booleans()
@@ -49,37 +48,45 @@ def test_commands_split_as_each_system_joins_them(words, noise):
         assert sum(map(len, split_command(noise, windows=windows))) <= len(noise)
 
 
-SCRAPS = [
-    "${a}",
-    "${b}",
-    "${PORT}",
-    "${MODEL_ID}",
-    "${env.PATH}",
-    "${",
-    "}",
-    " ",
-    "x",
-    "\n#",
-    "ovms ",
-]
-SCRAPS += ["--model_path ", "--shape ", "sh -c ", '"', "\0", "http://[", "{", "1"]
+SCRAPS = ["${a}", "${b}", "${PORT}", "${MODEL_ID}", "${env.PATH}", "${", "}", " ", "x", "\n#"]
+SCRAPS += ["ovms ", "--model_path ", "--shape ", "sh -c ", '"', "\0", "http://[", "{", "1"]
 TEXTS = st.lists(st.sampled_from(SCRAPS), max_size=7).map("".join)
 KEYS = st.sampled_from(["cmd", "proxy", "path", "ttl", "env", "aliases", "macros", "shape", "${a}"])
 
 
-@settings(max_examples=400 * SCALE)
-@given(
-    st.dictionaries(st.sampled_from("ab"), TEXTS | VALUES),
-    TEXTS,
-    st.dictionaries(KEYS, TEXTS | VALUES),
-)
-def test_macros_give_a_config_or_a_located_mistake(tmp_path, macros, command, entry):
-    document = {"macros": macros, "models": {"m": {"cmd": command, **entry}}}
-    (tmp_path / "config.yaml").write_text(json.dumps(document))
-    try:
-        assert [model.name for model in read_config(tmp_path / "config.yaml").models] == ["m"]
-    except ConfigError as error:
-        assert "config.yaml" in str(error)
+def test_macros_give_a_config_or_a_located_mistake(tmp_path):
+    accepted = []
+
+    @settings(max_examples=400 * SCALE)
+    @given(
+        st.dictionaries(st.sampled_from("ab"), TEXTS | VALUES),
+        TEXTS,
+        st.dictionaries(KEYS, TEXTS | VALUES),
+    )
+    def check(macros, command, entry):
+        document = {"macros": macros, "models": {"m": {"cmd": command, **entry}}}
+        (tmp_path / "config.yaml").write_text(json.dumps(document))
+        try:
+            assert [model.name for model in read_config(tmp_path / "config.yaml").models] == ["m"]
+            accepted.append(document)
+        except ConfigError as error:
+            assert "config.yaml" in str(error)
+
+    check()
+    assert len(accepted) >= 10
+
+
+def arguments_found(name, text):
+    tools = {"f": {"properties": {"a": {}}}}
+    calls = []
+    for event in ReplyParser(ReplyFormat(calls=TOOL_PARSERS[name], tools=tools)).push(
+        text, last=True
+    ):
+        if isinstance(event, CallStart):
+            calls.append(b"")
+        elif isinstance(event, Arguments):
+            calls[-1] += event.text.encode()
+    return list(map(json.loads, calls))
 
 
 @pytest.mark.parametrize("name", [name for name in TOOL_PARSERS if name != "none"])
@@ -87,31 +94,13 @@ def test_macros_give_a_config_or_a_located_mistake(tmp_path, macros, command, en
 @given(st.data())
 def test_whatever_is_taken_for_a_tool_call_has_json_arguments(name, data):
     syntax = data.draw(st.sampled_from(TOOL_PARSERS[name]))
-    opening = syntax.opening + filled(syntax.head, "f")
-    closing = filled(syntax.tail, "f") + syntax.closing
+    opening = syntax.opening + filled(syntax.head, "f", 0)
+    closing = filled(syntax.tail, "f", 0) + syntax.closing
     before_value, after_value = syntax.write([("f", {"a": "VALUE"})]).split("VALUE")
     scraps = [opening, closing, before_value.removeprefix(opening), after_value]
-    scraps += [
-        "{",
-        "}",
-        "[" * 2000,
-        '"a"',
-        "a",
-        ":",
-        ",",
-        "1",
-        "9" * 5000,
-        "NaN",
-        "\\",
-        '"\\ud800"',
-    ]
-    text = opening + "".join(data.draw(st.lists(st.sampled_from(scraps), max_size=9)))
-    tools = {"f": {"properties": {"a": {}}}}
-    parser = ReplyParser(ReplyFormat(calls=TOOL_PARSERS[name], tools=tools))
-    calls = []
-    for event in parser.push(text + closing, last=True):
-        if isinstance(event, CallStart):
-            calls.append(b"")
-        elif isinstance(event, Arguments):
-            calls[-1] += event.text.encode()
-    assert all(isinstance(json.loads(arguments), dict) for arguments in calls)
+    scraps += [*"{}a:,1\\", "[" * 2000, '"a"', "9" * 5000, "NaN", '"\\ud800"']
+    text = opening + "".join(data.draw(st.lists(st.sampled_from(scraps), max_size=9))) + closing
+    assert all(isinstance(arguments, dict) for arguments in arguments_found(name, text))
+    # That also holds if no call is ever found, so a good call must be found before the same text.
+    first, *rest = arguments_found(name, syntax.write([("f", {"a": "good"})]) + text)
+    assert first == {"a": "good"} and all(isinstance(arguments, dict) for arguments in rest)

@@ -5,6 +5,7 @@ import sys
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.fuzzing import SCALE
 
 from ovswap.chat.replies.events import Arguments, CallStart, Reasoning, Text
 from ovswap.chat.replies.named_parsers import REASONING_PARSERS, TOOL_PARSERS
@@ -45,9 +46,8 @@ def parse(pieces, name="hermes3", reasoning="qwen3", **form):
         calls=TOOL_PARSERS[name], tools=TOOLS, reasoning=REASONING_PARSERS[reasoning], **form
     )
     parser = ReplyParser(form)
-    events = [event for piece in pieces for event in parser.push(piece)] + parser.push(
-        "", last=True
-    )
+    events = [event for piece in pieces for event in parser.push(piece)]
+    events += parser.push("", last=True)
     merged = []
     for kind, group in itertools.groupby(events, type):
         run = list(group)
@@ -66,7 +66,7 @@ def test_two_calls_at_every_split(name, streaming):
 
 
 @pytest.mark.parametrize("name", TWO_CALLS)
-@settings(max_examples=150)
+@settings(max_examples=150 * SCALE)
 @given(st.data())
 def test_any_output_parses_the_same_wherever_it_is_split(name, data):
     sample = TWO_CALLS[name]
@@ -77,6 +77,7 @@ def test_any_output_parses_the_same_wherever_it_is_split(name, data):
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
     pieces = [text[a:b] for a, b in itertools.pairwise([0, *cuts, len(text)])]
     whole = parse([text], name, streaming=True)
+    assert CallStart("tide") in whole or not text.startswith(sample)
     assert parse(pieces, name, streaming=True) == parse(text, name, streaming=True) == whole
 
 
@@ -163,7 +164,7 @@ def test_every_named_parser_has_a_sample():
         ("lfm2", f"[{PYTHON}]"),
     ],
 )
-def test_a_call_is_read_with_or_without_its_optional_marks(name, text):
+def test_a_call_is_read_with_or_without_its_optional_tags(name, text):
     *thoughts, start, arguments = parse(text, name)
     assert (start, json.loads(arguments.text)) == (CallStart("tide"), ARGUMENTS)
     assert thoughts in ([], [Reasoning("Hm.")])

@@ -1,10 +1,10 @@
-"""Every learned syntax, compiled by both grammar libraries and walked with no model's opinion."""
+"""Each detected call syntax, compiled by both grammar libraries and walked without a model."""
 
 import json
 
 import openvino_genai
 import pytest
-from support.call_styles import STYLES, sample_templates
+from support.call_styles import STYLES, needs_samples, sample_templates
 
 from ovswap.chat.analysis.analyze import learn
 from ovswap.chat.replies.call_constraints import call_constraint
@@ -27,9 +27,9 @@ TOOLS = {
 }
 
 
-@pytest.fixture(scope="module")
-def syntaxes():
-    templates = {**STYLES, **sample_templates()}
+@pytest.fixture(scope="module", params=["made-up", pytest.param("real", marks=needs_samples)])
+def syntaxes(request):
+    templates = STYLES if request.param == "made-up" else sample_templates()
     special = {"bos_token": "<s>", "eos_token": "</s>"}
     return {learn(text, special, []).calls[0]: name for name, text in templates.items()}
 

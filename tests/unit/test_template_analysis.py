@@ -5,7 +5,8 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.call_styles import STYLES, sample_templates
+from support.call_styles import STYLES, TEMPLATES, each_template
+from support.fuzzing import SCALE
 
 from ovswap.chat.analysis.analyze import learn
 from ovswap.chat.history import render_conversation
@@ -14,7 +15,6 @@ from ovswap.chat.replies.named_parsers import HERMES, TOOL_PARSERS
 from ovswap.chat.replies.parser import ReplyFormat, ReplyParser
 from ovswap.chat.replies.syntaxes import ReasoningSyntax
 
-TEMPLATES = {**STYLES, **sample_templates()}
 # The last needs a Jinja in which macros see their callers' variables. The rest never write a call.
 WRITE_NO_CALLS = {
     *("HuggingFaceTB-SmolLM3-3B", "LFM2-8B-A1B", "LFM2.5-Instruct", "google-gemma-2-2b-it"),
@@ -82,7 +82,7 @@ def render(template, messages, profile=None, **variables):
 
 
 def reply_written_by(template, message):
-    """Cut out of a whole rendering, with no help from what was learned but the turn's end."""
+    """Cut out of a whole rendering, with no help from the analysis but the turn's end."""
     question = [turn("user", "Well?")]
     header = render(template, question).rpartition("Well?")[2]
     text = render(template, [*question, message], add_generation_prompt=False)
@@ -125,7 +125,7 @@ def has_in_order(text, *words):
     return True
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@each_template
 def test_a_templates_own_calls_parse_back_wherever_they_are_split(name):
     template = TEMPLATES[name]
     profile = profile_of(template)
@@ -136,9 +136,8 @@ def test_a_templates_own_calls_parse_back_wherever_they_are_split(name):
     splits = [[text], list(text), *([text[:at], text[at:]] for at in range(1, len(text), 7))]
     for pieces in splits:
         # Exactly, so that False is not taken for 0.
-        assert repr(sorted_keys(calls_in(parse(template, pieces, streaming=True)))) == repr(
-            sorted_keys(calls)
-        )
+        found = calls_in(parse(template, pieces, streaming=True))
+        assert repr(sorted_keys(found)) == repr(sorted_keys(calls))
     assert calls_in(parse(template, [text])) == calls
 
 
@@ -146,7 +145,7 @@ def sorted_keys(calls):
     return [(name, sorted(arguments.items())) for name, arguments in calls]
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@each_template
 def test_a_whole_tool_loop_is_shown(name):
     messages = [
         turn("system", "Be brief."),
@@ -170,13 +169,13 @@ def test_a_whole_tool_loop_is_shown(name):
     assert has_in_order(prompt, "Wick", "14:05", "15:06")
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_an_answer_comes_back_without_the_templates_marks(name):
+@each_template
+def test_an_answer_comes_back_without_the_templates_delimiters(name):
     text = reply_written_by(TEMPLATES[name], turn("assistant", "At noon."))
     assert "".join(event.text for event in parse(TEMPLATES[name], text)).strip() == "At noon."
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@each_template
 def test_tools_with_few_fields_or_unusual_schemas_reach_the_prompt(name):
     unusual = {"a": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "b": {"type": "array"}}
     for function in {}, {"description": "", "parameters": {"properties": unusual}}:
@@ -187,7 +186,7 @@ def test_tools_with_few_fields_or_unusual_schemas_reach_the_prompt(name):
 
 
 @pytest.mark.parametrize("style", STYLES)
-@settings(max_examples=25)
+@settings(max_examples=25 * SCALE)
 @given(st.text("ab <>/\"'\\&{}[](),=:\né", max_size=12), st.data())
 def test_any_string_survives_each_style(style, port, data):
     calls = [("moor", {"port": port, "days": 1}), ("moor", {"port": port})]
@@ -197,7 +196,7 @@ def test_any_string_survives_each_style(style, port, data):
     assert calls_in(parse(STYLES[style], pieces, streaming=True)) == calls
 
 
-def test_reasoning_marks_and_their_field_are_learned():
+def test_reasoning_tags_and_their_field_are_detected():
     template = STYLES["object"]
     text = reply_written_by(template, turn("assistant", "Noon.", reasoning_content="Tides."))
     assert text == "<muse>Tides.</muse>Noon."
@@ -210,7 +209,7 @@ def test_reasoning_that_a_template_only_cuts_away_is_known_too():
     assert profile_of(CHATML).reasoning is None
 
 
-def test_tools_inside_the_system_message_and_marks_from_the_tokenizer():
+def test_tools_inside_the_system_message_and_tags_from_the_tokenizer():
     template = CHATML.replace("CHECK", "{% if m.tools %}<|list|>{{ m.tools + '' }}{% endif %}")
     profile = profile_of(template, "<|tool_call|>", "<|/tool_call|>")
     prompt = render(template, [turn("user", "Hi"), calling(CALLS[1:])], profile)
@@ -229,7 +228,7 @@ def test_a_template_that_knows_nothing_of_tools_is_told_and_any_known_syntax_is_
         assert calls_in(parse(template, TOOL_PARSERS[name][0].write(CALLS))) == CALLS
 
 
-def test_a_named_parser_overrides_what_was_learned():
+def test_a_named_parser_overrides_what_was_detected():
     profile = profile_of(STYLES["object"]).overridden("mistral", "none")
     assert (profile.calls, profile.reasoning) == (TOOL_PARSERS["mistral"], None)
 
@@ -266,7 +265,7 @@ def test_a_template_that_reads_only_parts_still_gets_the_text():
         ("Always the same.", "does not show a user's message"),
     ],
 )
-def test_a_template_that_cannot_be_asked_says_why(template, cause):
+def test_a_template_that_cannot_be_analyzed_says_why(template, cause):
     assert cause in profile_of(template).problem
 
 
