@@ -36,7 +36,7 @@ class World:
         # The world's own books, kept from the commands alone.
         self._memory, self._disk, self._holders, self._active = {}, {}, {}, set()
         self._epoch, self._spill = Counter(), Counter()
-        self._paused_loads = set()
+        self._paused_loads, self._stopping = set(), set()
         self._events, self._order = [], itertools.count()
         self._decide()
 
@@ -71,10 +71,10 @@ class World:
             self._exit(self.slots[name])
             self._decide()
 
-    def dismiss(self, name, unload, grace=math.inf):
+    def request_eviction(self, name, unload, grace=math.inf):
         if grace < math.inf:
             self.forced.add(self.slots[name])
-        self.scheduler.dismiss(self.slots[name], unload=unload, deadline=self.now + grace)
+        self.scheduler.request_eviction(self.slots[name], unload=unload, deadline=self.now + grace)
         self._decide()
 
     def run(self, seconds):
@@ -136,6 +136,8 @@ class World:
                 self._later(SPILL_SECONDS, lambda: self._spilled(command, serial), slot)
             case commands.Stop():
                 assert slot not in self._holders.values() or slot in self.forced
+                assert slot not in self._stopping
+                self._stopping.add(slot)
                 self._epoch[slot] += 1
                 self._disk.pop(slot, None)
                 self._later(STOP_SECONDS, lambda: self._exit(slot), slot)
@@ -155,7 +157,7 @@ class World:
             self.failing_loads[name] -= 1
             self._exit(slot)
         else:
-            if not self.scheduler.slots[slot].process.unwanted:
+            if not self.scheduler.slots[slot].process.is_prewarm:
                 self._active.add(slot)
             self.scheduler.loaded(slot, self.now)
 
@@ -175,7 +177,7 @@ class World:
         self._epoch[slot] += 1
         del self._memory[slot]
         self._disk.pop(slot, None)
-        for group in self._active, self.frozen, self._paused_loads:
+        for group in self._active, self.frozen, self._paused_loads, self._stopping:
             group.discard(slot)
         self._holders = {ticket: held for ticket, held in self._holders.items() if held != slot}
         self.scheduler.exited(slot, self.now)

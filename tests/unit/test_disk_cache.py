@@ -106,10 +106,12 @@ def test_the_store_is_walked_only_at_the_start(cache, monkeypatch):
     asyncio.run(scenario())
 
 
-def test_an_idle_server_wakes_for_an_expiry_and_leaves_no_empty_folders(cache):
+def test_an_idle_server_wakes_for_an_expiry_and_leaves_no_empty_folders(cache, monkeypatch):
+    monkeypatch.setattr("ovswap.runtime.disk_cache._MIN_PAUSE_SECONDS", 0.01)
+
     async def scenario():
         keys = keys_of("a")
-        file = block(cache, keys, age=DAY - 0.5)
+        file = block(cache, keys, age=DAY - 0.2)
         front = Front(keys, conversation_ttl=DAY)
         async with asyncio.timeout(30):
             while file.exists():
@@ -120,15 +122,15 @@ def test_an_idle_server_wakes_for_an_expiry_and_leaves_no_empty_folders(cache):
     asyncio.run(scenario())
 
 
-def test_a_worker_that_dies_in_a_write_leaves_no_draft_and_a_true_total(cache):
+def test_a_worker_that_dies_in_a_write_leaves_no_unfinished_file_and_a_true_total(cache):
     async def scenario():
         keys = keys_of("a")
         front = Front(keys)
         assert await front.worker(0, keys)[0](1000)
         block(cache, keys, 300)
-        draft = block(cache, keys, suffix=".12.unfinished")
+        unfinished = block(cache, keys, suffix=".12.unfinished")
         front.disk.worker_ended(0)
-        assert await front.total() == 300 and not draft.exists()
+        assert await front.total() == 300 and not unfinished.exists()
 
     asyncio.run(scenario())
 
@@ -211,10 +213,10 @@ def test_other_weights_files_go_at_a_load_unless_another_server_uses_them(cache)
 
 def test_an_entry_that_comes_to_share_a_worker_brings_its_conversations(cache):
     async def scenario():
-        file = block(cache, keys_of("guest"))
-        guest = ServedName(name="guest", worker=WorkerSpec(name="host"))
-        assert await Front(keys_of("host"), names=[guest]).total() == 100
-        moved = cache / keys_of("host").conversations_folder / "anyone/00" / file.name
+        file = block(cache, keys_of("derived"))
+        derived = ServedName(name="derived", worker=WorkerSpec(name="base"))
+        assert await Front(keys_of("base"), names=[derived]).total() == 100
+        moved = cache / keys_of("base").conversations_folder / "anyone/00" / file.name
         assert list(cache.rglob("*.block")) == [moved]
 
     asyncio.run(scenario())

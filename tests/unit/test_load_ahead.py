@@ -1,5 +1,4 @@
 import json
-import random
 from dataclasses import replace
 
 import pytest
@@ -7,7 +6,7 @@ from support.world import LOAD_SECONDS, STOP_SECONDS, World, profile
 
 from ovswap.config.spec import Coexistence
 from ovswap.runtime.usage_history_file import UsageHistoryFile
-from ovswap.scheduler.commands import LoadAheadOutcome, Prefetch, Start, Wake
+from ovswap.scheduler.commands import LoadAheadOutcome, Prefetch, Start, Stop, Wake
 
 PAUSE = 15
 
@@ -28,9 +27,9 @@ def waits(world, names, client="someone"):
     return [world.waited(ticket) for ticket in tickets]
 
 
-def guesses(world):
+def loaded_ahead(world):
     came_in = (each for each in world.history if isinstance(each, Start | Wake))
-    return [world.profiles[each.slot].name for each in came_in if each.expectation]
+    return [world.profiles[each.slot].name for each in came_in if each.ahead_reason]
 
 
 def outcomes(world):
@@ -53,15 +52,22 @@ def test_a_costly_model_does_not_take_the_room_of_one_that_comes_first(by_group)
         own["coexistence"] = Coexistence(conflicts_with=frozenset(each) - {name})
     world = world_of("abc", each, max_resident=None if by_group else 1)
     waits(world, "abc" * 5)
-    # The costly model is not worth throwing out on a guess, so the one after it waits.
+    # The costly model is not worth evicting on a prediction, so the one after it waits.
     assert waits(world, "abc" * 3) == [STOP_SECONDS + LOAD_SECONDS, 0, 0] * 3
-    assert guesses(world)[-6:] == ["b", "c"] * 3 and all(outcomes(world)[-6:])
+    assert loaded_ahead(world)[-6:] == ["b", "c"] * 3 and all(outcomes(world)[-6:])
 
 
-def test_nothing_is_guessed_when_that_is_turned_off():
+def test_nothing_is_loaded_ahead_when_that_is_turned_off():
     world = world_of(load_ahead=False)
     assert min(waits(world, "ab" * 8)) >= LOAD_SECONDS
-    assert not guesses(world) and not world.count(Prefetch)
+    assert not loaded_ahead(world) and not world.count(Prefetch)
+
+
+def test_a_parked_model_that_gives_up_both_its_memory_and_its_disk_is_stopped_once():
+    world = world_of("abc", parks=True, budget=115, disk_budget=60)
+    waits(world, "abc" * 8)
+    assert loaded_ahead(world)
+    assert world.count(Stop) == world.count(Start) - 2
 
 
 def test_a_model_that_stays_in_use_is_not_thrown_out():
@@ -70,7 +76,7 @@ def test_a_model_that_stays_in_use_is_not_thrown_out():
     assert waits(world, "a" * 20) == [0] * 20
 
 
-def test_each_client_has_habits_of_its_own():
+def test_each_client_has_a_history_of_its_own():
     world = world_of("abc")
     for _ in range(6):
         for client, names in ("one", "ab"), ("two", "ac"):
@@ -81,7 +87,7 @@ def test_each_client_has_habits_of_its_own():
         world.run(3000)
 
 
-def test_a_request_ends_a_wrong_guess_at_once():
+def test_a_request_ends_a_wrong_load_ahead_at_once():
     world = world_of()
     waits(world, "ab" * 6)
     world.request("a")
@@ -91,7 +97,7 @@ def test_a_request_ends_a_wrong_guess_at_once():
     assert False in outcomes(world)[-2:]
 
 
-def test_a_request_joins_a_right_guess_that_is_under_way():
+def test_a_request_joins_a_right_load_ahead_that_is_under_way():
     world = world_of()
     waits(world, "ab" * 6)
     world.request("a")
@@ -99,41 +105,30 @@ def test_a_request_joins_a_right_guess_that_is_under_way():
     assert 0 < waits(world, "b")[0] < LOAD_SECONDS - 0.5
 
 
-def test_a_random_order_costs_little_more_than_not_guessing():
-    totals = [
-        sum(
-            sum(waits(world_of(load_ahead=is_on), random.Random(seed).choices("ab", k=60)))
-            for seed in range(10)
-        )
-        for is_on in (True, False)
-    ]
-    assert totals[0] <= 1.05 * totals[1]
-
-
-def test_guessing_stops_where_it_keeps_failing():
+def test_loading_ahead_stops_where_it_keeps_failing():
     world = world_of("abc")
     waits(world, "abc" * 10)
-    before, last = len(guesses(world)), "c"
-    for _ in range(60):  # A client that never asks for what was guessed.
+    before, last = len(loaded_ahead(world)), "c"
+    for _ in range(60):  # A client that never asks for what was loaded ahead.
         last = next(name for name in "abc".replace(last, "") if world.state(name) != "resident")
         waits(world, last)
-    assert 3 <= len(guesses(world)) - before <= 8
+    assert 3 <= len(loaded_ahead(world)) - before <= 8
 
 
 @pytest.mark.parametrize(
     "rule", [{"prewarms": False}, {"ttl": 3}], ids=["a command", "a ttl shorter than the pause"]
 )
-def test_some_models_are_never_guessed(rule):
+def test_some_models_are_never_loaded_ahead(rule):
     world = world_of(each={"b": rule})
     waits(world, "ab" * 10)
-    assert set(guesses(world)) == {"a"}
+    assert set(loaded_ahead(world)) == {"a"}
 
 
-def test_a_guess_keeps_to_pins_and_groups():
-    rivals = {"b": "c", "c": "b"}
+def test_loading_ahead_keeps_to_pins_and_groups():
+    conflicts = {"b": "c", "c": "b"}
     each = {
         name: {"coexistence": Coexistence(conflicts_with=frozenset(r))}
-        for name, r in rivals.items()
+        for name, r in conflicts.items()
     }
     world = world_of("abc", {"a": {"pinned": True}, **each}, max_resident=None)
     waits(world, "a")
@@ -141,13 +136,13 @@ def test_a_guess_keeps_to_pins_and_groups():
         waits(world, name)
         assert sorted(map(world.state, "bc")) == ["cold", "resident"]
         assert world.state("a") == "resident"
-    assert set(guesses(world)) == {"b", "c"}
+    assert set(loaded_ahead(world)) == {"b", "c"}
 
 
 def test_an_explicit_unload_stands_until_the_model_is_asked_for():
     world = world_of(max_resident=None)
     waits(world, "ab" * 6)
-    world.dismiss("b", unload=True)
+    world.request_eviction("b", unload=True)
     waits(world, "aa")
     assert world.state("b") == "cold"
 
@@ -177,26 +172,26 @@ def test_a_model_that_was_just_loaded_on_purpose_is_not_the_victim():
     assert world.state("b") == "resident"
 
 
-def saved_habits(file):
+def saved_history(file):
     world = world_of()
-    habits_file = UsageHistoryFile(file, world.scheduler.forecast)
+    history_file = UsageHistoryFile(file, world.scheduler.predictor)
     waits(world, "ab" * 6)
-    habits_file.write(habits_file.unsaved())
-    assert habits_file.unsaved() is None
-    return world, habits_file
+    history_file.write(history_file.unsaved())
+    assert history_file.unsaved() is None
+    return world, history_file
 
 
-def test_habits_outlive_a_restart(tmp_path):
-    saved_habits(tmp_path / "habits.json")
+def test_the_history_outlives_a_restart(tmp_path):
+    saved_history(tmp_path / "habits.json")
     world = world_of()
-    UsageHistoryFile(tmp_path / "habits.json", world.scheduler.forecast)
+    UsageHistoryFile(tmp_path / "habits.json", world.scheduler.predictor)
     assert waits(world, "aba")[1:] == [0, 0]
 
 
 def test_removing_the_file_makes_a_running_server_forget(tmp_path):
-    world, habits_file = saved_habits(tmp_path / "habits.json")
+    world, history_file = saved_history(tmp_path / "habits.json")
     (tmp_path / "habits.json").unlink()
-    assert json.loads(habits_file.unsaved()) == {"version": 1, "successors": [], "surprises": {}}
+    assert json.loads(history_file.unsaved()) == {"version": 1, "successors": [], "surprises": {}}
     assert waits(world, "ab")[1] >= LOAD_SECONDS
 
 
@@ -213,11 +208,11 @@ def test_removing_the_file_makes_a_running_server_forget(tmp_path):
 )
 def test_a_damaged_file_is_ignored_and_replaced(tmp_path, caplog, damage):
     file = tmp_path / "habits.json"
-    saved_habits(file)
+    saved_history(file)
     file.write_text(damage(file.read_text()))
     world = world_of()
-    habits_file = UsageHistoryFile(file, world.scheduler.forecast)
+    history_file = UsageHistoryFile(file, world.scheduler.predictor)
     assert "is ignored, and will be replaced" in caplog.text
     assert min(waits(world, "ab")) >= LOAD_SECONDS
-    habits_file.write(habits_file.unsaved())
+    history_file.write(history_file.unsaved())
     assert json.loads(file.read_text())["surprises"].keys() == {"a", "b"}

@@ -13,12 +13,12 @@ def test_an_idle_front_sleeps_until_something_happens(tmp_path, monkeypatch):
     monkeypatch.setenv("OVSWAP_HOME", str(tmp_path))
     monkeypatch.setattr(maintenance, "_TICK_SECONDS", 0.001)
     monkeypatch.setattr(maintenance, "_IDLE_SECONDS", 600)
-    monkeypatch.setattr(maintenance, "is_short_of_memory", lambda: False)
+    monkeypatch.setattr("ovswap.runtime.dispatcher.is_short_of_memory", lambda: False)
 
     async def scenario():
         dispatcher, calls = Dispatcher(Policy()), Counter()
-        dispatcher.fleet.keep_spare = lambda: None
-        dispatcher.fleet.watch = lambda: calls.update(["watch"])
+        dispatcher.supervisor.keep_spare = lambda: None
+        dispatcher.supervisor.watch = lambda: calls.update(["watch"])
         task = asyncio.create_task(maintenance.run_maintenance(dispatcher, None))
         for watches in 1, 2:
             async with asyncio.timeout(30):

@@ -26,7 +26,7 @@ class PretendedProcess(Backend):
     """It loads the files that are there when it starts, and fails if they are marked as bad."""
 
     def __init__(self, dispatcher, slot, model):
-        super().__init__()
+        super().__init__(model.name)
         self.dispatcher, self.slot = dispatcher, slot
         self.weights = (model.files.folder / "model.bin").read_bytes()
         is_bad = (model.files.folder / "bad.json").exists() or "BAD" in model.spec.worker.properties
@@ -38,12 +38,12 @@ class PretendedProcess(Backend):
 
     def stop(self, cause):
         def end():
-            if self.dispatcher.fleet.backends.get(self.slot) is self:
+            if self.dispatcher.supervisor.backends.get(self.slot) is self:
                 self.dispatcher.exited(self.slot, cause)
 
         asyncio.get_running_loop().call_soon(end)
 
-    async def ended(self):
+    async def _live(self):
         pass
 
     def watch(self):
@@ -55,16 +55,17 @@ class Front:
         self.folder = folder
         self.dispatcher = dispatcher = Dispatcher(Policy())
         self._times = itertools.count(1)
-        backends = dispatcher.fleet.backends
+        backends = dispatcher.supervisor.backends
 
-        def start(command, model, policy, load):
+        def start(command, model, policy, job_follows):
             backends[command.slot] = PretendedProcess(dispatcher, command.slot, model)
 
-        def carry_out(command, model):
+        def execute(command, model):
             assert isinstance(command, Stop)
             backends[command.slot].stop("it was stopped")
 
-        dispatcher.fleet.start, dispatcher.fleet.carry_out = start, carry_out
+        dispatcher.supervisor.start, dispatcher.supervisor.execute = start, execute
+        dispatcher.start()
 
     def write(self, name, amount, *, bad=False):
         folder = self.folder / name
@@ -82,7 +83,6 @@ class Front:
         config = Config(policy=Policy(parking=False, prewarm=False, **policy), models=specs)
         self.scans = await self.dispatcher.models.scan(config)
         self.dispatcher.configure(config.policy, MACHINE, self.scans)
-        self.dispatcher.decide()
 
     async def find(self, name):
         await self.dispatcher.models.refresh(name)
@@ -174,7 +174,7 @@ def test_a_good_worker_stays_until_its_successor_has_loaded(run):
         mended = front.write("a", 3)
         assert (await front.process_of("a")).weights == mended
         await asyncio.sleep(0.01)
-        assert good not in front.dispatcher.fleet.backends.values()
+        assert good not in front.dispatcher.supervisor.backends.values()
 
 
 def test_settings_that_fail_give_way_to_the_last_good_ones(run):

@@ -1,10 +1,11 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.fuzzing import SCALE
 from support.world import LOAD_SECONDS, SPILL_SECONDS, STOP_SECONDS, World, profile
 
-from ovswap.scheduler.commands import Dismissed, Forget, Refusal, Spill, Start, Stop
+from ovswap.scheduler.auto_eviction import RETIRED_SECONDS
+from ovswap.scheduler.commands import EvictionDone, Forget, Refusal, Spill, Start, Stop
 from ovswap.scheduler.idle_work import IN_USE_SECONDS
-from ovswap.scheduler.upkeep import RETIRED_SECONDS
 
 
 def pair(**limits):
@@ -167,7 +168,7 @@ def test_a_shortage_parks_idle_models_only():
     use(world, "idle")
     world.request("busy", seconds=100)
     world.run(5)
-    world.scheduler.note_memory(short=True)
+    world.scheduler.is_short_of_memory = True
     world.run(1)
     assert (world.state("idle"), world.state("busy")) == ("parked", "resident")
 
@@ -176,11 +177,11 @@ def test_an_unload_drains_until_its_deadline():
     world = pair()
     world.request("a", seconds=100)
     world.run(3)
-    world.dismiss("a", unload=True, grace=10)
+    world.request_eviction("a", unload=True, grace=10)
     world.run(9)
     assert world.state("a") == "resident"
     world.run(2)
-    assert (world.state("a"), world.count(Dismissed)) == ("cold", 1)
+    assert (world.state("a"), world.count(EvictionDone)) == ("cold", 1)
 
 
 def test_a_retired_model_stays_parked_for_a_while():
@@ -236,7 +237,7 @@ def test_prewarming_is_frozen_while_requests_run():
 def test_a_prewarm_that_a_client_parks_and_then_asks_for_is_not_left_frozen():
     world = pair(prewarm=True)
     world.run(1)
-    world.dismiss("a", unload=False)
+    world.request_eviction("a", unload=False)
     ticket = world.request("a")
     world.run(20)
     assert ticket in world.granted
@@ -273,7 +274,7 @@ def worlds(draw, pins):
     )
 
 
-@settings(max_examples=500)
+@settings(max_examples=100 * SCALE)
 @given(worlds(pins=False), st.lists(st.tuples(requests, pauses), min_size=15, max_size=60))
 def test_no_wait_passes_its_bound(world, script):
     for (_, name, seconds), pause in script:
@@ -292,7 +293,7 @@ mishaps = st.tuples(
 )
 
 
-@settings(max_examples=700)
+@settings(max_examples=140 * SCALE)
 @given(
     worlds(pins=True),
     st.lists(st.tuples(st.one_of(requests, mishaps), pauses), min_size=15, max_size=60),
@@ -307,14 +308,14 @@ def test_every_request_ends_within_the_budgets_whatever_goes_wrong(world, script
             case "cancel" if world.open:
                 world.release(min(world.open))
             case "park" | "unload":
-                world.dismiss(name, unload=action == "unload")
+                world.request_eviction(name, unload=action == "unload")
             case "bad load":
                 world.failing_loads[name] += 1
             case "bad spill":
                 world.failing_spills ^= {name}
             case "short":
-                world.scheduler.note_memory(short=name < "c")
+                world.scheduler.is_short_of_memory = name < "c"
         world.run(pause)
     world.run(1000)
     assert not world.open
-    assert not any(slot.dismissal for slot in world.scheduler.slots.values())
+    assert not any(slot.eviction_request for slot in world.scheduler.slots.values())

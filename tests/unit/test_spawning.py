@@ -42,7 +42,9 @@ def test_what_a_probe_started_ends_with_it(run, parent):
     eventually(lambda: not psutil.pid_exists(pid) or is_gone(psutil.Process(pid)), 10)
 
 
-def test_a_survivor_keeps_no_pipe_open_even_with_orders_unread(run, parent):
+def test_a_survivor_keeps_no_pipe_open_even_with_orders_unread(run, parent, monkeypatch):
+    monkeypatch.setattr("ovswap.runtime.processes.spawning._LAST_OUTPUT_SECONDS", 0.2)
+
     async def descriptors_gained():
         await probes.run_probe("platform", 10)  # The loop opens some of its own on first use.
         await asyncio.sleep(0.1)
@@ -68,7 +70,7 @@ def test_children_do_not_get_the_clients_key(run, tmp_path, monkeypatch):
     assert b"PYTHONPATH" in names and b"OVSWAP_API_KEY" not in names
 
 
-@pytest.mark.parametrize(("seconds", "is_quoted"), [(0, True), (2, False)])
+@pytest.mark.parametrize(("seconds", "is_quoted"), [(0, True), (1, False)])
 def test_a_commands_last_words_are_passed_on_only_if_it_was_never_ready(run, seconds, is_quoted):
     observer = mock.Mock()
 

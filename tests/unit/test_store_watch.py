@@ -4,11 +4,13 @@ import asyncio
 import os
 
 from ovswap.config.spec import Config, Policy
+from ovswap.runtime.models import folder_watch
 from ovswap.runtime.models.folder_watch import FolderWatch
 from ovswap.store.offering import would_offer
 
 
-def test_a_large_folder_is_read_when_it_changes_and_only_then(tmp_path):
+def test_a_large_folder_is_read_when_it_changes_and_only_then(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder_watch, "_SETTLE_SECONDS", 0.01)
     models = [tmp_path / f"model{number}" for number in range(2000)]
     for folder in models[7], tmp_path / ".unfinished":
         folder.mkdir()
@@ -19,7 +21,7 @@ def test_a_large_folder_is_read_when_it_changes_and_only_then(tmp_path):
         running = asyncio.create_task(watch.run())
         await asyncio.wait_for(looks.get(), 30)
         (tmp_path / ".unfinished/download").touch()
-        await asyncio.sleep(1)
+        await asyncio.sleep(0.3)
         assert looks.empty()
         (models[7] / "2").mkdir()
         await asyncio.wait_for(looks.get(), 30)

@@ -1,4 +1,4 @@
-"""Each model's chat template, with what has been learned from it."""
+"""Each model's chat template, with its analysis."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ from ovswap.store.inspection import ModelFacts
 
 log = logging.getLogger("ovswap")
 
-_MAX_REMEMBERED = 256
+_MAX_CACHED = 256
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,11 @@ def templates_of(spec: ServedName, facts: ModelFacts) -> Mapping[str, str]:
 
 
 class ChatTemplates:
-    """Learns each template once, in a renderer's process, however many requests are waiting."""
+    """Analyses each template once, in a renderer's process, however many requests are waiting."""
 
     def __init__(self, renderers: Renderers) -> None:
         self._renderers = renderers
-        self._analyses: cachetools.LRUCache[object, asyncio.Task[TemplateProfile]] = (
-            cachetools.LRUCache(_MAX_REMEMBERED)
-        )
+        self._analyses = cachetools.LRUCache[object, asyncio.Task[TemplateProfile]](_MAX_CACHED)
 
     async def choose(
         self, spec: ServedName, facts: ModelFacts, tokenizer: Tokenizer, *, with_tools: bool
@@ -57,18 +55,16 @@ class ChatTemplates:
         key = source, *facts.special_tokens.items(), *tags
         if key not in self._analyses:
             job = Learn(source, dict(facts.special_tokens), tags)
-            self._analyses[key] = asyncio.create_task(self._learn(spec.name, job))
+            self._analyses[key] = asyncio.create_task(self._analyze(spec.name, job))
         try:
             profile = await asyncio.shield(self._analyses[key])
         except OvswapError:  # No process could be had, which says nothing of the template.
             self._analyses.pop(key, None)
             raise
-        options = spec.options
-        return ChatTemplate(
-            source, profile.overridden(options.tool_parser, options.reasoning_parser)
-        )
+        parsers = spec.options.tool_parser, spec.options.reasoning_parser
+        return ChatTemplate(source, profile.overridden(*parsers))
 
-    async def _learn(self, name: str, job: Learn) -> TemplateProfile:
+    async def _analyze(self, name: str, job: Learn) -> TemplateProfile:
         try:
             profile = msgspec.json.decode(await self._renderers.perform(job), type=TemplateProfile)
         except BadRequest as error:

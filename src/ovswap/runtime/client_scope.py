@@ -1,4 +1,4 @@
-"""What keeps one client's cached prompts, guesses and recorded prompts from another's."""
+"""What keeps one client's cached prompts, draft tokens and recorded prompts from another's."""
 
 import hashlib
 import ipaddress
@@ -21,7 +21,7 @@ def ip_address_in(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | 
 class ClientScope:
     """A client's key, or without one its address, and the `cache_salt` that it sent.
 
-    Conversations and habits are stored under the two names below, so neither may change.
+    Conversations and usage history are stored under the two names below, so neither may change.
     """
 
     key_digest: str = ""
@@ -47,6 +47,6 @@ class ClientScope:
 
     @property
     def habit_name(self) -> str:
-        """Two machines with one key ask for models in their own orders, so the address counts."""
+        """Its name in the usage history. Two machines with one key each have their own."""
         name = f"{self.key_digest} {self.address}"
         return digest((f"{name} {self.salt}" if self.salt else name).encode())[:8]

@@ -1,9 +1,9 @@
 """The runtime as the API sees it."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from typing import Any
 
 from ovswap.chat.tokenizer import Tokenizer
@@ -58,7 +58,7 @@ class Runtime:
         self.checkers = Checkers()
         self._chat_templates = ChatTemplates(self.renderers)
         self._dispatcher = Dispatcher(config.policy)
-        self.timeline = self._dispatcher.fleet.timeline
+        self.timeline = self._dispatcher.supervisor.timeline
         self._configuration = Configuration(
             config, read_config, self._dispatcher, self.in_background, self.activity
         )
@@ -83,7 +83,7 @@ class Runtime:
         """Models that reloads have lately taken out of the config."""
         return list(self._configuration.removed_names)
 
-    @contextlib.asynccontextmanager
+    @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Enters at once. Calls that need the machine's description wait for it."""
         host.stop_hoarding_memory()
@@ -112,7 +112,7 @@ class Runtime:
         """Returns once what changed is loaded. Raises ConfigError if any of it cannot be."""
         await self._until_ready()
         await self._configuration.reload()
-        await self._rollout.catch_up(again=True)
+        await self._rollout.try_new_versions(retry_failed=True)
 
     async def models(self) -> list[Model]:
         await self._until_ready()
@@ -124,29 +124,27 @@ class Runtime:
         await self._until_ready()
         dispatcher, configuration = self._dispatcher, self._configuration
         if starts_work and not dispatcher.catalog.lookup(name):
-            await configuration.look_for(name)
+            await configuration.discover(name)
         name = dispatcher.catalog.find(name).newest.name
         if starts_work:
-            await configuration.pulled(name)
+            await configuration.wait_for_pull(name)
         await dispatcher.models.refresh(name)
         newest = dispatcher.catalog.find(name).newest
         if starts_work and newest.spec.is_from_store and not newest.files.identity:
-            await configuration.follow_store()  # It has just been removed.
+            await configuration.sync_with_store()  # It has just been removed.
         entry = dispatcher.catalog.find(name)
         if not version or entry.served.spec.worker.upstream:
             return entry.served
         versions = {str(number): model for number, model in entry.versions.items()}
-        if version not in versions:
-            raise UnknownModel(
-                f"{name} has no version {version[:20]}; it has {', '.join(versions)}"
-            )
-        return versions[version]
+        if version in versions:
+            return versions[version]
+        raise UnknownModel(f"{name} has no version {version[:20]}; it has {', '.join(versions)}")
 
     def knows(self, name: str) -> bool:
         return name in self._dispatcher.catalog.entries
 
     async def signature(self, model: Model) -> Signature:
-        load = self._dispatcher.models.history_of(model).load
+        load = self._dispatcher.models.last_load_of(model).load
         known = load.signature if load else None
         return known or await self._signatures.of(model, self.policy.load_timeout)
 
@@ -163,17 +161,17 @@ class Runtime:
 
     @property
     def pulls(self) -> list[Pull]:
-        return list(self._configuration.pulls.values())
+        return list(self._configuration.pulls.by_name.values())
 
     async def pull(self, spec: ModelSpec) -> Pull:
         await self._until_ready()
-        return self._configuration.add(spec)
+        return self._configuration.pull(spec)
 
     async def delete(self, name: str) -> None:
         """Remove a model from the store, and stop serving it."""
         await self._until_ready()
         store, model = Repository.at(self.policy.repository), None
-        with contextlib.suppress(UnknownModel):
+        with suppress(UnknownModel):
             model = await self.find(name)
         if model and not model.spec.is_from_store:
             raise BadRequest(f"{model.name} is in the server's config; take it out of that first")
@@ -208,7 +206,7 @@ class Runtime:
             model.spec, facts, tokenizer, with_tools=with_tools
         )
 
-    @contextlib.asynccontextmanager
+    @asynccontextmanager
     async def keeping_worker(self, model: Model, state: RequestState) -> AsyncIterator[None]:
         """Within the block, all of this request's `jobs` go to one worker, under one lease."""
         async with self._dispatcher.lease(model, state, for_job=True) as worker:
@@ -218,14 +216,11 @@ class Runtime:
             finally:
                 del self._kept_workers[state]
 
-    @contextlib.asynccontextmanager
+    @asynccontextmanager
     async def jobs(self, model: Model, state: RequestState) -> AsyncIterator[Jobs]:
         kept = self._kept_workers.get(state)
-        async with (
-            contextlib.nullcontext(kept)
-            if kept
-            else self._dispatcher.lease(model, state, for_job=True)
-        ) as worker:
+        lease = nullcontext(kept) if kept else self._dispatcher.lease(model, state, for_job=True)
+        async with lease as worker:
             assert isinstance(worker, Worker | SharedWorkerModel)
             try:
                 with worker.jobs() as jobs, state.stoppable(jobs.inbox.put_nowait):
@@ -238,8 +233,9 @@ class Runtime:
 
     def holding(
         self, model: Model, state: RequestState | None = None
-    ) -> contextlib.AbstractAsyncContextManager[object]:
-        return contextlib.nullcontext() if model.is_remote else self._dispatcher.lease(model, state)
+    ) -> AbstractAsyncContextManager[object]:
+        """Load the model, and keep it resident within the block."""
+        return nullcontext() if model.is_remote else self._dispatcher.lease(model, state)
 
     async def load(self, model: Model) -> None:
         """Whatever has replaced the model meanwhile is loaded in its place."""
@@ -259,13 +255,15 @@ class Runtime:
             await self.load(model)
             model = await self.find(model.name)
         if model.slot is not None:
-            await self._dispatcher.dismiss(model.slot, unload=False)
+            await self._dispatcher.request_eviction(model.slot, unload=False)
 
     async def unload(self, model: Model) -> None:
-        """Its other versions too, and any worker that it had before a reload."""
+        """Unload the model, its other versions, and any worker that it had before a reload."""
         by_slot = self._dispatcher.catalog.by_slot
         slots = [slot for slot, each in by_slot.items() if each.name == model.spec.worker.name]
-        await asyncio.gather(*(self._dispatcher.dismiss(slot, unload=True) for slot in slots))
+        await asyncio.gather(
+            *(self._dispatcher.request_eviction(slot, unload=True) for slot in slots)
+        )
 
     async def _until_ready(self) -> None:
         await self._start_ended.wait()
@@ -274,16 +272,15 @@ class Runtime:
 
     async def _start(self) -> None:
         (devices, problem), started = await asyncio.gather(
-            list_devices(), self._dispatcher.fleet.first_report()
+            list_devices(), self._dispatcher.supervisor.first_report()
         )
         self.machine = Machine(
             devices, started.parking_problem, problem, thread_limit(), started.kernels
         )
         await self._configuration.start(self.machine)
-        self._describe_machine(started.kernels_problem)
+        self._log_machine(started.kernels_problem)
 
     async def _run(self) -> None:
-        dispatcher = self._dispatcher
         try:
             await self._start()
         except Exception:
@@ -296,25 +293,26 @@ class Runtime:
             self.in_background(self._rollout.watch(self._version_poll_seconds).run())
         self.in_background(self._configuration.watch_store().run())
         if self._poll_seconds:
-            self.in_background(repeat(self._poll_seconds, self._configuration.reload_if_changed))
+            check = self._configuration.reload_if_changed
+            self.in_background(repeat(check, self._poll_seconds, delay=self._poll_seconds))
         if any(map(_can_chat, await self.models())):
             await self.renderers.prepare()
         await asyncio.sleep(0)  # Let the preloads queue before idle work is chosen.
-        await run_maintenance(dispatcher, self._prepare_for_prompts)
+        await run_maintenance(self._dispatcher, self._prepare_for_prompts)
 
     async def _prepare_for_prompts(self, model: Model) -> None:
-        """Spare a model's first request the wait for its tokenizer and its template."""
+        """Read the tokenizer and analyse the template before the first request needs them."""
         facts = model.files.facts
         if facts and facts.reads_tokens and not self._tokenizers.was_read(model):
             await self.tokenizer(model)
             if _can_chat(model):
-                self.in_background(self._learn_ahead(model))
+                self.in_background(self._analyze_template(model))
 
-    async def _learn_ahead(self, model: Model) -> None:
-        with contextlib.suppress(OvswapError):  # A request will be told.
+    async def _analyze_template(self, model: Model) -> None:
+        with suppress(OvswapError):  # A request will be told.
             await self.chat_template(model, with_tools=False)
 
-    def _describe_machine(self, kernels_problem: str | None) -> None:
+    def _log_machine(self, kernels_problem: str | None) -> None:
         budget = show_size(self._dispatcher.scheduler.limits.budgets[HOST])
         devices = ", ".join(device.name for device in self.machine.devices)
         log.info("Devices: %s. Memory budget: %s.", devices, budget)

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 from ovswap.config import home
 from ovswap.config.spec import Policy, ServedName
 from ovswap.protocol.storage import FilesChanged, RoomWanted
+from ovswap.runtime.cache_files.cleaner import CacheCleaner
 from ovswap.runtime.cache_files.forgetting import forgotten_at
-from ovswap.runtime.cache_files.keeper import Keeper
 from ovswap.runtime.cache_files.layout import COMPILED, CONVERSATIONS
 from ovswap.runtime.planning.storage import StorageKeys, conversations_of_name
 from ovswap.system import links
@@ -24,8 +24,8 @@ log = logging.getLogger("ovswap")
 
 T = TypeVar("T")
 
-_LEFT_FREE = {CONVERSATIONS: 2 << 30, COMPILED: 256 << 20}
-"""Of the disk, by a write of each kind."""
+_MIN_FREE_BYTES = {CONVERSATIONS: 2 << 30, COMPILED: 256 << 20}
+"""The free space on the disk that a write of each kind must leave."""
 _ANSWER_SECONDS = 10
 """A worker waits for its answer, which the first count of a large store can hold up."""
 _MIN_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 1, 60
@@ -34,7 +34,7 @@ _MIN_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 1, 60
 
 @dataclass(eq=False)
 class _Writer:
-    """One worker's dealings with the disk."""
+    """What the cache knows of one worker."""
 
     keys: StorageKeys
     allow: Callable[[bool], None]
@@ -45,10 +45,10 @@ class _Writer:
 
 
 class DiskCache:
-    """Grants workers room for each write, and deletes what has expired or is in the way.
+    """Grants workers space for each write, and deletes what has expired or is in the way.
 
     Workers prune nothing. The store is counted once, and then they report what they change. All
-    file work is done by `Keeper` in one thread, in the order in which it was asked for.
+    file work is done by `CacheCleaner` in one thread, in the order in which it was asked for.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class DiskCache:
         self._spilled_bytes = spilled_bytes
         self._on_forget = on_forget
         self._cache = home.cache_folder()
-        self._keeper = Keeper(self._cache, home.servers_folder() / "cache")
+        self._cleaner = CacheCleaner(self._cache, home.servers_folder() / "cache")
         self._thread = ThreadPoolExecutor(1, "disk cache")
         self._served: set[StorageKeys] | None = None
         """None until the config is known, and until then nothing is deleted."""
@@ -74,8 +74,8 @@ class DiskCache:
         self._answers: set[asyncio.Task[None]] = set()
 
     @property
-    def room_for_spills(self) -> int:
-        """Stored files give up to half of the budget back, or in time nothing could park."""
+    def spill_budget(self) -> int:
+        """At least half of the budget, or stored files would in time leave nothing for parking."""
         budget = self._policy.disk_budget
         return max(budget // 2, budget - self.stored_bytes - self._reserved_bytes)
 
@@ -85,13 +85,13 @@ class DiskCache:
         self._policy = policy
         self._serve({*keys, *(writer.keys for writer in self._writers.values())})
         # An entry that now shares a worker keeps what it stored when it had its own.
-        hosts = {
+        renamed = {
             conversations_of_name(spec.name): conversations_of_name(spec.base)
             for spec in names
             if spec.base and not spec.adapter
         }
-        if hosts:
-            self._in_background(self._keeper.hand_over, hosts)
+        if renamed:
+            self._in_background(self._cleaner.move_conversations, renamed)
         self._in_background(links.remove_orphaned_views, home.views_folder())
         self.prune_soon()
 
@@ -103,10 +103,8 @@ class DiskCache:
         *,
         restore_latest_conversation: bool,
     ) -> Callable[[RoomWanted | FilesChanged], None]:
-        """Gives the receiver of its reports. `allow` answers its requests for room."""
-        writer = self._writers[slot] = _Writer(
-            keys, allow, has_seen_prompts=restore_latest_conversation
-        )
+        """Gives the receiver of its reports. `allow` answers its requests for space."""
+        writer = self._writers[slot] = _Writer(keys, allow, restore_latest_conversation)
         if self._served is not None and keys not in self._served:
             self._serve({*self._served, keys})
         return partial(self._receive, writer)
@@ -123,8 +121,8 @@ class DiskCache:
             folders = {keys.compiled_folder for keys in in_use}
             if stores_conversations:
                 folders |= {keys.conversations_folder for keys in in_use}
-            self._in_background(self._keeper.remove_outdated, folders)
-            self._in_background(self._keeper.recount, writer.keys.compiled_folder)
+            self._in_background(self._cleaner.remove_outdated, folders)
+            self._in_background(self._cleaner.index.recount, writer.keys.compiled_folder)
             self.prune_soon()
 
     def worker_ended(self, slot: int) -> None:
@@ -132,17 +130,18 @@ class DiskCache:
             return
         keys, unfinished, writer.reserved = writer.keys, writer.reserved, None
         if unfinished and unfinished.for_conversation:
-            clear_up = partial(self._keeper.clear_up, only_drafts=not writer.is_forgotten)
-            self._in_background(clear_up, keys.conversations_folder)
+            folder = keys.conversations_folder
+            self._in_background(
+                self._cleaner.remove_unfinished, folder, delete_all=writer.is_forgotten
+            )
         elif unfinished:
-            clear_up = partial(self._keeper.clear_up, only_drafts=True)
-            self._in_background(clear_up, keys.compiled_folder)
+            self._in_background(self._cleaner.remove_unfinished, keys.compiled_folder)
         else:
-            self._in_background(self._keeper.recount, keys.compiled_folder)
+            self._in_background(self._cleaner.index.recount, keys.compiled_folder)
         self._in_background(links.remove_orphaned_views, home.views_folder())
         self.prune_soon()
 
-    def notice_forget(self) -> None:
+    def check_for_forget(self) -> None:
         """Call before a worker is given a request. It costs one look at a file's time."""
         if (moment := forgotten_at(self._cache)) in (None, self._forgotten_at):
             return
@@ -150,7 +149,7 @@ class DiskCache:
         slots = [slot for slot, writer in self._writers.items() if writer.has_seen_prompts]
         for slot in slots:
             self._writers[slot].is_forgotten = True
-        self._in_background(self._keeper.recount_conversations)
+        self._in_background(self._cleaner.index.recount_all, CONVERSATIONS)
         self.prune_soon()
         self._on_forget(slots)
 
@@ -166,17 +165,17 @@ class DiskCache:
         self._is_pruning_due.clear()
 
     async def prune(self) -> bool:
-        """Whether the files are now within the budget, beside the spills and the reserved room."""
+        """Whether the files are now within the budget, beside the spills and the reserved bytes."""
         if self._served is None:
             return False
         limit = self._policy.disk_budget - self._spilled_bytes() - self._reserved_bytes
-        self.stored_bytes, self._next_expiry = await self._in_thread(self._keeper.prune, limit)
+        self.stored_bytes, self._next_expiry = await self._in_thread(self._cleaner.prune, limit)
         return self.stored_bytes <= limit
 
     async def close(self) -> None:
         """Call once the workers have ended."""
         await self.prune()
-        await self._in_thread(self._keeper.close)
+        await self._in_thread(self._cleaner.close)
         self._served = None
 
     @property
@@ -186,24 +185,23 @@ class DiskCache:
     def _serve(self, served: set[StorageKeys]) -> None:
         self._served = served
         folders = (f for keys in served for f in (keys.compiled_folder, keys.conversations_folder))
-        self._in_background(self._keeper.serve, folders, self._policy.conversation_ttl)
+        self._in_background(self._cleaner.serve, folders, self._policy.conversation_ttl)
 
     def _receive(self, writer: _Writer, report: RoomWanted | FilesChanged) -> None:
-        self.notice_forget()
+        self.check_for_forget()
         if isinstance(report, RoomWanted):
             self._answers.add(answer := asyncio.create_task(self._answer(writer, report)))
             answer.add_done_callback(self._answers.discard)
         else:
             writer.reserved = None
-            note = partial(self._keeper.note, keeps_conversations=not writer.is_forgotten)
-            self._in_background(note, report.paths)
+            self._in_background(self._cleaner.note, report.paths, is_forgotten=writer.is_forgotten)
             self.prune_soon()
 
     async def _answer(self, writer: _Writer, wanted: RoomWanted) -> None:
         is_granted = False
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                is_granted = await self._make_room(writer, wanted)
+                is_granted = await self._reserve(writer, wanted)
         except TimeoutError:
             log.warning("A file was not stored, because the cache folder is slow to answer")
         finally:
@@ -211,12 +209,12 @@ class DiskCache:
                 writer.reserved = None
             writer.allow(is_granted)
 
-    async def _make_room(self, writer: _Writer, wanted: RoomWanted) -> bool:
+    async def _reserve(self, writer: _Writer, wanted: RoomWanted) -> bool:
         if not self._may_write(writer, wanted):
             return False
         kind = CONVERSATIONS if wanted.for_conversation else COMPILED
-        needed = wanted.size + self._reserved_bytes + _LEFT_FREE[kind]
-        if not await self._in_thread(self._keeper.has_free, kind, needed):
+        needed = wanted.size + self._reserved_bytes + _MIN_FREE_BYTES[kind]
+        if not await self._in_thread(self._cleaner.has_free, kind, needed):
             return False
         if wanted.size > self._policy.disk_budget - self._spilled_bytes() - self._reserved_bytes:
             return False  # Deleting everything would not help.
@@ -230,10 +228,10 @@ class DiskCache:
     def _in_thread(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
-    def _in_background(self, work: Callable[..., None], *arguments: Any) -> None:
+    def _in_background(self, work: Callable[..., None], *arguments: Any, **options: Any) -> None:
         def attempt() -> None:
             try:
-                work(*arguments)
+                work(*arguments, **options)
             except Exception:
                 log.exception("A background task failed")
 

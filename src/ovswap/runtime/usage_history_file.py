@@ -1,4 +1,4 @@
-"""Keep the scheduler's habits across restarts."""
+"""Keep the scheduler's usage history across restarts."""
 
 import contextlib
 import logging
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from ovswap.scheduler.forecast import Forecast
+from ovswap.scheduler.predictor import Predictor
 from ovswap.scheduler.usage_history import BaseRate, TransitionCounts, UsageHistory
 from ovswap.store.files import write_atomically
 
@@ -23,35 +23,35 @@ class _File(msgspec.Struct):
 
 
 class UsageHistoryFile:
-    """Only a hint: a file that cannot be read or written means learning again."""
+    """Reads and writes habits.json. If either fails, the history is only learned again."""
 
-    def __init__(self, file: Path, forecast: Forecast) -> None:
+    def __init__(self, file: Path, predictor: Predictor) -> None:
         self._file = file
-        self._forecast = forecast
+        self._predictor = predictor
         self._saved_at_request: int | None = None
         self._is_on_disk = False
         try:
-            forecast.habits, self._is_on_disk = _decode(file.read_bytes()), True
+            predictor.history, self._is_on_disk = _decode(file.read_bytes()), True
         except FileNotFoundError:
             pass
         except (OSError, ValueError) as error:
             log.warning("%s is ignored, and will be replaced: %s", file, error)
-        self.keep_up()
+        self.refresh()
 
-    def keep_up(self) -> None:
-        """Follow the calendar, which runs on while a laptop sleeps, and `ovswap forget`."""
-        self._forecast.date_offset = time.time() - time.monotonic()
+    def refresh(self) -> None:
+        """Notice `ovswap forget`, and follow the wall clock, which runs during a sleep."""
+        self._predictor.wall_clock_offset = time.time() - time.monotonic()
         if self._is_on_disk and not self._file.exists():
-            self._forecast.forget()
+            self._predictor.forget()
             self._is_on_disk, self._saved_at_request = False, None
 
     def unsaved(self) -> str | None:
-        """What to `write`, if there is news."""
-        self.keep_up()
-        if self._saved_at_request == self._forecast.requests_seen:
+        """What to `write`, if the history has changed."""
+        self.refresh()
+        if self._saved_at_request == self._predictor.requests_seen:
             return None
-        self._saved_at_request, habits = self._forecast.requests_seen, self._forecast.habits
-        content = _File(_VERSION, list(habits.successors.items()), habits.surprises)
+        self._saved_at_request, history = self._predictor.requests_seen, self._predictor.history
+        content = _File(_VERSION, list(history.transitions.items()), history.base_rates)
         return msgspec.json.encode(content).decode()
 
     def write(self, content: str) -> None:
@@ -62,9 +62,9 @@ class UsageHistoryFile:
 
 def _decode(content: bytes) -> UsageHistory:
     stored = msgspec.json.decode(content, type=_File)
-    habits = UsageHistory(dict(stored.successors), stored.surprises)
+    history = UsageHistory(dict(stored.successors), stored.surprises)
     if stored.version != _VERSION:
         raise ValueError(f"it has version {stored.version}")
-    if not habits.is_sound():
+    if not history.is_valid():
         raise ValueError("its counts are impossible")
-    return habits
+    return history

@@ -1,109 +1,108 @@
-"""Serve waiting requests: make room, bring models in, grant."""
+"""Admit waiting requests: evict what is in the way, load or wake their models, and grant leases."""
 
 import math
 
 from ovswap.scheduler.commands import Grant, Refusal, Refuse
+from ovswap.scheduler.eviction import Evictions
 from ovswap.scheduler.slot import Slot, State
-from ovswap.scheduler.turn import Turn
+from ovswap.scheduler.step import Step
 
-_MAX_PROMISED = 16
+_MAX_RESERVED = 16
 """Bounds the work of one decision."""
 
 
-def admit(turn: Turn) -> None:
-    wanted = sorted((slot for slot in turn.slots if slot.waiting), key=lambda s: s.waiting_since)
-    promised: list[Slot] = []
-    closed_since: dict[Slot, float] = {}
-    for slot in wanted:
-        if slot.process.owed_turn:
-            # Whatever else is overdue, a model that was brought in serves those who waited.
-            _grant(turn, slot, math.inf)
-        elif slot.dismissal:
+def admit(step: Step) -> None:
+    queued = sorted((slot for slot in step.slots if slot.waiting), key=lambda s: s.waiting_since)
+    reserved: list[Slot] = []  # Waiting for their victims to leave.
+    draining: dict[Slot, float] = {}  # These victims take no request that came later.
+    for slot in queued:
+        if slot.process.must_serve_queue:
+            # Whatever else is overdue, a model that was just activated serves those who waited.
+            _grant(step, slot, math.inf)
+        elif slot.eviction_request:
             continue
-        elif slot.state is State.FAILED and turn.now < slot.retry_at:
-            refuse_all(turn, slot, Refusal.FAILED)
-        elif _bring_in(turn, slot, promised, closed_since):
-            _grant(turn, slot, closed_since.get(slot, math.inf))
+        elif slot.state is State.FAILED and step.now < slot.retry_at:
+            _refuse_all(step, slot, Refusal.FAILED)
+        elif _try_to_activate(step, slot, reserved, draining):
+            _grant(step, slot, draining.get(slot, math.inf))
 
 
-def refuse_all(turn: Turn, slot: Slot, refusal: Refusal) -> None:
-    turn.commands += [Refuse(ticket, slot.id, refusal) for ticket in slot.waiting]
+def _refuse_all(step: Step, slot: Slot, refusal: Refusal) -> None:
+    step.commands += [Refuse(ticket, slot.id, refusal) for ticket in slot.waiting]
     slot.waiting.clear()
 
 
-def _bring_in(
-    turn: Turn, slot: Slot, promised: list[Slot], closed_since: dict[Slot, float]
+def _try_to_activate(
+    step: Step, slot: Slot, reserved: list[Slot], draining: dict[Slot, float]
 ) -> bool:
-    """Whether the slot may take requests. If it has to wait its turn, it joins `promised`."""
-    if slot.state is State.LOADING and not slot.process.unwanted:
+    """Whether the slot may take requests. If it has to wait for evictions, it joins `reserved`."""
+    if slot.state is State.LOADING and not slot.process.is_prewarm:
         return False
-    room = turn.room_for(slot)
-    if slot.state is not State.STOPPING and room.is_free(promised):
+    planner = step.planner_for(slot)
+    if slot.state is not State.STOPPING and planner.fits_now(reserved):
         if slot.state is not State.RESIDENT:
-            turn.bring_in(slot)
+            step.activate(slot)
         return slot.state is State.RESIDENT
-    is_behind = any(older.profile.pool == slot.profile.pool for older in promised)
-    if is_behind and room.could_be_free():
-        _make_room_meanwhile(turn, slot, promised)
+    is_behind = any(older.profile.pool == slot.profile.pool for older in reserved)
+    if is_behind and planner.can_ever_fit():
+        _evict_in_parallel(step, slot, reserved)
         return False
-    evictions = room.evictions()
+    evictions = planner.evictions()
     if evictions is None:
-        refuse_all(turn, slot, Refusal.NEVER_FITS)
+        _refuse_all(step, slot, Refusal.NEVER_FITS)
         return False
     since = slot.waiting_since
-    overdue = turn.is_due(since + turn.limits.max_wait)
-    free = {
-        victim: how for victim, how in evictions.items() if not _is_held(victim, since, overdue)
-    }
-    if not overdue and len(free) < len(evictions):
+    overdue = step.is_due(since + step.limits.max_wait)
+    evictable = {v: mode for v, mode in evictions.items() if not _is_in_use(v, since, overdue)}
+    if not overdue and len(evictable) < len(evictions):
         return False
     for victim in evictions:
-        closed_since.setdefault(victim, since)
-    for victim, how in free.items():
-        if victim.state is State.LOADING:
-            victim.prewarm_tried = False  # It gets another chance when the server is quiet.
-        if victim.state is not State.STOPPING:  # Clearing disk for one victim can stop another.
-            turn.evict(victim, how, f"{slot.profile.name} needs the room", slot.profile.name)
-    if slot.state is not State.STOPPING and room.is_free(promised):
-        turn.bring_in(slot)
+        draining.setdefault(victim, since)
+    _evict_for(step, slot, evictable)
+    if slot.state is not State.STOPPING and planner.fits_now(reserved):
+        step.activate(slot)
         return slot.state is State.RESIDENT
-    promised.append(slot)
+    reserved.append(slot)
     return False
 
 
-def _make_room_meanwhile(turn: Turn, slot: Slot, promised: list[Slot]) -> None:
-    """Where idle models alone hold enough for everyone, they need not leave one after another."""
-    if len(promised) >= _MAX_PROMISED or slot.state is State.STOPPING:
+def _evict_in_parallel(step: Step, slot: Slot, reserved: list[Slot]) -> None:
+    """Start this slot's evictions without waiting for the `reserved`, if all victims are idle."""
+    if len(reserved) >= _MAX_RESERVED or slot.state is State.STOPPING:
         return
-    evictions = turn.room_for(slot).beside(promised).evictions()
-    if evictions is None or any(
+    evictions = step.planner_for(slot).after_reserving(reserved).evictions()
+    if evictions is not None and not any(
         v.running or v.waiting or v.state is State.LOADING for v in evictions
     ):
-        return
-    for victim, how in evictions.items():
-        if victim.state is not State.STOPPING:
-            turn.evict(victim, how, f"{slot.profile.name} needs the room", slot.profile.name)
-    promised.append(slot)
+        _evict_for(step, slot, evictions)
+        reserved.append(slot)
 
 
-def _is_held(victim: Slot, since: float, overdue: bool) -> bool:
+def _evict_for(step: Step, slot: Slot, evictions: Evictions) -> None:
+    for victim in evictions:
+        if victim.state is State.LOADING:
+            victim.prewarm_tried = False  # It is tried again when the server is quiet.
+    step.evict_all(evictions, f"{slot.profile.name} needs the room", slot.profile.name)
+
+
+def _is_in_use(victim: Slot, since: float, overdue: bool) -> bool:
     if victim.running:
         return True
     if victim.state is State.LOADING:
-        return not victim.is_loading_unasked
+        return not victim.is_loading_unrequested
     if victim.state is not State.RESIDENT or not victim.waiting:
         return False
-    return victim.process.owed_turn or not overdue or victim.waiting_since < since
+    return victim.process.must_serve_queue or not overdue or victim.waiting_since < since
 
 
-def _grant(turn: Turn, slot: Slot, arrived_before: float) -> None:
-    if slot.process.owed_turn:
+def _grant(step: Step, slot: Slot, arrived_before: float) -> None:
+    if slot.process.must_serve_queue:
         arrived_before = math.inf
-    slot.process.owed_turn = False
+    slot.process.must_serve_queue = False
     for ticket, arrival in list(slot.waiting.items()):
         if arrival >= arrived_before or len(slot.running) >= slot.profile.max_running:
             break
         del slot.waiting[ticket]
         slot.running.add(ticket)
-        slot.process.changed, slot.process.spilling = True, False
-        turn.commands.append(Grant(ticket, slot.id))
+        slot.process.is_dirty, slot.process.spilling = True, False
+        step.commands.append(Grant(ticket, slot.id))

@@ -1,7 +1,8 @@
 """What the scheduler asks the runtime to do."""
 
-from dataclasses import dataclass
 from enum import Enum, auto
+
+from msgspec import Struct
 
 
 class Refusal(Enum):
@@ -10,54 +11,47 @@ class Refusal(Enum):
     FAILED = auto()
 
 
-@dataclass(frozen=True)
-class Grant:
+class Grant(Struct, frozen=True):
     ticket: int
     slot: int
 
 
-@dataclass(frozen=True)
-class Refuse:
+class Refuse(Struct, frozen=True):
     ticket: int
     slot: int
     refusal: Refusal
 
 
-@dataclass(frozen=True)
-class Start:
+class Start(Struct, frozen=True):
     """Answer with `loaded` or `exited`."""
 
     slot: int
     prewarming: bool
-    expectation: str = ""
+    ahead_reason: str = ""
     """Why it is loaded ahead of a request, if it is."""
 
 
-@dataclass(frozen=True)
-class Wake:
+class Wake(Struct, frozen=True):
     """Bring back a parked model. It takes requests at once."""
 
     slot: int
-    expectation: str = ""
+    ahead_reason: str = ""
 
 
-@dataclass(frozen=True)
-class Prefetch:
+class Prefetch(Struct, frozen=True):
     """Read a cold model's files into the page cache, since it may be asked for."""
 
     slot: int
 
 
-@dataclass(frozen=True)
-class LoadAheadOutcome:
-    """It is now known whether bringing this model in ahead was right."""
+class LoadAheadOutcome(Struct, frozen=True):
+    """A model that was loaded ahead has been asked for, or has been evicted unused."""
 
     slot: int
     was_right: bool
 
 
-@dataclass(frozen=True)
-class Park:
+class Park(Struct, frozen=True):
     """The model takes no more requests. A `Spill` follows, unless it is wanted back first."""
 
     slot: int
@@ -66,8 +60,7 @@ class Park:
     """The model that it makes way for."""
 
 
-@dataclass(frozen=True)
-class Spill:
+class Spill(Struct, frozen=True):
     """Answer with `spilled` or `cannot_park`, unless a grant or `Wake` interrupts it."""
 
     slot: int
@@ -77,8 +70,7 @@ class Spill:
     is_memory_needed: bool = False
 
 
-@dataclass(frozen=True)
-class Stop:
+class Stop(Struct, frozen=True):
     """Answer with `exited`."""
 
     slot: int
@@ -86,39 +78,26 @@ class Stop:
     successor: str | None = None
 
 
-@dataclass(frozen=True)
-class Suspend:
+class Suspend(Struct, frozen=True):
     """Freeze or thaw a load that nobody is waiting for."""
 
     slot: int
     frozen: bool
 
 
-@dataclass(frozen=True)
-class Dismissed:
-    """A `dismiss` has been carried out."""
+class EvictionDone(Struct, frozen=True):
+    """The park or unload that `request_eviction` asked for is complete."""
 
     slot: int
 
 
-@dataclass(frozen=True)
-class Forget:
+class Forget(Struct, frozen=True):
     """A retired slot has ended and is gone."""
 
     slot: int
 
 
+ProcessCommand = Wake | Park | Spill | Stop | Suspend
 Command = (
-    Grant
-    | Refuse
-    | Start
-    | Wake
-    | Park
-    | Spill
-    | Stop
-    | Suspend
-    | Dismissed
-    | Forget
-    | Prefetch
-    | LoadAheadOutcome
+    Grant | Refuse | Start | ProcessCommand | EvictionDone | Forget | Prefetch | LoadAheadOutcome
 )

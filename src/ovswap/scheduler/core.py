@@ -4,14 +4,13 @@ import math
 from collections.abc import Mapping
 
 from ovswap.scheduler.admission import admit
+from ovswap.scheduler.auto_eviction import evict_as_due, evict_for_memory_pressure
 from ovswap.scheduler.commands import Command, Forget, Refusal, Refuse
-from ovswap.scheduler.forecast import Forecast
 from ovswap.scheduler.idle_work import spill_victims, use_idle_time
 from ovswap.scheduler.load_ahead import LoadAhead
-from ovswap.scheduler.room import usual_exit
-from ovswap.scheduler.slot import HOST, Dismissal, Limits, ModelProfile, Process, Slot, State
-from ovswap.scheduler.turn import Turn
-from ovswap.scheduler.upkeep import keep_up, relieve
+from ovswap.scheduler.predictor import Predictor
+from ovswap.scheduler.slot import EvictionRequest, Limits, ModelProfile, Process, Slot, State
+from ovswap.scheduler.step import Step
 
 _MAX_BACK_OFF = 30
 
@@ -21,27 +20,27 @@ class Scheduler:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
+        self.is_short_of_memory = False
         self.next_deadline = math.inf
         """When to call `decide` again if nothing else happens."""
-        self.forecast = Forecast()
-        self._guesser = LoadAhead()
+        self.predictor = Predictor()
+        self._load_ahead = LoadAhead()
         self._slots: dict[int, Slot] = {}
         self._tickets: dict[int, Slot] = {}
-        self._steps: dict[int, tuple[str, str]] = {}
+        self._origins: dict[int, tuple[str, str]] = {}
         """By ticket, its client and the model's name."""
         self._refusals: list[Command] = []
         self._quiet_since = -math.inf
-        self._short_of_memory = False
 
     @property
     def slots(self) -> Mapping[int, Slot]:
         """For reading only."""
         return self._slots
 
-    def has_room_for(self, slot_id: int, now: float) -> bool:
-        """Whether it could come in without evicting anything."""
-        turn = Turn(self._slots.values(), self.limits, self.forecast, now)
-        return slot_id in self._slots and turn.room_for(self._slots[slot_id]).is_free()
+    def fits_now(self, slot_id: int, now: float) -> bool:
+        """Whether it could be loaded without evicting anything."""
+        step = Step(self._slots.values(), self.limits, self.predictor, now)
+        return slot_id in self._slots and step.planner_for(self._slots[slot_id]).fits_now()
 
     def configure(self, slot_id: int, profile: ModelProfile) -> None:
         """Add a model, correct what is known of it, or take back its retirement."""
@@ -59,25 +58,25 @@ class Scheduler:
     ) -> None:
         """Answered by a `Grant` or a `Refuse`. Every ticket is released in the end.
 
-        One without a client only loads the model, and is not a step in any habit. A `ttl`
+        One without a client only loads the model, and stays out of the usage history. A `ttl`
         takes the place of the model's own, until the next request."""
         slot = self._slots[slot_id]
         if self._would_overfill_queue(slot):
             self._refusals.append(Refuse(ticket, slot_id, Refusal.QUEUE_FULL))
         else:
             self._tickets[ticket] = slot
-            slot.waiting[ticket], slot.was_dismissed = now, False
-            slot.asked_ttl = ttl
+            slot.waiting[ticket], slot.was_evicted_on_request = now, False
+            slot.requested_ttl = ttl
             self._note_request(ticket, slot, client, now)
 
     def _note_request(self, ticket: int, slot: Slot, client: str, now: float) -> None:
         slot.is_preloaded = not client
         if not client:
-            self._guesser.hold_off()
+            self._load_ahead.pause()
             return
-        self._steps[ticket] = client, slot.profile.name
-        self.forecast.began(client, slot.profile.name, now)
-        self._guesser.note_request(now)
+        self._origins[ticket] = client, slot.profile.name
+        self.predictor.note_request(client, slot.profile.name, now)
+        self._load_ahead.note_request(now)
         for each in self._slots.values():
             each.has_expired = False
 
@@ -89,31 +88,31 @@ class Scheduler:
                 slot.running.remove(ticket)
                 slot.last_used = now
             self._quiet_since = now
-        if step := self._steps.pop(ticket, None):
-            self.forecast.ended(*step, now)
-            self._guesser.note_release(now)
+        if origin := self._origins.pop(ticket, None):
+            self.predictor.note_release(*origin, now)
+            self._load_ahead.note_release(now)
 
-    def dismiss(self, slot_id: int, *, unload: bool, deadline: float = math.inf) -> None:
-        """Park or unload once running requests end. Answered by `Dismissed`."""
+    def request_eviction(self, slot_id: int, *, unload: bool, deadline: float = math.inf) -> None:
+        """Park or unload once running requests end. Answered by `EvictionDone`."""
         slot = self._slots[slot_id]
-        slot.prewarm_tried = slot.was_dismissed = True
-        self._guesser.hold_off()
-        if not (slot.dismissal and slot.dismissal.unload):
-            slot.dismissal = Dismissal(unload, deadline)
+        slot.prewarm_tried = slot.was_evicted_on_request = True
+        self._load_ahead.pause()
+        if not (slot.eviction_request and slot.eviction_request.unload):
+            slot.eviction_request = EvictionRequest(unload, deadline)
 
     def loaded(self, slot_id: int, now: float) -> None:
         slot = self._slots[slot_id]
         if slot.state is State.LOADING:
             slot.state, slot.failures, slot.last_used = State.RESIDENT, 0, now
             slot.has_loaded = True
-            slot.process.owed_turn = bool(slot.waiting) and not slot.process.unwanted
+            slot.process.must_serve_queue = bool(slot.waiting) and not slot.process.is_prewarm
 
     def spilled(self, slot_id: int, private_bytes: int, disk_bytes: int) -> None:
         slot = self._slots[slot_id]
         process = slot.process
         if slot.state in (State.RESIDENT, State.PARKING) and process.spilling:
-            process.spilling, process.changed, process.spilled_once = False, False, True
-            process.disk, process.remainder = disk_bytes, private_bytes
+            process.spilling, process.is_dirty, process.spilled_once = False, False, True
+            process.disk, process.measured_parked_bytes = disk_bytes, private_bytes
             if slot.state is State.PARKING:
                 slot.state, process.memory = State.PARKED, slot.parked_bytes
 
@@ -134,45 +133,42 @@ class Scheduler:
         slot.process = Process()
         slot.running.clear()
 
-    def note_memory(self, *, short: bool) -> None:
-        self._short_of_memory = short
-
     def decide(self, now: float) -> list[Command]:
-        turn = Turn(self._slots.values(), self.limits, self.forecast, now)
-        turn.commands, self._refusals = self._refusals, []
-        for slot in turn.live:
-            self._follow_up(turn, slot)
-        self._guesser.settle(turn)
-        keep_up(turn)
-        if self._short_of_memory:
-            self._guesser.hold_off()
-            relieve(turn, HOST)
-        admit(turn)
-        busy = bool(self._tickets) or self._short_of_memory
+        step = Step(self._slots.values(), self.limits, self.predictor, now)
+        step.commands, self._refusals = self._refusals, []
+        for slot in step.live:
+            self._advance_state(step, slot)
+        self._load_ahead.score_outcomes(step)
+        evict_as_due(step)
+        if self.is_short_of_memory:
+            self._load_ahead.pause()
+            evict_for_memory_pressure(step)
+        admit(step)
+        busy = bool(self._tickets) or self.is_short_of_memory
         quiet_since = None if busy else self._quiet_since
-        if not self._guesser.is_making_room:
-            use_idle_time(turn, quiet_since)
-        self._guesser.settle(turn)
-        self._guesser.act(turn)
-        self._guesser.settle(turn)
-        spill_victims(turn, quiet_since, short_of_memory=self._short_of_memory)
+        if not self._load_ahead.is_evicting:
+            use_idle_time(step, quiet_since)
+        self._load_ahead.score_outcomes(step)
+        self._load_ahead.act(step)
+        self._load_ahead.score_outcomes(step)
+        spill_victims(step, quiet_since, short_of_memory=self.is_short_of_memory)
         for slot in list(self._slots.values()):
             if slot.retired_at is not None and not (slot.has_process or slot.waiting):
                 del self._slots[slot.id]
-                turn.commands.append(Forget(slot.id))
-        self.next_deadline = turn.next_deadline
-        return turn.commands
+                step.commands.append(Forget(slot.id))
+        self.next_deadline = step.next_deadline
+        return step.commands
 
-    def _follow_up(self, turn: Turn, slot: Slot) -> None:
+    def _advance_state(self, step: Step, slot: Slot) -> None:
         if slot.state is State.PARKING and slot.process.spill_failed:
-            turn.stop(slot, "it could not be parked")
-        elif slot.state is State.RESIDENT and slot.process.unwanted:
-            turn.freeze(slot, frozen=False)  # The freeze crossed the news that it had loaded.
-            turn.evict(slot, usual_exit(slot), "prewarmed")
-        elif slot.state is State.LOADING and slot.dismissal:
-            turn.freeze(slot, frozen=False)
+            step.stop(slot, "it could not be parked")
+        elif slot.state is State.RESIDENT and slot.process.is_prewarm:
+            step.freeze(slot, frozen=False)  # It may have been frozen just as its load ended.
+            step.evict(slot, "prewarmed")
+        elif slot.state is State.LOADING and slot.eviction_request:
+            step.freeze(slot, frozen=False)
         if not slot.waiting:
-            slot.process.owed_turn = False
+            slot.process.must_serve_queue = False
 
     def _would_overfill_queue(self, slot: Slot) -> bool:
         if len(self._tickets) < self.limits.max_queue:

@@ -2,64 +2,54 @@
 
 import math
 
-from ovswap.scheduler.room import Exit
-from ovswap.scheduler.slot import Slot, State
-from ovswap.scheduler.turn import Turn
+from ovswap.scheduler.slot import EvictionMode, Slot, State
+from ovswap.scheduler.step import Step
 
 QUIET_SECONDS = 0.5
 """Requests often come in runs, so idle work waits this long after the last one."""
 IN_USE_SECONDS = 15
 """A model used this recently is not parked for the sake of prewarming another."""
-_LULL_SECONDS = 0.05
+_PAUSE_SECONDS = 0.05
 _MAX_PARKING_DELAY = 2
 
 
-def spill_victims(turn: Turn, quiet_since: float | None, *, short_of_memory: bool) -> None:
-    """While nobody needs a victim's memory, its last changes wait for a lull, so that writing
-    them takes no CPU time from the first token of the model that replaced it."""
-    victims = [s for s in turn.live if s.state is State.PARKING and not s.process.spilling]
+def spill_victims(step: Step, quiet_since: float | None, *, short_of_memory: bool) -> None:
+    """Finish parking the evicted models. Unless their memory is needed, this waits for a pause in
+    requests, so that it takes no CPU time from the first token of the model that replaced them."""
+    victims = [s for s in step.live if s.state is State.PARKING and not s.process.spilling]
     if not victims:
         return
-    needed = short_of_memory or any(s.waiting and not s.is_active for s in turn.slots)
-    lull = math.inf if quiet_since is None else quiet_since + _LULL_SECONDS
+    needed = short_of_memory or any(s.waiting and not s.is_active for s in step.slots)
+    pause_at = math.inf if quiet_since is None else quiet_since + _PAUSE_SECONDS
     for slot in victims:
-        latest = slot.process.evicted_at + _MAX_PARKING_DELAY
-        if (
-            needed
-            or slot.dismissal
-            or not slot.process.spilled_once
-            or turn.is_due(min(lull, latest))
-        ):
-            turn.spill(slot, is_memory_needed=needed)
+        is_urgent = needed or slot.eviction_request or not slot.process.spilled_once
+        if is_urgent or step.is_due(min(pause_at, slot.process.evicted_at + _MAX_PARKING_DELAY)):
+            step.spill(slot, is_memory_needed=needed)
 
 
-def use_idle_time(turn: Turn, quiet_since: float | None) -> None:
-    prewarming = next((slot for slot in turn.live if _is_prewarming(slot)), None)
+def use_idle_time(step: Step, quiet_since: float | None) -> None:
+    prewarming = next((slot for slot in step.live if slot.is_prewarming), None)
     if quiet_since is None:
         if prewarming:
-            turn.freeze(prewarming, frozen=True)
+            step.freeze(prewarming, frozen=True)
         return
     changing = (State.LOADING, State.PARKING, State.STOPPING)
-    if any(s.process.spilling or s.state in changing for s in turn.live if s is not prewarming):
+    if any(s.process.spilling or s.state in changing for s in step.live if s is not prewarming):
         return
-    if not turn.is_due(quiet_since + QUIET_SECONDS):
+    if not step.is_due(quiet_since + QUIET_SECONDS):
         return
     if prewarming:
-        turn.freeze(prewarming, frozen=False)
-    elif unspilled := next((slot for slot in turn.live if _should_spill(turn, slot)), None):
-        turn.spill(unspilled)
-    elif turn.limits.prewarm:
-        any(_prewarm(turn, slot) for slot in turn.slots if _should_prewarm(slot))
+        step.freeze(prewarming, frozen=False)
+    elif unspilled := next((slot for slot in step.live if _should_spill(step, slot)), None):
+        step.spill(unspilled)
+    elif step.limits.prewarm:
+        any(_prewarm(step, slot) for slot in step.slots if _should_prewarm(slot))
 
 
-def _is_prewarming(slot: Slot) -> bool:
-    return slot.state is State.LOADING and slot.process.unwanted
-
-
-def _should_spill(turn: Turn, slot: Slot) -> bool:
-    may_leave = not slot.profile.pinned and (len(turn.slots) > 1 or slot.ttl is not None)
-    ready = slot.is_idle and slot.process.changed and slot.can_park
-    return may_leave and ready and turn.has_disk_for(slot)
+def _should_spill(step: Step, slot: Slot) -> bool:
+    may_leave = not slot.profile.pinned and (len(step.slots) > 1 or slot.ttl is not None)
+    ready = slot.is_idle and slot.process.is_dirty and slot.can_park
+    return may_leave and ready and step.has_disk_for(slot)
 
 
 def _should_prewarm(slot: Slot) -> bool:
@@ -68,18 +58,19 @@ def _should_prewarm(slot: Slot) -> bool:
     return fresh and is_worthwhile and slot.profile.prewarms and not slot.profile.pinned
 
 
-def _prewarm(turn: Turn, slot: Slot) -> bool:
-    """Take one step towards having the slot parked or compiled, if that harms nobody."""
-    room = turn.room_for(slot)
-    evictions = room.evictions()
-    if evictions is None or Exit.UNLOAD in evictions.values() or not turn.has_disk_for(slot):
+def _prewarm(step: Step, slot: Slot) -> bool:
+    """Start the slot's prewarm, or park what is in its way. False if it has to be left for now."""
+    planner = step.planner_for(slot)
+    evictions = planner.evictions()
+    if evictions is None or EvictionMode.UNLOAD in evictions.values():
         return False
-    if not all(turn.is_due(victim.last_used + IN_USE_SECONDS) for victim in evictions):
+    if not (
+        step.has_disk_for(slot)
+        and all(step.is_due(victim.last_used + IN_USE_SECONDS) for victim in evictions)
+        and all(victim.process.spilled_once for victim in evictions)
+    ):
         return False
-    if not all(victim.process.spilled_once for victim in evictions):
-        return False
-    for victim in evictions:
-        turn.evict(victim, Exit.PARK, f"prewarming {slot.profile.name}")
-    if not evictions and room.is_free():
-        turn.start(slot, prewarming=True)
+    step.evict_all(evictions, f"prewarming {slot.profile.name}")
+    if not evictions and planner.fits_now():
+        step.start(slot, prewarming=True)
     return True

@@ -1,157 +1,153 @@
-"""Bring in the model that is likely to be next, where that is expected to save waiting."""
+"""Load or wake the model that is likely to be next, where that is expected to save waiting."""
 
 import math
 from typing import NamedTuple
 
 from ovswap.scheduler.commands import LoadAheadOutcome, Prefetch
-from ovswap.scheduler.forecast import HORIZON
-from ovswap.scheduler.room import Evictions, Exit
-from ovswap.scheduler.slot import Slot, State
-from ovswap.scheduler.turn import Turn
+from ovswap.scheduler.predictor import HORIZON
+from ovswap.scheduler.slot import EvictionMode, Slot, State
+from ovswap.scheduler.step import Step
 
-_LULL_SECONDS = 0.05
+_PAUSE_SECONDS = 0.05
 _MARGIN = 3
-"""How many times the wait saved must be the wait caused. A guess costs energy too."""
-_MIN_CHANCE, _MIN_CHANCE_TO_PREFETCH = 0.1, 0.05
-"""Of a request within the horizon. Even a daily habit seldom reaches a quarter beforehand."""
-_CANDIDATES = 3
+"""The wait saved must be this many times the wait caused, since a load costs energy too."""
+_MIN_PROBABILITY, _MIN_PREFETCH_PROBABILITY = 0.1, 0.05
+"""Of a request within the horizon. Even a model that is used daily seldom reaches 0.25."""
+_MAX_CANDIDATES = 3
 _REVIEW_SECONDS = 120
-_FREE_MISTAKES = 3
-_LONGEST_REST = 64
+_MISTAKES_BEFORE_BACK_OFF = 3
+_MAX_BACK_OFF_REQUESTS = 64
 
 
-class _Guess(NamedTuple):
+class _Candidate(NamedTuple):
     gain: float
     slot: Slot
     reason: str
 
 
 class LoadAhead:
-    """Makes one guess at a time, follows it up, and rests when its guesses keep being wrong."""
+    """Loads or wakes one predicted model at a time, and backs off while it keeps being wrong."""
 
     def __init__(self) -> None:
-        self._intended: _Guess | None = None
-        """A guess whose victims are still leaving."""
-        self._unsettled: list[Slot] = []
+        self._pending: _Candidate | None = None
+        """The candidate whose victims are still leaving."""
+        self._unscored: list[Slot] = []
+        """Loaded ahead, and neither asked for nor evicted yet."""
         self._prefetched: set[Slot] = set()
         self._mistakes = 0
-        self._requests_to_sit_out = 0
+        self._requests_to_skip = 0
         self._last_event = -math.inf
 
     @property
-    def is_making_room(self) -> bool:
-        return self._intended is not None
+    def is_evicting(self) -> bool:
+        return self._pending is not None
 
     def note_request(self, now: float) -> None:
-        self._requests_to_sit_out = max(0, self._requests_to_sit_out - 1)
-        self._intended, self._last_event = None, now
+        self._requests_to_skip = max(0, self._requests_to_skip - 1)
+        self._pending, self._last_event = None, now
         self._prefetched.clear()
 
     def note_release(self, now: float) -> None:
         self._last_event = now
 
-    def hold_off(self) -> None:
-        """Someone has chosen what is in memory, so leave it so until the next request."""
-        self._intended, self._requests_to_sit_out = None, max(1, self._requests_to_sit_out)
+    def pause(self) -> None:
+        """Pause until the next request, so as not to undo a deliberate load or eviction."""
+        self._pending, self._requests_to_skip = None, max(1, self._requests_to_skip)
 
-    def settle(self, turn: Turn) -> None:
-        """A guess is right once its model is asked for, and wrong if that leaves first."""
-        for slot in [each for each in self._unsettled if each.waiting or not each.is_active]:
+    def score_outcomes(self, step: Step) -> None:
+        """Score the loads ahead: right once the model is asked for, wrong if it leaves first."""
+        for slot in [each for each in self._unscored if each.waiting or not each.is_active]:
             was_right = bool(slot.waiting) and slot.is_active
-            self._unsettled.remove(slot)
-            slot.process.guessed = False
-            turn.commands.append(LoadAheadOutcome(slot.id, was_right))
+            self._unscored.remove(slot)
+            slot.process.loaded_ahead = False
+            step.commands.append(LoadAheadOutcome(slot.id, was_right))
             self._mistakes = 0 if was_right else self._mistakes + 1
             if was_right:
-                turn.freeze(slot, frozen=False)
-            elif self._mistakes >= _FREE_MISTAKES:
-                rest = 4 << min(self._mistakes - _FREE_MISTAKES, 10)
-                self._requests_to_sit_out = min(rest, _LONGEST_REST)
+                step.freeze(slot, frozen=False)
+            elif self._mistakes >= _MISTAKES_BEFORE_BACK_OFF:
+                back_off = 4 << min(self._mistakes - _MISTAKES_BEFORE_BACK_OFF, 10)
+                self._requests_to_skip = min(back_off, _MAX_BACK_OFF_REQUESTS)
 
-    def act(self, turn: Turn) -> None:
-        is_awaited = any(slot.waiting for slot in turn.slots)
-        is_changing = any(slot.state in (State.LOADING, State.STOPPING) for slot in turn.live)
-        # A load takes the CPU, which a reply on a GPU does not miss. A wake only reads the disk.
-        may_load = not (is_awaited or any(s.running and s.profile.on_cpu for s in turn.live))
-        for slot in self._unsettled:
-            turn.freeze(slot, frozen=slot.state is State.LOADING and not may_load)
-        if not turn.limits.load_ahead or self._requests_to_sit_out or is_awaited:
-            self._intended = None
-        elif self._intended:
-            self._proceed(turn, self._intended)
-        elif not is_changing and turn.is_due(self._last_event + _LULL_SECONDS):
-            self._look(turn, may_load=may_load)
+    def act(self, step: Step) -> None:
+        has_waiting = any(slot.waiting for slot in step.slots)
+        is_changing = any(slot.state in (State.LOADING, State.STOPPING) for slot in step.live)
+        # A load would slow a reply on the CPU, but not one on a GPU. A wake only reads the disk.
+        may_load = not (has_waiting or any(s.running and s.profile.on_cpu for s in step.live))
+        for slot in self._unscored:
+            step.freeze(slot, frozen=slot.state is State.LOADING and not may_load)
+        if not step.limits.load_ahead or self._requests_to_skip or has_waiting:
+            self._pending = None
+        elif self._pending:
+            self._evict_and_load(step, self._pending)
+        elif not is_changing and step.is_due(self._last_event + _PAUSE_SECONDS):
+            self._choose(step, may_load=may_load)
 
-    def _look(self, turn: Turn, *, may_load: bool) -> None:
-        chances = {s: turn.outlook.chance(s.profile.name) for s in turn.slots if _may_guess(s)}
-        likely = [slot for slot, chance in chances.items() if chance >= _MIN_CHANCE_TO_PREFETCH]
-        likely.sort(key=lambda slot: -turn.outlook.demand(slot.profile.name))
-        ready = [s for s in likely if chances[s] >= _MIN_CHANCE and (may_load or s.has_process)]
-        candidates = ready[:_CANDIDATES]
-        guesses = filter(None, (_weigh(turn, slot, candidates) for slot in candidates))
-        if best := max(guesses, key=lambda guess: guess.gain, default=None):
-            self._proceed(turn, best)
+    def _choose(self, step: Step, *, may_load: bool) -> None:
+        eligible = filter(_may_load_ahead, step.slots)
+        probabilities = {s: step.prediction.probability(s.profile.name) for s in eligible}
+        likely = [s for s in probabilities if probabilities[s] >= _MIN_PREFETCH_PROBABILITY]
+        likely.sort(key=lambda slot: -step.prediction.demand(slot.profile.name))
+        allowed = (s for s in likely if may_load or s.has_process)
+        candidates = [s for s in allowed if probabilities[s] >= _MIN_PROBABILITY][:_MAX_CANDIDATES]
+        worthwhile = filter(None, (_estimate_gain(step, slot, candidates) for slot in candidates))
+        if top := max(worthwhile, key=lambda candidate: candidate.gain, default=None):
+            self._evict_and_load(step, top)
         elif likely and not (likely[0].has_process or likely[0] in self._prefetched):
             self._prefetched.add(likely[0])
-            turn.commands.append(Prefetch(likely[0].id))
-        if chances and turn.forecast.habits.surprises:
-            turn.is_due(min(turn.forecast.next_change, turn.now + _REVIEW_SECONDS))
+            step.commands.append(Prefetch(likely[0].id))
+        if probabilities and step.predictor.history.base_rates:
+            step.is_due(min(step.predictor.next_change, step.now + _REVIEW_SECONDS))
 
-    def _proceed(self, turn: Turn, guess: _Guess) -> None:
-        slot, is_new = guess.slot, self._intended is None
-        evictions = (
-            turn.room_for(slot).evictions() if slot in turn.slots and _may_guess(slot) else None
-        )
+    def _evict_and_load(self, step: Step, candidate: _Candidate) -> None:
+        slot, is_new = candidate.slot, self._pending is None
+        is_eligible = slot in step.slots and _may_load_ahead(slot)
+        evictions = step.planner_for(slot).evictions() if is_eligible else None
         if evictions is None or (evictions and not is_new):
-            self._intended = None
+            self._pending = None
             return
-        for victim, how in evictions.items():
-            turn.evict(victim, how, f"{slot.profile.name} is expected next", slot.profile.name)
-        self._intended = guess
-        if slot.state is not State.STOPPING and turn.room_for(slot).is_free():
-            turn.bring_in(slot, expectation=guess.reason)
-            slot.process.guessed, slot.last_used, self._intended = True, turn.now, None
-            self._unsettled.append(slot)
+        step.evict_all(evictions, f"{slot.profile.name} is expected next", slot.profile.name)
+        self._pending = candidate
+        if slot.state is not State.STOPPING and step.planner_for(slot).fits_now():
+            step.activate(slot, ahead_reason=candidate.reason)
+            slot.process.loaded_ahead, slot.last_used, self._pending = True, step.now, None
+            self._unscored.append(slot)
             if slot.state is State.RESIDENT:
-                turn.is_due(turn.now + _LULL_SECONDS)  # Another may be worth waking too.
+                step.is_due(step.now + _PAUSE_SECONDS)  # Another may be worth waking too.
 
 
-def _may_guess(slot: Slot) -> bool:
+def _may_load_ahead(slot: Slot) -> bool:
     profile = slot.profile
     is_out = slot.state in (State.COLD, State.PARKED, State.PARKING) and slot.retired_at is None
-    is_ours = profile.prewarms and not profile.pinned
-    return is_out and is_ours and not (slot.was_dismissed or slot.has_expired)
+    is_allowed = profile.prewarms and not profile.pinned
+    return is_out and is_allowed and not (slot.was_evicted_on_request or slot.has_expired)
 
 
-def _weigh(turn: Turn, slot: Slot, candidates: list[Slot]) -> _Guess | None:
-    """A victim would have to leave when the request came, so it harms only one that comes first."""
-    room = turn.room_for(slot)
-    evictions = room.evictions()
-    if evictions is None or not _are_unused(evictions):
+def _estimate_gain(step: Step, slot: Slot, candidates: list[Slot]) -> _Candidate | None:
+    """Estimate the wait that loading this model now would save and cause. None if it does not pay.
+
+    An early eviction costs time only if the evicted model is asked for before this one.
+    """
+    planner = step.planner_for(slot)
+    evictions = planner.evictions()
+    if evictions is None or any(victim.running or victim.eviction_request for victim in evictions):
         return None
     name = slot.profile.name
-    # A guess saves nothing if a model that would throw it out again is asked for first.
-    rivals = [s.profile.name for s in candidates if s is not slot and not room.can_share_with(s)]
-    costs = dict.fromkeys(rivals, 0.0) | {
-        victim.profile.name: victim.wake_seconds
-        if how is Exit.PARK
-        else victim.profile.load_seconds
-        for victim, how in evictions.items()
-    }
+    # Nothing is saved if a model that would evict this one again is asked for first.
+    others = (s for s in candidates if s is not slot)
+    costs = {s.profile.name: 0.0 for s in others if not planner.can_coexist_with(s)}
+    for victim, mode in evictions.items():
+        parks = mode is EvictionMode.PARK
+        costs[victim.profile.name] = victim.wake_seconds if parks else victim.profile.load_seconds
     own_cost = slot.wake_seconds if slot.has_process else slot.profile.load_seconds
-    chance = saved = caused = moment = 0.0
-    for model, seconds, share in turn.outlook.race(
-        {name: 0, **costs}, HORIZON if slot.ttl is None else min(HORIZON, slot.ttl)
-    ):
+    probability = saved = caused = moment = 0.0
+    horizon = HORIZON if slot.ttl is None else min(HORIZON, slot.ttl)
+    for model, seconds, share in step.prediction.first_requested({name: 0, **costs}, horizon):
         if model == name:
-            chance, moment = chance + share, moment + share * seconds
+            probability, moment = probability + share, moment + share * seconds
             saved += share * min(own_cost, seconds + 1)
         else:
             caused += share * costs[model]
-    if chance < _MIN_CHANCE or saved < _MARGIN * caused:
+    if probability < _MIN_PROBABILITY or saved < _MARGIN * caused:
         return None
-    return _Guess(saved - caused, slot, f"{chance:.0%} likely, in about {moment / chance:.0f} s")
-
-
-def _are_unused(evictions: Evictions) -> bool:
-    return not any(victim.running or victim.dismissal for victim in evictions)
+    reason = f"{probability:.0%} likely, in about {moment / probability:.0f} s"
+    return _Candidate(saved - caused, slot, reason)

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 from ovswap.config.spec import Coexistence
 
 HOST = "host"
-FOR_GOOD = -math.inf
+RETIRED_PERMANENTLY = -math.inf
 """As the time of a retirement: the model will not come back, so it is not worth parking."""
 
 _WAKE_BYTES_PER_SECOND = 1 << 30
@@ -22,6 +22,11 @@ class State(StrEnum):
     PARKED = "parked"
     STOPPING = "stopping"
     FAILED = "failed"
+
+
+class EvictionMode(Enum):
+    PARK = auto()
+    UNLOAD = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,25 +73,26 @@ class Process:
 
     memory: int = 0
     disk: int = 0
-    remainder: int | None = None
-    """Memory when last parked."""
-    changed: bool = True
+    measured_parked_bytes: int | None = None
+    is_dirty: bool = True
+    """Its memory may differ from its spill file."""
     spilling: bool = False
     spilled_once: bool = False
     spill_failed: bool = False
-    unwanted: bool = False
-    """Being prewarmed, with no request for it yet."""
-    guessed: bool = False
-    """Brought in ahead of a request that has not come yet."""
+    is_prewarm: bool = False
+    """Loaded only to be parked or compiled. A request for it clears this."""
+    loaded_ahead: bool = False
+    """Loaded or woken for a predicted request that has not come yet."""
     frozen: bool = False
-    owed_turn: bool = False
+    must_serve_queue: bool = False
+    """It was just loaded or woken, and cannot be evicted before it serves its queue."""
     resident_since: float = 0
     evicted_at: float = 0
     state_before_stop: State = State.COLD
 
 
 @dataclass(frozen=True)
-class Dismissal:
+class EvictionRequest:
     unload: bool
     deadline: float
     """When running requests are cut short."""
@@ -104,16 +110,16 @@ class Slot:
     """Arrival times by ticket, oldest first."""
     running: set[int] = field(default_factory=set)
     last_used: float = -math.inf
-    asked_ttl: float | None = None
-    dismissal: Dismissal | None = None
+    requested_ttl: float | None = None
+    eviction_request: EvictionRequest | None = None
     retired_at: float | None = None
     prewarm_tried: bool = False
     is_preloaded: bool = False
     """It was loaded on purpose, and has had no request since."""
-    was_dismissed: bool = False
-    """A client sent it out, and nobody has asked for it since."""
+    was_evicted_on_request: bool = False
+    """A client had it parked or unloaded, and nobody has asked for it since."""
     has_expired: bool = False
-    """Its `ttl` sent it out, and no request has come since."""
+    """Its `ttl` evicted it, and no request has come since."""
     has_loaded: bool = False
     failures: int = 0
     """Loads that have failed since the last one that worked."""
@@ -129,7 +135,11 @@ class Slot:
 
     @property
     def ttl(self) -> float | None:
-        return self.profile.ttl if self.asked_ttl is None or self.profile.pinned else self.asked_ttl
+        return (
+            self.profile.ttl
+            if self.requested_ttl is None or self.profile.pinned
+            else self.requested_ttl
+        )
 
     @property
     def is_idle(self) -> bool:
@@ -145,8 +155,12 @@ class Slot:
 
     @property
     def parked_bytes(self) -> int:
-        remainder = self.process.remainder
-        expected = (self.profile.parked_bytes or 0) if remainder is None else remainder
+        measured_parked_bytes = self.process.measured_parked_bytes
+        expected = (
+            (self.profile.parked_bytes or 0)
+            if measured_parked_bytes is None
+            else measured_parked_bytes
+        )
         return min(expected, self.profile.resident_bytes)
 
     @property
@@ -157,16 +171,30 @@ class Slot:
         return self.parked_bytes if self.state is State.PARKING else self.process.memory
 
     @property
-    def is_loading_unasked(self) -> bool:
-        return self.state is State.LOADING and (self.process.unwanted or self.process.guessed)
+    def is_prewarming(self) -> bool:
+        return self.state is State.LOADING and self.process.is_prewarm
+
+    @property
+    def is_loading_unrequested(self) -> bool:
+        return self.state is State.LOADING and (
+            self.process.is_prewarm or self.process.loaded_ahead
+        )
+
+    @property
+    def eviction_mode(self) -> EvictionMode:
+        return (
+            EvictionMode.PARK
+            if self.can_park and not self.is_loading_unrequested
+            else EvictionMode.UNLOAD
+        )
 
     @property
     def wake_seconds(self) -> float:
         return 0.1 + (self.profile.spill_bytes + self.profile.mapped_bytes) / _WAKE_BYTES_PER_SECOND
 
     @property
-    def return_seconds(self) -> float:
-        """What it takes to come back from the next step out of memory."""
+    def restore_seconds(self) -> float:
+        """What a request would wait after its next eviction: a wake, or else a load."""
         if self.can_park and self.state is not State.PARKED:
             return self.wake_seconds
         return max(0.1, self.profile.load_seconds)
@@ -182,9 +210,8 @@ class Slot:
     @property
     def is_present(self) -> bool:
         """In memory, or on its way in or out, for the sake of a request."""
-        return not self.process.unwanted and self.visible_state in (State.LOADING, State.RESIDENT)
+        return not self.process.is_prewarm and self.visible_state in (State.LOADING, State.RESIDENT)
 
     @property
-    def takes_a_place(self) -> bool:
-        """Whether it counts towards `max_resident`."""
+    def counts_as_resident(self) -> bool:
         return self.is_present and not self.profile.pinned

@@ -1,7 +1,7 @@
 """Delete the stored conversations, and let running servers know.
 
-The word is the time of an empty file. A server reads it before each request and each write, so
-nothing that comes after `forget` has returned can meet what was forgotten.
+The signal is the modification time of an empty file. A server checks it before each request and
+each write, so once `forget` has returned, no request can reuse a deleted conversation.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ def forget_conversations(cache: Path) -> int:
     """Gives the size that was deleted. Raises StoreError if anything may be left."""
     if not cache.exists():
         return 0
-    with contextlib.suppress(OSError):  # A full disk may have room for it only afterwards.
+    with contextlib.suppress(OSError):  # A full disk may have space for it only afterwards.
         _mark(cache)
     deleted = kept = 0
     for folder in layout.model_folders(cache, layout.CONVERSATIONS):

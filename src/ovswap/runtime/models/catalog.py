@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ovswap.errors import UnknownModel
 from ovswap.runtime.models.model import Model
 
-_NAMES_IN_AN_ERROR = 50
+_MAX_NAMES_IN_ERROR = 50
 
 
 @dataclass(frozen=True)
@@ -48,15 +48,15 @@ class Catalog:
         for each in spellings:
             if entry := self.entries.get(each) or self._by_alias.get(each):
                 return entry
-        fitting = {own for each in spellings for own in self._by_folded.get(each.casefold(), ())}
-        return self.entries[fitting.pop()] if len(fitting) == 1 else None
+        matches = {own for each in spellings for own in self._by_folded.get(each.casefold(), ())}
+        return self.entries[matches.pop()] if len(matches) == 1 else None
 
     def find(self, name: str) -> Entry:
         if entry := self.lookup(name):
             return entry
         listed = [name for name, e in self.entries.items() if not e.newest.spec.listing.hidden]
-        known = ", ".join(listed[:_NAMES_IN_AN_ERROR]) or "none; get one with 'ovswap pull'"
-        more = ", and more at /v1/models" if len(listed) > _NAMES_IN_AN_ERROR else ""
+        known = ", ".join(listed[:_MAX_NAMES_IN_ERROR]) or "none; get one with 'ovswap pull'"
+        more = ", and more at /v1/models" if len(listed) > _MAX_NAMES_IN_ERROR else ""
         raise UnknownModel(f"there is no model {name[:200]!r}; the models are: {known}{more}")
 
     def is_served(self, model: Model) -> bool:

@@ -3,23 +3,21 @@
 import asyncio
 import contextlib
 import logging
-import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ovswap.config.api_keys import check_keys_kept
 from ovswap.config.names import FIRST_MODEL
 from ovswap.config.secrets import secrets_in
 from ovswap.config.spec import Config, ModelSpec, ServedName
 from ovswap.config.values import condensed
-from ovswap.errors import BadRequest, ConfigError, OvswapError, StoreError, TooManyRequests
+from ovswap.errors import BadRequest, ConfigError, OvswapError, StoreError
 from ovswap.runtime.dispatcher import Dispatcher
 from ovswap.runtime.models.catalog import Entry
 from ovswap.runtime.models.config_watch import Stamps, has_changed, stamps_of
 from ovswap.runtime.models.folder_watch import FolderWatch
-from ovswap.runtime.models.pulls import Pull
+from ovswap.runtime.models.pulls import InBackground, Pull, Pulls
 from ovswap.runtime.models.served import read_disk
 from ovswap.runtime.monitoring.activity import Activity
 from ovswap.runtime.monitoring.logbook import SECRETS
@@ -32,8 +30,6 @@ from ovswap.store.repository import Repository
 log = logging.getLogger("ovswap")
 
 _MAX_REMOVALS = 256
-_REMEMBERED_PULLS = 20
-_MAX_PULLS = 4
 _STORE_POLL_SECONDS = 5
 
 
@@ -45,7 +41,7 @@ class Configuration:
         config: Config,
         read: Callable[[], Config] | None,
         dispatcher: Dispatcher,
-        in_background: Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]],
+        in_background: InBackground,
         activity: Activity,
     ) -> None:
         self.removed_names: list[str] = []
@@ -56,22 +52,25 @@ class Configuration:
         self._activity = activity
         self._machine = Machine(())
         self._stamps = stamps_of(config.files)
-        self.pulls: dict[str, Pull] = {}
+        self.pulls = Pulls(in_background)
         self._pins: dict[str, bool] = {}
-        self._offered: tuple[ServedName, ...] = ()
+        self._stored_models: tuple[ServedName, ...] = ()
         self._claims: list[Claim] = []
         self.reloads = Reloads()
         self._warned: set[str] = set()
-        self._pulls: dict[str, asyncio.Task[Any]] = {}
         self._preloads: set[asyncio.Task[list[str]]] = set()
-        self._one_at_a_time = asyncio.Lock()
+        self._lock = asyncio.Lock()
+
+    @property
+    def _store(self) -> Repository:
+        return Repository.at(self._config.policy.repository)
 
     async def start(self, machine: Machine) -> None:
         self._machine = machine
         if self._config.policy.record_prompts:
             self._activity.keep_prompts(True)
         await self._apply()
-        if self._config.serves_store and not self._offered:
+        if self._config.serves_store and not self._stored_models:
             log.info("No model has been pulled yet. To get one, run: ovswap pull %s", FIRST_MODEL)
         self._in_background(self._preload(list(self._dispatcher.catalog.entries), at_start=True))
 
@@ -79,26 +78,24 @@ class Configuration:
         if await has_changed(self._stamps):
             await self._reread()
 
-    async def follow_store(self) -> None:
-        """Serve what has been pulled since the last look, and drop what has been removed."""
-        if await read_disk(lambda: offered_models(self._config)) != self._offered:
+    async def sync_with_store(self) -> None:
+        """Serve what has been pulled since the last check, and drop what has been removed."""
+        if await read_disk(lambda: offered_models(self._config)) != self._stored_models:
             await asyncio.shield(self._in_background(self._apply()))
-            self._dispatcher.decide()
 
-    async def look_for(self, name: str) -> None:
+    async def discover(self, name: str) -> None:
         """Serve a model whose pull ended a moment ago. The cost does not depend on the store."""
         if await read_disk(lambda: would_offer(self._config, name)):
-            await self.follow_store()
+            await self.sync_with_store()
 
     def watch_store(self) -> FolderWatch:
         def folders() -> list[Path]:
             return [Path(each.folder) for each in self._claims if not each.is_listed]
 
         def root() -> Path | None:
-            is_followed = self._config.serves_store or self._offered
-            return Repository.at(self._config.policy.repository).root if is_followed else None
+            return self._store.root if self._config.serves_store or self._stored_models else None
 
-        return FolderWatch(self.follow_store, folders, _STORE_POLL_SECONDS, root)
+        return FolderWatch(self.sync_with_store, folders, _STORE_POLL_SECONDS, root)
 
     async def reload(self) -> None:
         # Shielded, because a reload that is dropped half-way would never be noticed again.
@@ -108,23 +105,26 @@ class Configuration:
         if failures:
             raise ConfigError("; ".join(dict.fromkeys(failures)))
 
-    async def pulled(self, name: str) -> None:
-        if pulls := [self._pulls[each] for each in self._needed_by(name) if each in self._pulls]:
+    async def wait_for_pull(self, name: str) -> None:
+        if pulls := self.pulls.running(self._needed_by(name)):
             await asyncio.wait(pulls)
 
     async def pin(self, name: str, *, pinned: bool) -> None:
         self._pins[name] = pinned
         await asyncio.shield(self._in_background(self._apply()))
-        self._dispatcher.decide()
 
-    def add(self, spec: ModelSpec) -> Pull:
+    def pull(self, spec: ModelSpec) -> Pull:
         """Pull a model, and then serve it beside the configured ones."""
-        if spec.name not in self._pulls and len(self._pulls) >= _MAX_PULLS:
-            raise TooManyRequests(f"{_MAX_PULLS} models are being pulled already")
-        return self._start_pull(spec, adds=True)
+
+        async def serve() -> None:
+            await asyncio.to_thread(note_pulled_through, self._config, spec.name)
+            await self._apply()
+
+        self.pulls.check_limit(spec.name)
+        return self.pulls.start(Pull(spec), self._store, serve)
 
     def check_removable(self, store: Repository, model_id: str) -> None:
-        """Blocks."""
+        """Raises BadRequest if any running server's config uses the model. It reads the disk."""
         try:
             store.check_removable(model_id)
         except StoreError as error:
@@ -139,13 +139,13 @@ class Configuration:
     async def remove(self, store: Repository, model_id: str) -> None:
         await asyncio.to_thread(store.remove, model_id)
         await asyncio.to_thread(note_pulled_through, self._config, model_id, is_kept=False)
-        await self.follow_store()
+        await self.sync_with_store()
 
     async def _reread(self) -> list[str]:
-        """Gives the problems that are new."""
+        """Read and apply the config again. Gives the problems that are new."""
         stamps = self._stamps = await read_disk(lambda: stamps_of(self._stamps))
         try:
-            config, fresh_stamps, lacking = await read_disk(self._read_files)
+            config, fresh_stamps, missing = await read_disk(self._read_config)
         except ConfigError as error:
             self.reloads.refused(str(error))
             return [str(error)]
@@ -163,15 +163,15 @@ class Configuration:
         if config.policy.record_prompts != self._config.policy.record_prompts:
             self._activity.keep_prompts(config.policy.record_prompts)
         self._config = replace(config, models=tuple(specs))
-        for part in lacking:
-            self._start_pull(part, adds=False)
+        for part in missing:
+            self.pulls.start(Pull(part, beside=True), self._store, self._apply)
         await self._apply()
         entries = self._dispatcher.catalog.entries
         gone = [name for name in (*self.removed_names, *before) if name not in entries]
         self.removed_names = gone[-_MAX_REMOVALS:]
         to_load = []
         for name, entry in entries.items():
-            if entry.is_rolling_out or self._pulls.keys() & self._needed_by(name):
+            if entry.is_rolling_out or self.pulls.running(self._needed_by(name)):
                 continue
             if not (problem := models.problem_of(entry)):
                 to_load += [name] if _has_new_worker(before.get(name), entry) else []
@@ -183,31 +183,27 @@ class Configuration:
         preload = self._in_background(self._preload(to_load, at_start=False))
         self._preloads.add(preload)
         preload.add_done_callback(self._preloads.discard)
-        self._dispatcher.decide()
         return failures
 
     def _needed_by(self, name: str) -> list[str]:
         entry = self._dispatcher.catalog.entries.get(name)
-        if entry is None:
-            return [name]
-        return [part.name for part in entry.newest.spec.parts]
+        return [part.name for part in entry.newest.spec.parts] if entry else [name]
 
-    def _read_files(self) -> tuple[Config, Stamps, list[ModelSpec]]:
+    def _read_config(self) -> tuple[Config, Stamps, list[ModelSpec]]:
         """The config, the stamps of its files, and the models that have to be pulled."""
-        config, lacking = self._read(), []
+        config, missing = self._read(), []
         check_keys_kept(self._config.policy, config.policy)
         for spec in config.stored_parts:
             with contextlib.suppress(OvswapError, OSError):  # Its scan will name the cause.
-                lacking += [spec] if Repository.at(config.policy.repository).lacks(spec) else []
-        return config, stamps_of(config.files), lacking
+                missing += [spec] if Repository.at(config.policy.repository).lacks(spec) else []
+        return config, stamps_of(config.files), missing
 
     async def _apply(self) -> None:
-        async with self._one_at_a_time:
-            config = self._config
-            store = Repository.at(config.policy.repository)
+        async with self._lock:
+            config, store = self._config, self._store
             listed = await read_disk(lambda: tuple(store.with_clashes_refused(config.models)))
-            offered = await read_disk(lambda: offered_models(config))
-            config = replace(config, models=self._pinned((*listed, *offered)))
+            stored_models = await read_disk(lambda: offered_models(config))
+            config = replace(config, models=self._with_pins((*listed, *stored_models)))
             SECRETS.update(secrets_in(config))
             for warning in (warnings := condensed(config.warnings)):
                 if warning not in self._warned:
@@ -215,41 +211,19 @@ class Configuration:
             self._warned.update(warnings)
             scans = await self._dispatcher.models.scan(config)
             self._dispatcher.configure(config.policy, self._machine, scans)
-            self._offered = offered
+            self._stored_models = stored_models
             self._claims = await read_disk(lambda: _claims_of(config))
             await read_disk(lambda: claim(self._claims))
 
-    def _pinned(self, models: tuple[ServedName, ...]) -> tuple[ServedName, ...]:
-        pinned = {name for name, is_pinned in self._pins.items() if is_pinned}
-        return tuple(
-            spec.with_worker(
-                pin=self._pins.get(spec.worker.name, spec.worker.pin),
-                coexistence=replace(
-                    spec.worker.coexistence,
-                    conflicts_with=spec.worker.coexistence.conflicts_with - pinned,
-                ),
-            )
-            if self._pins
-            else spec
-            for spec in models
-        )
-
-    def _start_pull(self, spec: ModelSpec, *, adds: bool) -> Pull:
-        async def serve() -> None:
-            if adds:
-                await asyncio.to_thread(note_pulled_through, self._config, spec.name)
-            await self._apply()
-            self._dispatcher.decide()
-
-        if spec.name not in self._pulls:
-            ended = [name for name in self.pulls if name not in self._pulls]
-            for name in ended[:-_REMEMBERED_PULLS]:
-                del self.pulls[name]
-            pull = self.pulls[spec.name] = Pull(spec, beside=not adds)
-            repository = Repository.at(self._config.policy.repository)
-            self._pulls[spec.name] = self._in_background(pull.run(repository, serve))
-            self._pulls[spec.name].add_done_callback(lambda _: self._pulls.pop(spec.name))
-        return self.pulls[spec.name]
+    def _with_pins(self, models: tuple[ServedName, ...]) -> tuple[ServedName, ...]:
+        if not self._pins:
+            return models
+        pinned, specs = {name for name, is_pinned in self._pins.items() if is_pinned}, []
+        for spec in models:
+            rules, pin = spec.worker.coexistence, self._pins.get(spec.worker.name, spec.worker.pin)
+            rules = replace(rules, conflicts_with=rules.conflicts_with - pinned)
+            specs.append(spec.with_worker(pin=pin, coexistence=rules))
+        return tuple(specs)
 
     async def _preload(self, names: list[str], *, at_start: bool) -> list[str]:
         """Load those that are to be preloaded or that have fallen back. Gives their failures."""
@@ -260,10 +234,8 @@ class Configuration:
             model, spec = entry.newest, entry.newest.spec
             is_wanted = spec.worker.pin or spec.preload != "never" or entry.served is not model
             is_optional = at_start and spec.preload == "if there is room" and not spec.worker.pin
-            if model.slot is None or not is_wanted:
-                continue
-            if not is_optional or dispatcher.scheduler.has_room_for(model.slot, time.monotonic()):
-                await dispatcher.preload(model)
+            if model.slot is not None and is_wanted:
+                await dispatcher.preload(model, may_evict=not is_optional)
                 entry = dispatcher.catalog.entries.get(name)
                 failures += filter(None, [dispatcher.models.problem_of(entry) if entry else None])
         return failures

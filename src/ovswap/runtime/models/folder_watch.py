@@ -11,12 +11,14 @@ from watchdog import events
 from watchdog.observers import Observer
 from watchdog.observers.api import ObservedWatch
 
+from ovswap.runtime.maintenance import repeat
+
 log = logging.getLogger("ovswap")
 
 _POLL_SECONDS_PER_MODEL = 0.1
 """Reading a model's folder takes about a thousandth of this."""
 _SETTLE_SECONDS = 0.3
-_CROWD = 10
+_MIN_MODELS_TO_WATCH = 10
 _CHANGES: list[type[events.FileSystemEvent]] = [
     *(events.FileCreatedEvent, events.FileDeletedEvent, events.FileMovedEvent),
     *(events.DirCreatedEvent, events.DirDeletedEvent, events.DirMovedEvent),
@@ -25,46 +27,40 @@ _CHANGES: list[type[events.FileSystemEvent]] = [
 
 
 class FolderWatch:
-    """Calls `look` when something changes near the models that `folders` gives. Network volumes
+    """Calls `on_change` when files change near the models that `folders` gives. Network volumes
     send no notifications, so it also polls, at an interval that grows with the number of models."""
 
     def __init__(
         self,
-        look: Callable[[], Awaitable[object]],
+        on_change: Callable[[], Awaitable[object]],
         folders: Callable[[], Collection[Path]],
         poll_seconds: float,
         root: Callable[[], Path | None] = lambda: None,
     ) -> None:
         """`root` is watched even while it holds no model."""
-        self._look, self._folders, self._root = look, folders, root
+        self._on_change, self._folders, self._root = on_change, folders, root
         self._poll_seconds = poll_seconds
         self._changed = asyncio.Event()
         self._observer = Observer()
         self._watches: dict[Path, ObservedWatch | None] = {}
 
     async def run(self) -> None:
-        loop, last_failure = asyncio.get_running_loop(), None
         self._observer.start()
         try:
-            while True:
-                folders, root = self._folders(), self._root()
-                roots = {root} if root else _crowded_parents(folders)
-                if roots != self._watches.keys():
-                    await asyncio.to_thread(self._watch, roots, loop)
-                await self._wait(max(self._poll_seconds, len(folders) * _POLL_SECONDS_PER_MODEL))
-                try:
-                    await self._look()
-                except Exception as error:
-                    if repr(error) != last_failure:
-                        log.exception("A background task failed, and will be tried again")
-                    last_failure = repr(error)
+            await self._wait()
+            await repeat(self._on_change, self._wait)
         finally:
             self._observer.stop()
 
-    async def _wait(self, seconds: float) -> None:
+    async def _wait(self) -> None:
+        folders, root = self._folders(), self._root()
+        roots = {root} if root else _model_repositories(folders)
+        if roots != self._watches.keys():
+            await asyncio.to_thread(self._watch, roots, asyncio.get_running_loop())
+        seconds = max(self._poll_seconds, len(folders) * _POLL_SECONDS_PER_MODEL)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._changed.wait(), seconds)
-            await asyncio.sleep(_SETTLE_SECONDS)  # One look serves a burst of changes.
+            await asyncio.sleep(_SETTLE_SECONDS)  # One call serves a burst of changes.
         self._changed.clear()
 
     def _watch(self, roots: set[Path], loop: asyncio.AbstractEventLoop) -> None:
@@ -99,7 +95,7 @@ class _Handler(events.FileSystemEventHandler):
             self._notify()
 
 
-def _crowded_parents(folders: Collection[Path]) -> set[Path]:
-    """Folders that are there to hold models. One model's parent may be anything, such as a home."""
+def _model_repositories(folders: Collection[Path]) -> set[Path]:
+    """The parents that hold many models. Any other may be too large to watch, such as a home."""
     counts = Counter(folder.parent for folder in folders)
-    return {parent for parent, count in counts.items() if count >= _CROWD}
+    return {parent for parent, count in counts.items() if count >= _MIN_MODELS_TO_WATCH}

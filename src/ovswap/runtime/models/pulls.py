@@ -4,11 +4,12 @@ import asyncio
 import logging
 import re
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from ovswap.config.spec import ModelSpec
+from ovswap.errors import TooManyRequests
 from ovswap.runtime.monitoring.logbook import relay_output
 from ovswap.runtime.processes.spawning import spawn
 from ovswap.store.repository import Repository
@@ -16,6 +17,9 @@ from ovswap.system import host
 
 log = logging.getLogger("ovswap")
 
+InBackground = Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]]
+
+_MAX_RUNNING, _MAX_FINISHED = 4, 20
 _PROGRESS_BARS = {"TQDM_POSITION": "-1", "TQDM_MININTERVAL": "0"}
 """The hub library draws its bars on a pipe only when the position is -1."""
 _BAR = re.compile(r"(.*?):?\s*(\d{1,3})%\|[^|]*\|\s*(\S*)")
@@ -57,18 +61,14 @@ class Pull:
     async def _exit_status(self, repository: Repository) -> int:
         spec, conversion = self.spec, self.spec.conversion
         arguments = ["pull", "--repository", str(conversion.into or repository.root)]
-        arguments += (
-            ["--weight-format", conversion.weight_format] if conversion.weight_format else []
-        )
+        if conversion.weight_format:
+            arguments += ["--weight-format", conversion.weight_format]
         arguments += [f"--revision={conversion.revision}"] if conversion.revision else []
         arguments += ["--beside"] if self.beside else []
         arguments += ["--device", spec.device] if spec.device else []
         arguments += ["--trust-remote-code"] if conversion.trust_remote_code else []
-        arguments += [
-            "--vocoder",
-            conversion.vocoder,
-            *(["--task", spec.task] if spec.task else []),
-        ]
+        arguments += ["--vocoder", conversion.vocoder]
+        arguments += ["--task", spec.task] if spec.task else []
         # In an empty folder, since an id would be taken for a folder of the same name.
         (empty := repository.root / ".empty").mkdir(parents=True, exist_ok=True)
         process = await spawn(
@@ -83,3 +83,30 @@ class Pull:
         with host.process_group(process.pid):
             await relay_output(process.stderr, lambda: spec.name, self.last_line)
             return await process.wait()
+
+
+class Pulls:
+    """The pulls that are running, at most one for a name, and the latest that have finished."""
+
+    def __init__(self, in_background: InBackground) -> None:
+        self.by_name: dict[str, Pull] = {}
+        self._running: dict[str, asyncio.Task[Any]] = {}
+        self._in_background = in_background
+
+    def running(self, names: Iterable[str]) -> list[asyncio.Task[Any]]:
+        return [self._running[name] for name in names if name in self._running]
+
+    def check_limit(self, name: str) -> None:
+        if name not in self._running and len(self._running) >= _MAX_RUNNING:
+            raise TooManyRequests(f"{_MAX_RUNNING} models are being pulled already")
+
+    def start(self, pull: Pull, store: Repository, serve: Callable[[], Awaitable[None]]) -> Pull:
+        """If that name is being pulled already, this gives the earlier pull."""
+        if (name := pull.spec.name) not in self._running:
+            finished = [each for each in self.by_name if each not in self._running]
+            for each in finished[:-_MAX_FINISHED]:
+                del self.by_name[each]
+            self.by_name[name] = pull
+            self._running[name] = self._in_background(pull.run(store, serve))
+            self._running[name].add_done_callback(lambda _: self._running.pop(name))
+        return self.by_name[name]

@@ -22,14 +22,14 @@ class Rollout:
             models = (entry.newest for entry in self._dispatcher.catalog.entries.values())
             return [m.files.folder.parent for m in models if m.is_versioned and m.files.folder]
 
-        return FolderWatch(self.catch_up, folders, poll_seconds)
+        return FolderWatch(self.try_new_versions, folders, poll_seconds)
 
-    async def catch_up(self, *, again: bool = False) -> None:
-        """With `again`, versions that have failed get another try."""
+    async def try_new_versions(self, *, retry_failed: bool = False) -> None:
+        """With `retry_failed`, versions that have failed get another try."""
         models = self._dispatcher.models
         async with self._lock:
             await models.look_for_versions()
-            self._tried = set() if again else self._tried & models.catalog.by_slot.keys()
+            self._tried = set() if retry_failed else self._tried & models.catalog.by_slot.keys()
             for name, entry in models.catalog.entries.items():
                 slot = entry.newest.slot
                 if entry.is_rolling_out and slot is not None and slot not in self._tried:

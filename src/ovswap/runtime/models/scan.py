@@ -46,7 +46,7 @@ class Scan:
     """The folder of numbered versions, if it has one."""
     intact: tuple[ModelFiles, ...] = ()
     """The versions above, and any files from earlier scans that have not changed since."""
-    surroundings: DiskFacts = field(default_factory=DiskFacts)
+    disk_facts: DiskFacts = field(default_factory=DiskFacts)
 
     @property
     def default(self) -> ModelFiles:
@@ -54,8 +54,8 @@ class Scan:
 
     def is_outdated(self) -> bool:
         """Cheap enough for every request. New versions are left to `versions_changed`."""
-        is_awaited = bool(self.default.problem) and not self.default.identity
-        return is_awaited or any(files.has_changed() for files in self.intact)
+        is_missing = bool(self.default.problem) and not self.default.identity
+        return is_missing or any(files.has_changed() for files in self.intact)
 
     def versions_changed(self) -> bool:
         if self.base is None:
@@ -73,13 +73,13 @@ def scan_model(
     try:
         if spec.problem or spec.worker.upstream:
             files = ModelFiles(problem=spec.problem)
-            return Scan(spec, {1: files}, surroundings=surroundings_of(spec.worker))
+            return Scan(spec, {1: files}, disk_facts=surroundings_of(spec.worker))
         repository = Repository.at(policy.repository)
         if spec.base:
             files = _inspect(spec.adapter, repository) if spec.adapter else ModelFiles()
             return Scan(spec, {1: files}, intact=(files,))
         _check_handler(spec.worker, repository)
-        surroundings = surroundings_of(spec.worker, _draft_facts(spec.worker, repository))
+        disk_facts = surroundings_of(spec.worker, _draft_facts(spec.worker, repository))
         folder = repository.locate(spec.worker)
         folders = {1: folder}
         if (numbers := served_versions(folder, spec.worker.versions)) is not None:
@@ -92,9 +92,9 @@ def scan_model(
             for number, each in folders.items()
         }
     except Exception as error:
-        versions, surroundings = {1: ModelFiles(problem=cause_of(error))}, DiskFacts()
+        versions, disk_facts = {1: ModelFiles(problem=cause_of(error))}, DiskFacts()
     earlier_only = [files for files in intact if files not in versions.values()]
-    return Scan(spec, versions, base, (*versions.values(), *earlier_only), surroundings)
+    return Scan(spec, versions, base, (*versions.values(), *earlier_only), disk_facts)
 
 
 def cause_of(error: Exception) -> str:

@@ -18,14 +18,14 @@ from ovswap.runtime.models.reconcile import reconcile
 from ovswap.runtime.models.scan import ModelFiles, Scan, scan_model
 from ovswap.runtime.planning.planner import Planner
 from ovswap.scheduler.core import Scheduler
-from ovswap.scheduler.slot import FOR_GOOD, Slot
+from ovswap.scheduler.slot import RETIRED_PERMANENTLY, Slot
 
 log = logging.getLogger("ovswap")
 
 T = TypeVar("T")
 
 _READERS = ThreadPoolExecutor(32, "scan")
-"""Not the loop's own few threads, which slow volumes would take away from tokenizing."""
+"""Apart from the loop's few default threads, so that a slow volume cannot hold up tokenizing."""
 
 
 def read_disk(read: Callable[[], T]) -> asyncio.Future[T]:
@@ -33,7 +33,7 @@ def read_disk(read: Callable[[], T]) -> asyncio.Future[T]:
 
 
 @dataclass(frozen=True)
-class History:
+class LastLoad:
     """How a slot's last load went, and how its last process ended if that was badly."""
 
     load: Loaded | None = None
@@ -50,7 +50,7 @@ class ServedModels:
         self._scheduler = scheduler
         self._decide = decide
         self._scans: dict[str, Scan] = {}
-        self._histories: dict[int, History] = {}
+        self._last_loads: dict[int, LastLoad] = {}
         self._refreshes: dict[str, asyncio.Task[None]] = {}
         self._problems: dict[str, str | None] = {}
 
@@ -66,7 +66,7 @@ class ServedModels:
         self._apply(scans)
 
     async def refresh(self, name: str) -> None:
-        """Read the model's files again if they have changed. Callers that overlap share a look."""
+        """Read the model's files again if they have changed. Concurrent callers share one check."""
         if (scan := self._scans.get(name)) and scan.spec.base:
             await self.refresh(scan.spec.base)
         if name not in self._refreshes:
@@ -74,24 +74,23 @@ class ServedModels:
         await asyncio.shield(self._refreshes[name])
 
     async def look_for_versions(self) -> None:
-        scans = [scan for scan in self._scans.values() if scan.base]
-        if scans:
+        if scans := [scan for scan in self._scans.values() if scan.base]:
             for scan in await read_disk(lambda: list(filter(Scan.versions_changed, scans))):
                 await self._rescan(scan)
 
-    def record(self, slot: int, history: History) -> None:
+    def record(self, slot: int, last_load: LastLoad) -> None:
         """Call once the scheduler knows that the slot's process has loaded, grown or ended."""
-        self._histories[slot] = history
+        self._last_loads[slot] = last_load
         if (name := self.catalog.by_slot[slot].name) in self._scans:
             self._apply([name])
 
     def forget(self, slot: int) -> None:
-        self._histories.pop(slot, None)
+        self._last_loads.pop(slot, None)
         by_slot = {each: model for each, model in self.catalog.by_slot.items() if each != slot}
         self.catalog = replace(self.catalog, by_slot=by_slot)
 
     def slot_for_lease(self, model: Model) -> Slot:
-        """A lease must be on the very worker that the request was prepared for."""
+        """Raises ModelChanged unless the slot still runs what the request was prepared for."""
         if model.plan is None:
             raise model.unavailable()
         slot = self.slot_of(model)
@@ -103,19 +102,19 @@ class ServedModels:
     def slot_of(self, model: Model) -> Slot | None:
         return None if model.slot is None else self._scheduler.slots.get(model.slot)
 
-    def history_of(self, model: Model) -> History:
-        return History() if model.slot is None else self._histories.get(model.slot, History())
+    def last_load_of(self, model: Model) -> LastLoad:
+        return LastLoad() if model.slot is None else self._last_loads.get(model.slot, LastLoad())
 
     def failure_of(self, model: Model) -> ModelUnavailable:
-        history = self.history_of(model)
-        failure = model.unavailable(history.failure)
-        failure.is_crash = history.was_crash
+        last_load = self.last_load_of(model)
+        failure = model.unavailable(last_load.failure)
+        failure.is_crash = last_load.was_crash
         return failure
 
     def problem_of(self, entry: Entry) -> str | None:
         """Why the newest files and settings of a name are not being served, if they have failed."""
         newest, served, slot = entry.newest, entry.served, self.slot_of(entry.newest)
-        cause = self.history_of(newest).failure if slot and slot.failures else newest.problem
+        cause = self.last_load_of(newest).failure if slot and slot.failures else newest.problem
         if cause is None:
             return None
         if served is newest:
@@ -137,7 +136,7 @@ class ServedModels:
     async def _rescan(self, old: Scan) -> None:
         name, policy, earlier = old.spec.name, self.planner.policy, self._files_of(old.spec.name)
         scan = await read_disk(lambda: scan_model(old.spec, policy, earlier, reuse=True))
-        if self._scans.get(name) is old and scan != old:  # Or a reload has overtaken it.
+        if self._scans.get(name) is old and scan != old:  # Otherwise a reload has overtaken it.
             log.info("%s: its files have changed", name)
             self._scans[name] = scan
             self._apply([name])
@@ -156,8 +155,8 @@ class ServedModels:
         self.catalog = plan.catalog
         for slot, profile in plan.profiles.items():
             scheduler.configure(slot, profile)
-        for slot, is_for_good in plan.retired.items():
-            scheduler.retire(slot, FOR_GOOD if is_for_good else now)
+        for slot, is_permanent in plan.retired.items():
+            scheduler.retire(slot, RETIRED_PERMANENTLY if is_permanent else now)
         for name, entry in plan.catalog.entries.items():
             if entry is not (before := old.entries.get(name)):
                 self._log_change(before, entry)
@@ -165,10 +164,10 @@ class ServedModels:
     def _fallbacks_taken(self) -> dict[str, EngineName]:
         return {
             plan.fingerprint: engine
-            for slot, history in self._histories.items()
-            if history.load and (plan := self.catalog.by_slot[slot].worker_plan)
+            for slot, last_load in self._last_loads.items()
+            if last_load.load and (plan := self.catalog.by_slot[slot].worker_plan)
             for engine in plan.load.fallbacks
-            if engine == history.load.engine
+            if engine == last_load.load.engine
         }
 
     def _log_change(self, before: Entry | None, entry: Entry) -> None:

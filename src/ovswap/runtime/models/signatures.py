@@ -15,15 +15,15 @@ class Signatures:
     """Asks a short-lived process once for each model, one model at a time."""
 
     def __init__(self) -> None:
-        self._known = cachetools.LRUCache[str, Signature](1024)
-        self._one_at_a_time = asyncio.Lock()
+        self._cache = cachetools.LRUCache[str, Signature](1024)
+        self._lock = asyncio.Lock()
 
     async def of(self, model: Model, seconds: float) -> Signature:
-        if (fingerprint := model.usable().fingerprint) not in self._known:
-            async with self._one_at_a_time:
-                if fingerprint not in self._known:
-                    self._known[fingerprint] = await _describe(model, seconds)
-        return self._known[fingerprint]
+        if (fingerprint := model.usable().fingerprint) not in self._cache:
+            async with self._lock:
+                if fingerprint not in self._cache:
+                    self._cache[fingerprint] = await _describe(model, seconds)
+        return self._cache[fingerprint]
 
 
 async def _describe(model: Model, seconds: float) -> Signature:

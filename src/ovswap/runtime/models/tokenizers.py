@@ -23,9 +23,8 @@ class Tokenizers:
         fingerprint = model.usable().fingerprint
         known = self._digests.get(fingerprint)
         if (tokenizer := self._cache.find(known)) is None:
-            self._digests[fingerprint], tokenizer = await asyncio.to_thread(
-                self._read, model, known
-            )
+            digest, tokenizer = await asyncio.to_thread(self._read, model, known)
+            self._digests[fingerprint] = digest
         return tokenizer
 
     def _read(self, model: Model, known: bytes | None) -> tuple[bytes, Tokenizer]:

@@ -21,8 +21,8 @@ _MAX_CHARACTERS = 4000
 
 def request_id(offered: object) -> str:
     """The client's own, if it is fit for a log and a header."""
-    is_fit = isinstance(offered, str) and re.fullmatch(r"[!-~]{1,128}", offered)
-    return str(offered) if is_fit else f"req_{secrets.token_hex(8)}"
+    is_valid = isinstance(offered, str) and re.fullmatch(r"[!-~]{1,128}", offered)
+    return str(offered) if is_valid else f"req_{secrets.token_hex(8)}"
 
 
 class Activity:
@@ -64,8 +64,8 @@ class Activity:
 
     def keep_prompts(self, wanted: bool, asked_by: str = "the config") -> None:
         if wanted != self.keeps_prompts:
-            news = "started" if wanted else "stopped"
-            log.warning("The recording of prompts was %s by %s", news, asked_by)
+            change = "started" if wanted else "stopped"
+            log.warning("The recording of prompts was %s by %s", change, asked_by)
         self.keeps_prompts = wanted
         for record in () if wanted else self.records():
             record.prompt = None

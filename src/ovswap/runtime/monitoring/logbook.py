@@ -44,16 +44,18 @@ class Line(NamedTuple):
 
 
 class Logbook(logging.Handler):
+    """Buffers the latest lines of the server and of its models, for the log routes."""
+
     def __init__(self) -> None:
         super().__init__()
         self.setFormatter(FORMAT)
-        # Apart, so that a talkative command cannot push out the server's own lines.
+        # Models' output is kept apart, so that it cannot push out the server's own lines.
         self._lines: dict[bool, deque[Line]] = {False: deque(), True: deque()}
         self._sizes = {False: 0, True: 0}
         self.count = 0
         self.id = secrets.token_hex(4)
         """Tells a reader that the server has restarted, and numbers its lines anew."""
-        self._news = asyncio.Event()
+        self._appended = asyncio.Event()
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def open(self) -> None:
@@ -63,11 +65,11 @@ class Logbook(logging.Handler):
             MODEL_OUTPUT.addHandler(self)
 
     def end(self) -> None:
-        """Readers finish too."""
+        """Stop recording, and end every `follow`."""
         for logger in logging.getLogger("ovswap"), MODEL_OUTPUT:
             logger.removeHandler(self)
         self._loop = None
-        self._news.set()
+        self._appended.set()
 
     def emit(self, record: logging.LogRecord) -> None:
         if loop := self._loop:  # Any thread may log.
@@ -81,21 +83,21 @@ class Logbook(logging.Handler):
     async def follow(self, wanted: Callable[[Line], bool], *, history: bool) -> AsyncIterator[str]:
         seen = 0 if history else self.count
         while self._loop:
-            text, seen, news = self.history(wanted, seen), self.count, self._news
+            text, seen, appended = self.history(wanted, seen), self.count, self._appended
             if text:
                 yield text
-            await news.wait()
+            await appended.wait()
             await asyncio.sleep(0.05)  # Lines come in bursts.
 
     def _append(self, model: str | None, text: str) -> None:
         self.count += 1
-        kind = model is not None
-        self._lines[kind].append(Line(self.count, model, text))
-        self._sizes[kind] += len(text)
-        while self._sizes[kind] > _MAX_CHARACTERS:
-            self._sizes[kind] -= len(self._lines[kind].popleft().text)
-        self._news.set()
-        self._news = asyncio.Event()
+        is_model_output = model is not None
+        self._lines[is_model_output].append(Line(self.count, model, text))
+        self._sizes[is_model_output] += len(text)
+        while self._sizes[is_model_output] > _MAX_CHARACTERS:
+            self._sizes[is_model_output] -= len(self._lines[is_model_output].popleft().text)
+        self._appended.set()
+        self._appended = asyncio.Event()
 
 
 async def relay_output(
@@ -109,9 +111,8 @@ async def relay_output(
         *lines, unfinished = (unfinished + decode(output)).replace("\r", "\n").split("\n")
         if not output or len(unfinished) > _MAX_LINE:
             lines, unfinished = [*lines, unfinished], ""
-        for line in filter(
-            str.strip, (hide(_TERMINAL_CODE.sub("", each), SECRETS) for each in lines)
-        ):
+        cleaned = (hide(_TERMINAL_CODE.sub("", each), SECRETS) for each in lines)
+        for line in filter(str.strip, cleaned):
             last.append(line[:500])
             MODEL_OUTPUT.info("%s: %s", model(), line, extra={"model": model()})
         if not output:

@@ -1,6 +1,8 @@
 """What is reported of one request. Nothing that steers a request reads it."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -114,3 +116,27 @@ class Record:
         text += ", retried" if self.retried else ""
         text += f": {self.error}" if self.error else ""
         return f"{text} [{self.request_id}]"
+
+
+class Contention:
+    """Measures `shared_seconds` for the requests of one model."""
+
+    def __init__(self) -> None:
+        self._requests = 0
+        self._counted_at = 0.0
+        self._lost_seconds = 0.0
+        """By a request that had held the model all along."""
+
+    @contextlib.contextmanager
+    def measuring(self, record: Record) -> Iterator[None]:
+        before = self._count(+1)
+        try:
+            yield
+        finally:
+            record.shared_seconds += self._count(-1) - before
+
+    def _count(self, change: int) -> float:
+        now = time.monotonic()
+        self._lost_seconds += (now - self._counted_at) * (1 - 1 / max(1, self._requests))
+        self._counted_at, self._requests = now, self._requests + change
+        return self._lost_seconds

@@ -29,7 +29,7 @@ class Reloads:
 
     def accepted(self, problems: list[str]) -> None:
         """Each problem is one entry's, and has been logged."""
-        log.info("Reloaded the config%s", ", but not all of it can be served" * bool(problems))
+        log.info("Reloaded the config%s", ", but not all of it can be served" if problems else "")
         self._note("partly accepted" if problems else "accepted", "; ".join(problems) or None)
 
     def _note(self, outcome: Outcome, problem: str | None) -> None:

@@ -1,5 +1,6 @@
 """What listings show. Nothing here loads or wakes a model."""
 
+import functools
 import math
 import time
 from dataclasses import dataclass
@@ -56,24 +57,21 @@ def pools_of(dispatcher: Dispatcher) -> list[PoolStatus]:
 
 
 def status_of(model: Model, dispatcher: Dispatcher) -> ModelStatus:
-    spec, worker_plan = model.spec, model.worker_plan
-    slot, history = dispatcher.models.slot_of(model), dispatcher.models.history_of(model)
+    spec, plan = model.spec, model.worker_plan
+    slot, last_load = dispatcher.models.slot_of(model), dispatcher.models.last_load_of(model)
+    status = functools.partial(
+        ModelStatus, id=spec.name, aliases=spec.aliases, removable=spec.is_from_store
+    )
     if slot is None:
-        state = "remote" if model.is_remote else State.FAILED
-        return ModelStatus(
-            id=spec.name,
-            state=state,
-            aliases=spec.aliases,
-            error=model.problem,
-            removable=spec.is_from_store,
-        )
-    planned_engine = worker_plan.load.engine if worker_plan else "command"
+        return status(state="remote" if model.is_remote else State.FAILED, error=model.problem)
+    planned_engine = plan.load.engine if plan else "command"
     entry = dispatcher.catalog.entries.get(spec.name)
-    setback = entry and entry.served is not entry.newest and dispatcher.models.problem_of(entry)
-    backend = dispatcher.fleet.backends.get(slot.id)
+    reload_problem = (
+        entry and entry.served is not entry.newest and dispatcher.models.problem_of(entry)
+    )
+    backend = dispatcher.supervisor.backends.get(slot.id)
     memory = slot.settled_bytes if slot.visible_state is State.PARKED else slot.process.memory
-    return ModelStatus(
-        id=spec.name,
+    return status(
         base=spec.base,
         state=slot.visible_state,
         pid=backend.pid if backend else None,
@@ -84,18 +82,14 @@ def status_of(model: Model, dispatcher: Dispatcher) -> ModelStatus:
         waiting=len(slot.waiting),
         pinned=spec.worker.pin,
         seconds_left=_seconds_left(slot),
-        aliases=spec.aliases,
         version=model.version,
-        task=worker_plan.facts.task if worker_plan else None,
-        device=worker_plan.load.device if worker_plan else None,
-        engine=history.load.engine if backend and history.load else planned_engine,
-        vision=bool(worker_plan and worker_plan.facts.vision),
-        load_phases=history.load.phases if history.load else None,
-        context_length=worker_plan.context_length
-        if worker_plan and worker_plan.facts.reads_tokens
-        else None,
-        error=history.failure if slot.state is State.FAILED else setback or None,
-        removable=spec.is_from_store,
+        task=plan.facts.task if plan else None,
+        device=plan.load.device if plan else None,
+        engine=last_load.load.engine if backend and last_load.load else planned_engine,
+        vision=bool(plan and plan.facts.vision),
+        load_phases=last_load.load.phases if last_load.load else None,
+        context_length=plan.context_length if plan and plan.facts.reads_tokens else None,
+        error=last_load.failure if slot.state is State.FAILED else reload_problem or None,
     )
 
 

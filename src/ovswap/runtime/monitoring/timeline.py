@@ -1,4 +1,4 @@
-"""Who came into memory and who left, and why. It also writes the log's line for each switch."""
+"""The recent loads, wakes and evictions, with their reasons. Each is logged too."""
 
 import itertools
 import logging
@@ -7,6 +7,8 @@ from collections import Counter, deque
 from typing import Literal
 
 import msgspec
+
+from ovswap.scheduler.commands import Park, Start, Stop, Wake
 
 log = logging.getLogger("ovswap")
 
@@ -23,7 +25,7 @@ class Event(msgspec.Struct, frozen=True):
     reason: str
     pid: int | None
     ahead: bool = False
-    """It came in on a guess, ahead of any request."""
+    """It was loaded or woken for a predicted request."""
 
 
 class Timeline:
@@ -32,11 +34,11 @@ class Timeline:
         self.counts: Counter[tuple[str, Change]] = Counter()
         self.guesses: Counter[tuple[str, Literal["right", "wrong"]]] = Counter()
         self._numbers = itertools.count(1)
-        self._displaced: dict[str, list[str]] = {}
+        self._victims: dict[str, list[str]] = {}
 
     @property
     def score(self) -> dict[str, int]:
-        """How many guesses were right and wrong, over all models."""
+        """How many loads ahead were right and wrong, over all models."""
         totals = {"right": 0, "wrong": 0}
         for (_, outcome), count in self.guesses.items():
             totals[outcome] += count
@@ -49,27 +51,28 @@ class Timeline:
         self.events.append(Event(number, time.time(), model, change, reason, pid, ahead))
         self.counts[model, change] += 1
 
-    def arriving(
-        self, model: str, change: Change, pid: int | None, reason: str, *, ahead: bool
-    ) -> None:
-        self.note(model, change, pid, reason, ahead=ahead)
-        displaced = ", ".join(self._displaced.pop(model, ()))
-        verb = "waking" if change == "woken" else change
-        news = f"{verb} ahead ({reason})" if ahead else reason or verb
-        log.info("%s: %s%s", model, news, displaced and f", in place of {displaced}")
+    def note_activation(self, model: str, pid: int | None, command: Start | Wake) -> None:
+        is_load, ahead = isinstance(command, Start), bool(command.ahead_reason)
+        is_prewarm = isinstance(command, Start) and command.prewarming
+        reason = "prewarming" if is_prewarm else command.ahead_reason
+        self.note(model, "loading" if is_load else "woken", pid, reason, ahead=ahead)
+        victims = ", ".join(self._victims.pop(model, ()))
+        verb = "loading" if is_load else "waking"
+        message = f"{verb} ahead ({reason})" if ahead else reason or verb
+        log.info("%s: %s%s", model, message, f", in place of {victims}" if victims else "")
 
-    def settle(self, model: str, *, was_right: bool) -> None:
+    def note_outcome(self, model: str, *, was_right: bool) -> None:
         self.guesses[model, "right" if was_right else "wrong"] += 1
-        news = "was asked for, as guessed" if was_right else "left before it was asked for"
+        message = "was asked for, as guessed" if was_right else "left before it was asked for"
         right, total = self.score["right"], self.guesses.total()
-        log.info("%s: %s; %d of %d guesses have been right", model, news, right, total)
+        log.info("%s: %s; %d of %d guesses have been right", model, message, right, total)
 
-    def leaving(
-        self, model: str, change: Change, pid: int | None, reason: str, successor: str | None
-    ) -> None:
+    def note_eviction(self, model: str, pid: int | None, command: Park | Stop) -> None:
+        change: Change = "parked" if isinstance(command, Park) else "unloaded"
+        reason, successor = command.reason, command.successor
         self.note(model, change, pid, reason)
         if successor is None:
             log.info("%s: %s (%s)", model, "parking" if change == "parked" else "unloading", reason)
         else:
-            earlier = self._displaced.get(successor, [])[-9:]
-            self._displaced[successor] = [*earlier, f"{model} ({change})"]
+            earlier = self._victims.get(successor, [])[-9:]
+            self._victims[successor] = [*earlier, f"{model} ({change})"]

@@ -1,5 +1,6 @@
 """What the runtime needs from the process behind a model."""
 
+import asyncio
 import contextlib
 import time
 from abc import ABC, abstractmethod
@@ -23,14 +24,22 @@ class Observer(Protocol):
 
 
 class Backend(ABC):
-    """A worker, a tenant of the shared worker, or another server."""
+    """What runs one slot's model: a worker, a part of the shared worker, or another server."""
 
     pid: int | None = None
     has_crashed = False
     """It died or hung, rather than being stopped or reporting a failure."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         self.began = time.monotonic()
+        self._name = name
+        self._cause: str | None = None
+        """Why it is ending, once it is."""
+        self._life = asyncio.create_task(self._live())
+
+    @abstractmethod
+    async def _live(self) -> None:
+        """Run the process from its start to its end, and then tell the observer."""
 
     @abstractmethod
     def stop(self, cause: str) -> None:
@@ -41,17 +50,12 @@ class Backend(ABC):
         """Whether a request is waiting for the first output since the load."""
         return False
 
-    def failure_of(self, name: str, cause: str | None) -> WorkerFailed:
-        failure = WorkerFailed(f"{name} failed: {cause}")
-        failure.is_crash = self.has_crashed
-        return failure
-
     def retire(self, cause: str) -> None:
         """Like `stop`, but with time to store what is worth keeping."""
         self.stop(cause)
 
-    @abstractmethod
-    async def ended(self) -> None: ...
+    async def ended(self) -> None:
+        await asyncio.shield(self._life)
 
     @abstractmethod
     def watch(self) -> None:
@@ -64,3 +68,8 @@ class Backend(ABC):
                 # On Windows, a virtual environment's python.exe runs the real one as its child.
                 for each in process, *process.children():
                     each.suspend() if frozen else each.resume()
+
+    def _failure(self) -> WorkerFailed:
+        failure = WorkerFailed(f"{self._name} failed: {self._cause}")
+        failure.is_crash = self.has_crashed
+        return failure

@@ -15,7 +15,7 @@ from ovswap.runtime.planning.planner import WorkerPlan
 from ovswap.runtime.processes.sandbox import SandboxDied, Sandboxes, SandboxTooSlow
 
 _MODULE = "ovswap.worker.text.checks"
-_REMEMBERED = 1024
+_MAX_CACHED_RESULTS = 1024
 
 
 class Checkers:
@@ -37,7 +37,7 @@ class Checkers:
             idle_seconds=60,
             environment={"MALLOC_ARENA_MAX": "2", "OPENBLAS_NUM_THREADS": "1"},
         )
-        self._passed: LRUCache[tuple[str, bytes], bool] = LRUCache(_REMEMBERED)
+        self._passed: LRUCache[tuple[str, bytes], bool] = LRUCache(_MAX_CACHED_RESULTS)
 
     async def check_json(self, schema: str, text: str | None, client: str) -> None:
         """With no `text`, this checks only the schema."""
@@ -50,11 +50,9 @@ class Checkers:
         """With the library of `engine`, which is the one that the model's worker really runs."""
         constraint = sampling.constraint
         assert constraint is not None
+        uses_genai = capabilities_of("text", engine).needs_tokenizer_ir
         # Idefics has our own sampler, whatever its engine is called.
-        if (
-            capabilities_of("text", engine).needs_tokenizer_ir
-            and plan.facts.model_type != "idefics3"
-        ):
+        if uses_genai and plan.facts.model_type != "idefics3":
             folder = str(home.compiled_folder() / plan.storage.compiled)
             trial = TryXgrammar(constraint, sampling.stop_token_ids, plan.load, folder)
             await self._check_once(trial, client)

@@ -28,29 +28,24 @@ class ExternalServer(Backend):
     def __init__(
         self, slot: int, name: str, launch: Launch, grace: float, observer: Observer
     ) -> None:
-        super().__init__()
-        self._slot, self._name, self._launch = slot, name, launch
+        super().__init__(name)
+        self._slot, self._launch = slot, launch
         self._grace = grace
         self._observer = observer
-        self._cause: str | None = None
         self._stopping = asyncio.Event()
-        self._most_bytes: int | None = None
+        self._peak_bytes: int | None = None
         self._last_lines: deque[str] = deque(maxlen=3)
-        self._life = asyncio.create_task(self._live())
 
     def stop(self, cause: str) -> None:
         self._cause = self._cause or cause
         self._stopping.set()
 
-    async def ended(self) -> None:
-        await asyncio.shield(self._life)
-
     def watch(self) -> None:
-        """Servers grow after they say that they are ready."""
-        if self._most_bytes is None or self._stopping.is_set():
+        """Report its peak memory, since servers grow after they say that they are ready."""
+        if self._peak_bytes is None or self._stopping.is_set():
             return
-        if (size := self._memory()) > self._most_bytes * 1.05:
-            self._most_bytes = size
+        if (size := self._memory()) > self._peak_bytes * 1.05:
+            self._peak_bytes = size
             self._observer.grew(self._slot, size)
 
     async def _live(self) -> None:
@@ -79,9 +74,9 @@ class ExternalServer(Backend):
         status = await exiting
         await output
         # Every client sees the cause, and a server that was ready may have printed a prompt.
-        is_quotable = self._last_lines and self._most_bytes is None
-        said = f": {' '.join(self._last_lines)}" if is_quotable else ""
-        self._cause = self._cause or f"its command {host.describe_exit(status)}{said}"
+        is_quotable = self._last_lines and self._peak_bytes is None
+        quoted = f": {' '.join(self._last_lines)}" if is_quotable else ""
+        self._cause = self._cause or f"its command {host.describe_exit(status)}{quoted}"
 
     async def _spawn(
         self, arguments: tuple[str, ...]
@@ -100,9 +95,9 @@ class ExternalServer(Backend):
                 self.stop(f"{shown} did not answer 200 within {timeout:g} s (healthCheckTimeout)")
                 return
             await asyncio.sleep(min(_MAX_POLL_SECONDS, 0.02 + waited / 20))
-        self._most_bytes = self._memory()
+        self._peak_bytes = self._memory()
         seconds = time.monotonic() - self.began
-        report = Loaded(private_bytes=self._most_bytes, phases={"start": seconds}, engine="command")
+        report = Loaded(private_bytes=self._peak_bytes, phases={"start": seconds}, engine="command")
         self._observer.loaded(self._slot, report)
 
     async def _ask_to_stop(self, pid: int) -> None:

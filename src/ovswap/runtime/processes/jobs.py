@@ -11,7 +11,7 @@ Inbox = asyncio.Queue[Outcome | OvswapError]
 O = TypeVar("O", bound=Outcome)  # noqa: E741
 
 
-class Performer(Protocol):
+class JobRunner(Protocol):
     def submit(self, job: Job, inbox: Inbox) -> int: ...
     def cancel(self, job: int) -> None: ...
 
@@ -19,11 +19,11 @@ class Performer(Protocol):
 class Jobs:
     """Submits jobs and awaits their outcomes. Those that outlast its `with` block are cancelled."""
 
-    def __init__(self, performer: Performer) -> None:
+    def __init__(self, runner: JobRunner) -> None:
         self.inbox: Inbox = asyncio.Queue()
         self.open: set[int] = set()
         self.on_outcome: Callable[[], None] = lambda: None
-        self._performer = performer
+        self._runner = runner
 
     def __enter__(self) -> Self:
         return self
@@ -33,13 +33,13 @@ class Jobs:
             self.cancel(job)
 
     def submit(self, job: Job) -> int:
-        number = self._performer.submit(job, self.inbox)
+        number = self._runner.submit(job, self.inbox)
         self.open.add(number)
         return number
 
     def cancel(self, job: int) -> None:
         self.open.discard(job)
-        self._performer.cancel(job)
+        self._runner.cancel(job)
 
     async def next(self, kind: type[O]) -> O:
         """Call only while some job is open."""

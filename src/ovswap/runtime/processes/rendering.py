@@ -1,4 +1,4 @@
-"""The processes that render chat templates; see text/renderer.py."""
+"""The processes that render chat templates; see chat/renderer.py."""
 
 from ovswap.chat.template_jobs import Learn, Render
 from ovswap.errors import BadRequest, ModelUnavailable

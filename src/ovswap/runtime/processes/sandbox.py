@@ -16,7 +16,7 @@ _MIN_CPU_SHARE = 1 / 6
 """With less of a core than this, the time runs out by the clock."""
 _MIN_TICKS = 30
 _FROZEN_TICKS = 5
-_KEPT_IDLE = 2
+_MAX_IDLE = 2
 _MAX_BUSY = 4
 
 
@@ -25,7 +25,7 @@ class SandboxTooSlow(Exception):
 
 
 class SandboxDied(Exception):
-    """Twice, the second time in a new process."""
+    """It died on this question, and so did a new process."""
 
 
 class Sandboxes:
@@ -48,12 +48,12 @@ class Sandboxes:
         self.max_seconds, self._idle_seconds = max_seconds, idle_seconds
         self._idle: list[Process] = []
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
-        self._places = asyncio.Semaphore(_MAX_BUSY)
+        self._max_busy = asyncio.Semaphore(_MAX_BUSY)
         self._asking: set[asyncio.Task[Answer | Exception]] = set()
         self._expiry: asyncio.Task[None] | None = None
 
     async def prepare(self) -> None:
-        """Spare the first question the wait."""
+        """Start a process now, so that the first question need not wait for one."""
         if not (self._idle or self._asking):
             with contextlib.suppress(OSError):
                 self._keep(await self._start())
@@ -80,14 +80,14 @@ class Sandboxes:
 
     async def _ask(self, line: bytes) -> Answer | Exception:
         """A failure is returned, since there may be nobody left to catch it."""
-        async with self._places:
+        async with self._max_busy:
             for is_retry in False, True:
                 process = None
                 try:
                     is_new = is_retry or not self._idle
                     process = await self._start() if is_new else self._idle.pop()
                     answer = await _exchange(process, line, self.max_seconds)
-                    if answer and len(self._idle) < _KEPT_IDLE:
+                    if answer and len(self._idle) < _MAX_IDLE:
                         self._keep(process)
                         process = None
                     return answer or SandboxTooSlow()

@@ -21,19 +21,19 @@ _NAME = "the shared worker"
 
 
 class SharedWorker:
-    """The process that holds the tenants. When it ends, so do they."""
+    """The process that holds the small models. When it ends, so do they."""
 
     def __init__(self, worker: Worker, policy: Policy) -> None:
         self.worker = worker
-        self.tenants: set[SharedWorkerModel] = set()
+        self.models: set[SharedWorkerModel] = set()
         self.numbers = itertools.count()
         empty = Load(path="", task="tensors", engine="batched", device="CPU", kv_tokens=0)
         worker.assign(-1, _NAME, empty, policy, self)
 
     def exited(self, slot: int, cause: str) -> None:
-        for tenant in list(self.tenants):
-            tenant.has_crashed = True  # Whatever ended the worker, most tenants had no part in it.
-            tenant.end(cause)
+        for model in list(self.models):
+            model.has_crashed = True  # Whatever ended the worker, most models had no part in it.
+            model.end(cause)
 
     def loaded(self, slot: int, report: Loaded) -> None: ...
     def grew(self, slot: int, size: int) -> None: ...
@@ -47,16 +47,14 @@ class SharedWorkerModel(Backend):
     def __init__(
         self, slot: int, name: str, load: Load, shared: SharedWorker, observer: Observer
     ) -> None:
-        super().__init__()
+        super().__init__(name)
         self.crashed_while_loading = False
-        self._slot, self._name, self._shared, self._observer = slot, name, shared, observer
+        self._slot, self._load, self._shared, self._observer = slot, load, shared, observer
         self._number = next(shared.numbers)
         self._inboxes: set[Inbox] = set()
-        self._cause: str | None = None
         self._is_loading = True
         self._leaving = asyncio.Event()
-        shared.tenants.add(self)
-        self._life = asyncio.create_task(self._live(load))
+        shared.models.add(self)
 
     @contextlib.contextmanager
     def jobs(self) -> Iterator[Jobs]:
@@ -84,26 +82,23 @@ class SharedWorkerModel(Backend):
 
     def end(self, cause: str) -> None:
         """Its model is no longer in the worker, or there is no worker."""
-        if self in self._shared.tenants:
+        if self in self._shared.models:
             self.crashed_while_loading = self._is_loading
             self.stop(cause)
-            self._shared.tenants.remove(self)
+            self._shared.models.remove(self)
             self._observer.exited(self._slot, cause)
 
-    async def ended(self) -> None:
-        await asyncio.shield(self._life)
-
     def watch(self) -> None:
-        """The fleet watches the worker itself, once for all its tenants."""
+        """The supervisor watches the worker itself, once for all its models."""
 
     def freeze(self, *, frozen: bool) -> None:
-        """Its load is short, and the other tenants have work to do."""
+        """Its load is short, and the other models have work to do."""
 
-    async def _live(self, load: Load) -> None:
+    async def _live(self) -> None:
         worker = self._shared.worker
         try:
             with worker.jobs() as jobs:
-                jobs.submit(Admit(tenant=self._number, load=load))
+                jobs.submit(Admit(tenant=self._number, load=self._load))
                 admitted = await jobs.next(Admitted)
                 self._is_loading, self.pid = False, worker.pid
                 if not self._cause:
@@ -113,9 +108,6 @@ class SharedWorkerModel(Backend):
                 await jobs.next(Outcome)
             self.end(self._cause or "it was unloaded")
         except WorkerFailed as failure:
-            if worker.is_alive:  # Otherwise the worker's exit ends every tenant.
+            if worker.is_alive:  # Otherwise the worker's exit ends every model.
                 self._is_loading = False
                 self.end(str(failure))
-
-    def _failure(self) -> WorkerFailed:
-        return self.failure_of(self._name, self._cause)

@@ -18,7 +18,7 @@ class Watchdog:
         self._motionless_ticks = 0
         self._cpu_seconds = 0.0
 
-    def heard(self) -> None:
+    def reset(self) -> None:
         self._silent_ticks = self._motionless_ticks = 0
 
     @property

@@ -36,7 +36,7 @@ _ENVIRONMENT = {
     "PYTHONMALLOC": "malloc",
     "OPENBLAS_NUM_THREADS": "1",
 }
-_MAX_FAREWELL_SECONDS = 60
+_MAX_FINISH_SECONDS = 60
 _LAST_LINES = 80
 """Enough for a crash's dump of every thread."""
 
@@ -48,13 +48,12 @@ class Worker(Backend):
     """
 
     def __init__(self, devices: Sequence[str] = (), *, may_park: bool = False) -> None:
-        super().__init__()
+        super().__init__("spare worker")
         self.may_park = may_park
         self.on_disk_report: Callable[[RoomWanted | FilesChanged], None] | None = None
         """Set with the load. Whoever gets a `RoomWanted` has to call `allow`."""
-        self._stores = False
+        self._stores_conversations = False
         self.started: asyncio.Future[Started] = asyncio.get_running_loop().create_future()
-        self._name = "spare worker"
         self._slot = -1
         self._observer: Observer | None = None
         self._policy = Policy()
@@ -72,9 +71,7 @@ class Worker(Backend):
         self._handler_ticks = 0
         self._streams: weakref.WeakSet[Inbox] = weakref.WeakSet()
         """The requests that generate, and so can be finished without the handler."""
-        self._cause: str | None = None
         self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
-        self._life = asyncio.create_task(self._live())
 
     @property
     def is_alive(self) -> bool:
@@ -125,7 +122,7 @@ class Worker(Backend):
         self._send(Wake(restore_latest_conversation=restore_latest_conversation))
 
     def when_awake(self, listener: Callable[[float], None]) -> None:
-        """It is given the seconds of the wake that is under way, if one is."""
+        """If a wake is under way, call `listener` with its duration when it ends."""
         if self._wake_listeners is not None:
             self._wake_listeners.append(listener)
 
@@ -145,52 +142,46 @@ class Worker(Backend):
                 self._process.kill()
 
     def retire(self, cause: str) -> None:
-        if not self._stores or self._inboxes or self._frozen:
+        if not self._stores_conversations or self._inboxes or self._frozen:
             self.stop(cause)
         elif self.is_alive:
             self._send(Finish())
             self._cause = cause
-            timer = asyncio.get_running_loop().call_later(_MAX_FAREWELL_SECONDS, self.stop, cause)
+            timer = asyncio.get_running_loop().call_later(_MAX_FINISH_SECONDS, self.stop, cause)
             self._life.add_done_callback(lambda _: timer.cancel())
-
-    async def ended(self) -> None:
-        await asyncio.shield(self._life)
 
     def watch(self) -> None:
         if self.is_alive and not self._frozen:
             self._watch_handler()
         is_spilling, is_finishing = self._awaited_spill is not None, not self.is_alive
         if not (self._loading or self._inboxes or is_spilling or is_finishing):
-            self._watchdog.heard()
+            self._watchdog.reset()
         elif self.pid and not self._frozen:
             deadline = self._policy.load_timeout if self._loading else self._policy.stall_timeout
             is_handling = self._has_handler if self._loading else self._handled_job is not None
             may_wait = is_handling or not self._on_cpu
             if problem := self._watchdog.tick(self.pid, deadline, may_wait=may_wait):
                 # A load that is merely too slow would be as slow again.
-                self.has_crashed |= self.is_alive and (
-                    self._watchdog.is_motionless or not self._loading
-                )
+                is_hung = self._watchdog.is_motionless or not self._loading
+                self.has_crashed |= self.is_alive and is_hung
                 self.stop(f"its worker {problem}" + (" while loading" if self._loading else ""))
 
     def _watch_handler(self) -> None:
-        """A thread cannot be killed, so a handler that overruns costs the worker, once its streams
-        have finished. The request is not retried, since its handler may have had effects."""
+        """End the worker if its handler overruns, since a thread cannot be killed. Running streams
+        finish first. The request is not retried, since its handler may have had effects."""
+        overrun = f"its handler did not return in {self._policy.stall_timeout:g} s (stallTimeout)"
         if self._handled_job is not None and not self._is_handler_stuck:
             self._handler_ticks += 1
             self._is_handler_stuck = self._handler_ticks > self._policy.stall_timeout
             if self._is_handler_stuck:
                 if overdue := self._inboxes.pop(self._handled_job, None):
-                    overdue.put_nowait(WorkerFailed(f"{self._name} failed: {self._overrun()}"))
+                    overdue.put_nowait(WorkerFailed(f"{self._name} failed: {overrun}"))
                 for job, inbox in self._inboxes.items():
                     if inbox not in self._streams:
                         self._send(Cancel(job=job))  # Or it could run here, and again later.
         if self._is_handler_stuck and self._streams.isdisjoint(self._inboxes.values()):
             self.has_crashed = True
-            self.stop(self._overrun())
-
-    def _overrun(self) -> str:
-        return f"its handler did not return in {self._policy.stall_timeout:g} s (stallTimeout)"
+            self.stop(overrun)
 
     def _send(self, order: Message) -> None:
         if self._process is None:
@@ -232,15 +223,14 @@ class Worker(Backend):
         if self._cause is None:
             self._cause, self.has_crashed = f"its worker {host.describe_exit(status)}", True
             if self._last_lines:
-                log.error(
-                    "%s: the worker's last output:\n%s", self._name, "\n".join(self._last_lines)
-                )
+                last_output = "\n".join(self._last_lines)
+                log.error("%s: the worker's last output:\n%s", self._name, last_output)
 
     async def _read_reports(self, pipe: asyncio.StreamReader) -> None:
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
                 (length,) = FRAME_HEADER.unpack(await pipe.readexactly(FRAME_HEADER.size))
-                self._watchdog.heard()
+                self._watchdog.reset()
                 for report in decode_reports(await pipe.readexactly(length)):
                     self._receive(report)
 
@@ -269,7 +259,8 @@ class Worker(Backend):
                 self.stop(report.cause)
             case Loaded() if self._observer:
                 self._loading = False
-                self._stores = capabilities_of(self._task, report.engine).stores_conversations
+                capabilities = capabilities_of(self._task, report.engine)
+                self._stores_conversations = capabilities.stores_conversations
                 self._observer.loaded(self._slot, report)
             case Spilled() if self._observer and report.serial == self._awaited_spill:
                 self._awaited_spill = None
@@ -277,6 +268,3 @@ class Worker(Backend):
             case SpillFailed() if self._observer:
                 self._awaited_spill = None
                 self._observer.cannot_park(self._slot, report.cause)
-
-    def _failure(self) -> WorkerFailed:
-        return self.failure_of(self._name, self._cause)

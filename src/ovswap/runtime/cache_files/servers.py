@@ -31,8 +31,8 @@ class _Note(msgspec.Struct, frozen=True):
     """Conversations that stopped servers left, which keep the lifetime that those gave them."""
 
 
-class Claims:
-    """This server's note, and what the others' said at the last `review`. It is for one thread."""
+class ServerRegistry:
+    """Publishes this server's note, and remembers what the others' said. Not thread-safe."""
 
     def __init__(self, notes: Path) -> None:
         self._file = notes / f"{secrets.token_hex(16)}.json"
@@ -58,7 +58,7 @@ class Claims:
             return own_lifetime
         return self._inherited.get(folder) or self._others_inherited.get(folder, own_lifetime)
 
-    def review(self) -> set[str]:
+    def read_others(self) -> set[str]:
         """Read the others' notes. Gives the folders that they have stopped using."""
         before = set(self._others_serve)
         self._others_serve, self._others_inherited = {}, {}

@@ -1,20 +1,22 @@
 """The processes behind the scheduler's slots, and the spare worker."""
 
 import asyncio
-import time
+
+import msgspec
 
 from ovswap.config.spec import Policy
-from ovswap.protocol.loading import Load, Started
+from ovswap.protocol.loading import Started
 from ovswap.runtime.models.model import Model
 from ovswap.runtime.monitoring.timeline import Timeline
+from ovswap.runtime.planning.storage import storage_for
 from ovswap.runtime.processes.backend import Backend, Observer
 from ovswap.runtime.processes.external_server import ExternalServer
 from ovswap.runtime.processes.shared_worker import SharedWorker, SharedWorkerModel
 from ovswap.runtime.processes.worker import Worker
-from ovswap.scheduler.commands import Park, Spill, Start, Stop, Suspend, Wake
+from ovswap.scheduler.commands import Park, ProcessCommand, Spill, Start, Stop, Suspend, Wake
 
 
-class Fleet:
+class Supervisor:
     """Starts, wakes, parks and stops processes as the scheduler commands."""
 
     def __init__(self, observer: Observer, *, parking: bool) -> None:
@@ -28,7 +30,7 @@ class Fleet:
         self._needs_own_worker: set[str] = set()
         """Small models that were loading when the shared worker died, and so may be the cause."""
 
-    def expect(self, devices: set[str], *, parking: bool) -> None:
+    def prepare_for(self, devices: set[str], *, parking: bool) -> None:
         """What the next spare workers should get ready for."""
         # A worker that may be parked should not carry a GPU's driver with it.
         self._spare_devices = [] if parking and "CPU" in devices else sorted(devices)
@@ -44,52 +46,44 @@ class Fleet:
             self._spare = Worker(self._spare_devices, may_park=self._parking)
         return self._spare
 
-    def start(self, command: Start, model: Model, policy: Policy, load: Load | None) -> None:
-        slot = command.slot
-        if (
-            load
-            and model.usable().is_tenant
-            and model.usable().fingerprint not in self._needs_own_worker
-        ):
-            if not (self._shared and self._shared.worker.is_alive):
-                self._shared = SharedWorker(self._take_spare(), policy)
-            self.backends[slot] = SharedWorkerModel(
-                slot, model.name, load, self._shared, self._observer
+    def start(self, command: Start, model: Model, policy: Policy, *, job_follows: bool) -> None:
+        slot, name, spec = command.slot, model.name, model.spec.worker
+        backend: Backend
+        if plan := model.worker_plan:
+            load = msgspec.structs.replace(
+                plan.load,
+                storage=storage_for(plan.storage, plan.facts.weight_bytes),
+                is_prewarm=command.prewarming,
+                restore_latest_conversation=bool(command.ahead_reason),
+                job_follows=job_follows,
             )
-        elif load:
-            backend = self._take_spare()
-            backend.assign(slot, model.name, load, policy, self._observer)
-            self.backends[slot] = backend
+            if plan.is_tenant and plan.fingerprint not in self._needs_own_worker:
+                if not (self._shared and self._shared.worker.is_alive):
+                    self._shared = SharedWorker(self._take_spare(), policy)
+                backend = SharedWorkerModel(slot, name, load, self._shared, self._observer)
+            else:
+                backend = self._take_spare()
+                backend.assign(slot, name, load, policy, self._observer)
         else:
-            assert model.spec.worker.launch is not None
-            grace = model.spec.worker.unload_timeout or policy.unload_timeout
-            self.backends[slot] = ExternalServer(
-                slot, model.name, model.spec.worker.launch, grace, self._observer
-            )
-        reason = "prewarming" if command.prewarming else command.expectation
-        pid, is_ahead = self.backends[slot].pid, bool(command.expectation)
-        self.timeline.arriving(model.name, "loading", pid, reason, ahead=is_ahead)
+            assert spec.launch is not None
+            grace = spec.unload_timeout or policy.unload_timeout
+            backend = ExternalServer(slot, name, spec.launch, grace, self._observer)
+        self.backends[slot] = backend
+        self.timeline.note_activation(name, backend.pid, command)
 
-    def carry_out(self, command: Stop | Wake | Park | Spill | Suspend, model: Model) -> None:
+    def execute(self, command: ProcessCommand, model: Model) -> None:
         backend = self.backends[command.slot]
         match command:
             case Stop():
-                self.timeline.leaving(
-                    model.name, "unloaded", backend.pid, command.reason, command.successor
-                )
+                self.timeline.note_eviction(model.name, backend.pid, command)
                 backend.retire(f"it was unloaded ({command.reason})")
             case Suspend():
                 backend.freeze(frozen=command.frozen)
             case Wake() if isinstance(backend, Worker):
-                is_ahead = bool(command.expectation)
-                backend.wake(restore_latest_conversation=is_ahead)
-                self.timeline.arriving(
-                    model.name, "woken", backend.pid, command.expectation, ahead=is_ahead
-                )
+                backend.wake(restore_latest_conversation=bool(command.ahead_reason))
+                self.timeline.note_activation(model.name, backend.pid, command)
             case Park():
-                self.timeline.leaving(
-                    model.name, "parked", backend.pid, command.reason, command.successor
-                )
+                self.timeline.note_eviction(model.name, backend.pid, command)
             case Spill() if isinstance(backend, Worker):
                 backend.spill(
                     command.disk_limit, park=command.park, is_memory_needed=command.is_memory_needed
@@ -109,12 +103,9 @@ class Fleet:
         worker, self._spare = self.keep_spare(), None
         return worker
 
-    def seconds_since_start(self, slot: int) -> float:
-        return time.monotonic() - self.backends[slot].began
-
     async def close(self) -> None:
-        everyone = [*self.backends.values(), *filter(None, [self._spare])]
-        everyone += [self._shared.worker] if self._shared else []
-        for backend in everyone:
+        backends = [*self.backends.values(), *filter(None, [self._spare])]
+        backends += [self._shared.worker] if self._shared else []
+        for backend in backends:
             backend.retire("the server is shutting down")
-        await asyncio.gather(*(backend.ended() for backend in everyone))
+        await asyncio.gather(*(backend.ended() for backend in backends))

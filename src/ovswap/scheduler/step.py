@@ -1,23 +1,25 @@
-"""One round of decisions: the changes of state that it can make, and the commands they give."""
+"""The changes of state that the scheduler can make, and the command that each one gives."""
 
 import functools
 import math
 from collections.abc import Collection
 
 from ovswap.scheduler.commands import Command, Park, Spill, Start, Stop, Suspend, Wake
-from ovswap.scheduler.forecast import Forecast, Outlook
-from ovswap.scheduler.room import Exit, Room
-from ovswap.scheduler.slot import Limits, Process, Slot, State
+from ovswap.scheduler.eviction import EvictionPlanner, Evictions
+from ovswap.scheduler.predictor import Prediction, Predictor
+from ovswap.scheduler.slot import EvictionMode, Limits, Process, Slot, State
 
-_RECENCY = 0.01
-"""The weight of idle time alone, which decides where the forecast knows little."""
+_RECENCY_WEIGHT = 0.01
+"""The weight of idle time alone, which decides where the predictor knows little."""
 
 
-class Turn:
+class Step:
+    """One call of `Scheduler.decide`. The policies change slots through it, at a fixed time."""
+
     def __init__(
-        self, slots: Collection[Slot], limits: Limits, forecast: Forecast, now: float
+        self, slots: Collection[Slot], limits: Limits, predictor: Predictor, now: float
     ) -> None:
-        self.forecast = forecast
+        self.predictor = predictor
         self.slots = slots
         self.live = [slot for slot in slots if slot.has_process]
         self.limits = limits
@@ -26,41 +28,41 @@ class Turn:
         self.next_deadline = math.inf
 
     def is_due(self, moment: float) -> bool:
-        """If it is not, another turn is asked for at that moment."""
+        """Whether the moment has come. If not, this schedules another step for then."""
         if moment > self.now:
             self.next_deadline = min(self.next_deadline, moment)
         return moment <= self.now
 
     @functools.cached_property
-    def outlook(self) -> Outlook:
-        return self.forecast.outlook(self.now)
+    def prediction(self) -> Prediction:
+        return self.predictor.prediction(self.now)
 
     def staleness(self, slot: Slot) -> float:
-        """The time until it is needed, against the cost of coming back. The stalest goes first."""
-        idle_seconds = self.now - slot.last_used
-        demand = 1 / (idle_seconds + 0.1) if slot.is_preloaded else _RECENCY / (idle_seconds + 1)
+        """The time until it is needed, over the time to bring it back. The highest is evicted."""
+        idle = self.now - slot.last_used
+        demand = 1 / (idle + 0.1) if slot.is_preloaded else _RECENCY_WEIGHT / (idle + 1)
         if slot.retired_at is None:
-            demand += self.outlook.demand(slot.profile.name)
-        return 1 / (demand * slot.return_seconds) if demand else math.inf
+            demand += self.prediction.demand(slot.profile.name)
+        return 1 / (demand * slot.restore_seconds) if demand else math.inf
 
-    def room_for(self, target: Slot) -> Room:
+    def planner_for(self, target: Slot) -> EvictionPlanner:
         others = [slot for slot in self.live if slot is not target]
-        return Room(target, others, self.limits, self.staleness)
+        return EvictionPlanner(target, others, self.limits, self.staleness)
 
-    def start(self, slot: Slot, *, prewarming: bool, expectation: str = "") -> None:
+    def start(self, slot: Slot, *, prewarming: bool, ahead_reason: str = "") -> None:
         slot.state = State.LOADING
         slot.process = Process(memory=slot.profile.resident_bytes, resident_since=self.now)
-        slot.process.unwanted = prewarming
+        slot.process.is_prewarm = prewarming
         slot.prewarm_tried = True
         self.live.append(slot)
-        self.commands.append(Start(slot.id, prewarming, expectation))
+        self.commands.append(Start(slot.id, prewarming, ahead_reason))
 
-    def bring_in(self, slot: Slot, expectation: str = "") -> None:
-        """Call only once the room is free."""
+    def activate(self, slot: Slot, ahead_reason: str = "") -> None:
+        """Load, wake or resume the model. Call only once it fits."""
         if not slot.has_process:
-            self.start(slot, prewarming=False, expectation=expectation)
+            self.start(slot, prewarming=False, ahead_reason=ahead_reason)
             return
-        slot.process.unwanted = False
+        slot.process.is_prewarm = False
         slot.process.resident_since = self.now
         if slot.state is State.LOADING:
             self.freeze(slot, frozen=False)
@@ -68,17 +70,23 @@ class Turn:
             slot.state = State.RESIDENT
             slot.process.memory = slot.profile.resident_bytes
             slot.process.spilling = False
-            slot.process.owed_turn = bool(slot.waiting)
-            self.commands.append(Wake(slot.id, expectation))
+            slot.process.must_serve_queue = bool(slot.waiting)
+            self.commands.append(Wake(slot.id, ahead_reason))
 
     def freeze(self, slot: Slot, *, frozen: bool) -> None:
-        frozen &= not slot.dismissal  # A client is waiting for that load to end.
+        frozen &= not slot.eviction_request  # A client is waiting for that load to end.
         if slot.process.frozen != frozen:
             slot.process.frozen = frozen
             self.commands.append(Suspend(slot.id, frozen))
 
-    def evict(self, slot: Slot, how: Exit, reason: str, successor: str | None = None) -> None:
-        if how is Exit.UNLOAD or slot.state is State.LOADING:
+    def evict_all(self, evictions: Evictions, reason: str, successor: str | None = None) -> None:
+        for victim, mode in evictions.items():
+            if victim.state is not State.STOPPING:  # Clearing disk for one victim can stop another.
+                (self.evict if mode is EvictionMode.PARK else self.stop)(victim, reason, successor)
+
+    def evict(self, slot: Slot, reason: str, successor: str | None = None) -> None:
+        """Park the model if it can be, and otherwise unload it."""
+        if slot.eviction_mode is EvictionMode.UNLOAD or slot.state is State.LOADING:
             self.stop(slot, reason, successor)
         elif self._clear_disk_for(slot):
             slot.state, slot.process.spilling = State.PARKING, False
@@ -95,21 +103,22 @@ class Turn:
 
     def spill(self, slot: Slot, *, is_memory_needed: bool = False) -> None:
         # A spill cannot be larger than the model, so that much is held until it reports.
-        slot.process.disk = min(self.disk_room(slot), slot.profile.resident_bytes)
+        slot.process.disk = min(self.free_disk_bytes(slot), slot.profile.resident_bytes)
         slot.process.spilling = True
         parks = slot.state is State.PARKING
         self.commands.append(Spill(slot.id, slot.process.disk, parks, is_memory_needed))
 
-    def disk_room(self, slot: Slot) -> int:
+    def free_disk_bytes(self, slot: Slot) -> int:
         taken = sum(other.process.disk for other in self.live if other is not slot)
         return max(0, self.limits.disk_budget - taken)
 
     def has_disk_for(self, slot: Slot) -> bool:
-        return self.disk_room(slot) >= slot.profile.spill_bytes
+        return self.free_disk_bytes(slot) >= slot.profile.spill_bytes
 
     def _clear_disk_for(self, slot: Slot) -> bool:
         parked = [s for s in self.live if s.state is State.PARKED and not s.waiting]
-        if self.disk_room(slot) + sum(s.process.disk for s in parked) < slot.profile.spill_bytes:
+        reclaimable = sum(s.process.disk for s in parked)
+        if self.free_disk_bytes(slot) + reclaimable < slot.profile.spill_bytes:
             return False
         parked.sort(key=self.staleness)
         while parked and not self.has_disk_for(slot):

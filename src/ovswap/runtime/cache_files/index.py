@@ -45,7 +45,7 @@ class _Folder:
             self.sizes[name] = status.st_size
             self.size += status.st_size
 
-    def look_at(self, name: str) -> os.stat_result | None:
+    def refresh(self, name: str) -> os.stat_result | None:
         status = None
         with contextlib.suppress(OSError):
             status = os.lstat(self._cache / self._folder / name)
@@ -60,7 +60,7 @@ class _Folder:
     def remove_oldest(self) -> None:
         """Unless it turns out to have been used since, and so is no longer the oldest."""
         used_at, name = heapq.heappop(self._queue)
-        if name in self.sizes and (status := self.look_at(name)):
+        if name in self.sizes and (status := self.refresh(name)):
             if status.st_mtime > used_at:
                 heapq.heappush(self._queue, (status.st_mtime, name))
             elif not self.remove(name):
@@ -71,10 +71,10 @@ class _Folder:
             heapq.heappush(self._queue, self._undeletable.pop())
 
 
-class Ledger:
+class FileIndex:
     """Knows each file's size and last use, so that a write costs no walk through the store.
 
-    It is for one thread. Folders are named as in `layout`.
+    Not thread-safe. Folders are named as in `layout`.
     """
 
     def __init__(self, cache: Path) -> None:
@@ -104,7 +104,7 @@ class Ledger:
         """These may have been written or removed."""
         files = self._folders.setdefault(folder, _Folder(self._cache, folder))
         for name in names:
-            files.look_at(name)
+            files.refresh(name)
 
     def remove(self, folder: str, is_chosen: Callable[[str], bool] = lambda _: True) -> None:
         if files := self._folders.get(folder):
