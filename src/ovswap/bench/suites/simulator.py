@@ -18,10 +18,12 @@ from ovswap.scheduler.slot import HOST, Limits
 
 _WAKE_SECONDS_PER_GIB, _FIRST_SPILL_SECONDS_PER_GIB = 0.7, 2.5
 _SPILL_SECONDS = _EXIT_SECONDS = 0.1
-_FORESEEN_REQUESTS = 50
+_LOOKAHEAD_REQUESTS = 50
 
 
 class _Simulation:
+    """An event queue that sends a trace's requests, and records how long each one waits."""
+
     def __init__(self, fleet: Fleet, arrive: Callable[[int], None]) -> None:
         self.now = 0.0
         self._trace, self._arrive = fleet.trace, arrive
@@ -77,30 +79,30 @@ def with_scheduler(fleet: Fleet, *, parking: bool, load_ahead: bool = True) -> l
 
     def arrive(ticket: int) -> None:
         request = fleet.trace[ticket]
-        scheduler.request(ticket, request.model, world.now, request.client)
+        scheduler.request(ticket, request.model, simulation.now, request.client)
 
-    def obey(command: commands.Command) -> None:
+    def execute(command: commands.Command) -> None:
         slot = command.slot
         profile, size = fleet.profiles[slot], fleet.profiles[slot].resident_bytes / GIB
 
         def unless_interrupted(seconds: float, action: Callable[[], object]) -> None:
             order = orders[slot]
-            world.later(seconds, lambda: orders[slot] == order and action())
+            simulation.later(seconds, lambda: orders[slot] == order and action())
 
         orders[slot] += not isinstance(command, commands.LoadAheadOutcome | commands.Prefetch)
         match command:
             case commands.Grant(ticket=ticket):
-                delay = max(0, awake_at.get(slot, 0) - world.now)
-                world.serve(ticket, delay, lambda: scheduler.release(ticket, world.now))
+                delay = max(0, awake_at.get(slot, 0) - simulation.now)
+                simulation.serve(ticket, delay, lambda: scheduler.release(ticket, simulation.now))
             case commands.Start() | commands.Suspend(frozen=False):
                 is_new = isinstance(command, commands.Start)
                 seconds = profile.load_seconds if is_new else work_left[slot]
-                awake_at[slot] = world.now + seconds
-                unless_interrupted(seconds, lambda: scheduler.loaded(slot, world.now))
+                awake_at[slot] = simulation.now + seconds
+                unless_interrupted(seconds, lambda: scheduler.loaded(slot, simulation.now))
             case commands.Suspend():
-                work_left[slot] = max(0, awake_at[slot] - world.now)
+                work_left[slot] = max(0, awake_at[slot] - simulation.now)
             case commands.Wake():
-                awake_at[slot] = world.now + size * _WAKE_SECONDS_PER_GIB
+                awake_at[slot] = simulation.now + size * _WAKE_SECONDS_PER_GIB
             case commands.Spill():
                 again = scheduler.slots[slot].process.spilled_once
                 unless_interrupted(
@@ -108,15 +110,15 @@ def with_scheduler(fleet: Fleet, *, parking: bool, load_ahead: bool = True) -> l
                     lambda: scheduler.spilled(slot, PARKED_BYTES, profile.spill_bytes),
                 )
             case commands.Stop():
-                world.later(_EXIT_SECONDS, lambda: scheduler.exited(slot, world.now))
+                simulation.later(_EXIT_SECONDS, lambda: scheduler.exited(slot, simulation.now))
 
     def decide() -> float:
-        for command in scheduler.decide(world.now):
-            obey(command)
+        for command in scheduler.decide(simulation.now):
+            execute(command)
         return scheduler.next_deadline
 
-    world = _Simulation(fleet, arrive)
-    return world.run(decide)
+    simulation = _Simulation(fleet, arrive)
+    return simulation.run(decide)
 
 
 def with_lru(fleet: Fleet) -> list[float]:
@@ -132,13 +134,13 @@ class _Lru:
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._world = _Simulation(fleet, self._arrive)
+        self._simulation = _Simulation(fleet, self._arrive)
         self._ready_at: OrderedDict[int, float] = OrderedDict()
         self._running: Counter[int] = Counter()
         self._misses: deque[int] = deque()
 
     def run(self) -> list[float]:
-        return self._world.run(self._decide)
+        return self._simulation.run(self._decide)
 
     def _arrive(self, ticket: int) -> None:
         is_hit = self._fleet.trace[ticket].model in self._ready_at
@@ -148,8 +150,8 @@ class _Lru:
         model = self._fleet.trace[ticket].model
         self._running[model] += 1
         self._ready_at.move_to_end(model)
-        delay = max(0, self._ready_at[model] - self._world.now)
-        self._world.serve(ticket, delay, lambda: self._running.subtract([model]))
+        delay = max(0, self._ready_at[model] - self._simulation.now)
+        self._simulation.serve(ticket, delay, lambda: self._running.subtract([model]))
 
     def _decide(self) -> float:
         while self._misses and self._load(self._fleet.trace[self._misses[0]].model, self._idle()):
@@ -172,8 +174,8 @@ class _Lru:
             free += profiles[victim].resident_bytes
         for victim in victims:
             del self._ready_at[victim]
-        seconds = _EXIT_SECONDS * bool(victims) + profiles[model].load_seconds
-        self._ready_at[model] = self._world.now + seconds
+        seconds = (_EXIT_SECONDS if victims else 0) + profiles[model].load_seconds
+        self._ready_at[model] = self._simulation.now + seconds
         return True
 
 
@@ -184,18 +186,18 @@ class _Foresight(_Lru):
 
     def __init__(self, fleet: Fleet) -> None:
         super().__init__(fleet)
-        self._to_come: dict[int, None] = OrderedDict.fromkeys(range(len(fleet.trace)))
+        self._future: dict[int, None] = OrderedDict.fromkeys(range(len(fleet.trace)))
         self._uses: list[dict[int, None]] = [OrderedDict() for _ in fleet.profiles]
         for ticket, request in enumerate(fleet.trace):
             self._uses[request.model][ticket] = None
 
     def _serve(self, ticket: int) -> None:
-        del self._to_come[ticket], self._uses[self._fleet.trace[ticket].model][ticket]
+        del self._future[ticket], self._uses[self._fleet.trace[ticket].model][ticket]
         super()._serve(ticket)
 
     def _decide(self) -> float:
         super()._decide()
-        for ticket in () if self._misses else itertools.islice(self._to_come, _FORESEEN_REQUESTS):
+        for ticket in () if self._misses else itertools.islice(self._future, _LOOKAHEAD_REQUESTS):
             if (model := self._fleet.trace[ticket].model) not in self._ready_at:
                 later = [each for each in self._idle() if self._next_use(each) > ticket]
                 if not self._load(model, later):
