@@ -1,7 +1,7 @@
 import { byId, followingTheEnd, setText, syncOptions } from "./dom.js";
-import { get, Refusal } from "./server.js";
+import { get, ServerError } from "./server.js";
 
-const MOST_PIECES = 1000;
+const MAX_PIECES = 1000;
 
 let shown = { model: "", logbook: null, last: 0 };
 
@@ -13,7 +13,7 @@ export async function showLogs({ models }) {
   setText(byId("log-error"), models.find(({ id }) => id === model)?.error ?? "");
   const after = model === shown.model ? shown.last : 0;
   const reply = await get(`/api/logs?${new URLSearchParams({ model, after })}`).catch((error) => {
-    if (!(error instanceof Refusal && error.status === 403)) throw error;
+    if (!(error instanceof ServerError && error.status === 403)) throw error;
   });
   log.hidden = !reply;
   byId("log-refused").hidden = Boolean(reply);
@@ -25,6 +25,6 @@ export async function showLogs({ models }) {
   if (!after) log.replaceChildren();
   followingTheEnd(log, () => {
     if (text) log.append(text);
-    while (log.childNodes.length > MOST_PIECES) log.firstChild.remove();
+    while (log.childNodes.length > MAX_PIECES) log.firstChild.remove();
   });
 }

@@ -2,7 +2,7 @@ import { byId, element, reporting, setText, size, syncChildren } from "./dom.js"
 import { get, post, request } from "./server.js";
 import { showTimeline } from "./timeline.js";
 
-const MOST_ROWS = 100;
+const MAX_ROWS = 100;
 const POSSIBLE_WHEN = {
   load: ["cold", "parked", "failed"],
   park: ["resident"],
@@ -15,8 +15,8 @@ const announceChange = () => document.dispatchEvent(new Event("changed"));
 export async function showModels({ models, pools }) {
   const wanted = byId("model-filter").value.toLowerCase();
   const matching = models.filter((model) => model.id.toLowerCase().includes(wanted));
-  syncChildren(byId("model-rows"), matching.slice(0, MOST_ROWS), (m) => m.id, makeRow, updateRow);
-  const more = matching.length - MOST_ROWS;
+  syncChildren(byId("model-rows"), matching.slice(0, MAX_ROWS), (m) => m.id, makeRow, updateRow);
+  const more = matching.length - MAX_ROWS;
   setText(byId("more-models"), more > 0 ? `${more} more; filter to see them.` : models.length && !matching.length ? "No model matches." : "");
   byId("first-model").hidden = models.length > 0;
   byId("pools").replaceChildren(...pools.map((pool) => poolBar(pool, models)));

@@ -1,6 +1,6 @@
 import { byId, setText } from "./dom.js";
 
-export class Refusal extends Error {}
+export class ServerError extends Error {}
 
 const KEPT_FOR_NOW = "It is kept until this tab closes.";
 
@@ -47,8 +47,8 @@ export async function request(path, { body, signal, method = body ? "POST" : "GE
     if (reply.ok) return reply;
     if (reply.status !== 401 || reply.headers.get("WWW-Authenticate") !== "Bearer") {
       const { error } = await reply.json().catch(() => ({}));
-      const refusal = new Refusal(error?.message ?? error ?? `The server answered ${reply.status}.`);
-      throw Object.assign(refusal, { status: reply.status });
+      const failure = new ServerError(error?.message ?? error ?? `The server answered ${reply.status}.`);
+      throw Object.assign(failure, { status: reply.status });
     }
     if (key !== sessionStorage.getItem("key")) continue;
     await askForKey("This server needs an API key", key ? "That key was refused." : KEPT_FOR_NOW);
@@ -66,7 +66,7 @@ export async function* events(reply) {
     unfinished = lines.pop();
     for (const line of lines.filter((each) => /^data: ?\{/.test(each))) {
       const event = JSON.parse(line.slice(5));
-      if (event.error) throw new Refusal(event.error.message ?? event.error);
+      if (event.error) throw new ServerError(event.error.message ?? event.error);
       yield event;
     }
   }

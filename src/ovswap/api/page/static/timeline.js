@@ -2,15 +2,15 @@ import { byId, clock, element, syncChildren } from "./dom.js";
 import { get } from "./server.js";
 
 const STATE_AFTER = { loading: "loading", loaded: "resident", woken: "resident", parked: "parked" };
-const MOST_LANES = 20;
-const MOST_EVICTIONS = 100;
+const MAX_LANES = 20;
+const MAX_EVICTIONS = 100;
 
 export async function showTimeline() {
   const { now, events, guesses } = await get("/api/timeline");
   const span = Number(byId("span").value) || Math.max(10, now - (events[0]?.time ?? now));
   const lanes = [...Map.groupBy(events, (event) => event.model)]
     .sort(([, a], [, b]) => b.at(-1).number - a.at(-1).number)
-    .slice(0, MOST_LANES)
+    .slice(0, MAX_LANES)
     .sort(([a], [b]) => a.localeCompare(b))
     .map(([model, own]) => lane(model, own, now - span, now));
   const ends = [element("span", {}, clock(now - span)), element("span", {}, "now")];
@@ -21,7 +21,7 @@ export async function showTimeline() {
   byId("guesses").textContent = settled ? `Loading ahead was right ${guesses.right} of ${settled} times.` : "";
 
   const evictions = events.filter((event) => event.ahead || ["parked", "unloaded", "failed"].includes(event.change));
-  syncChildren(byId("evictions"), evictions.slice(-MOST_EVICTIONS).reverse(), (event) => `${event.time} ${event.number}`, (event) =>
+  syncChildren(byId("evictions"), evictions.slice(-MAX_EVICTIONS).reverse(), (event) => `${event.time} ${event.number}`, (event) =>
     element("li", {}, element("time", {}, clock(event.time)), element("strong", {}, event.model), ` ${event.change}${event.ahead ? " ahead" : ""}: ${event.reason}`),
   );
 }
