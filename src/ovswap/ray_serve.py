@@ -24,18 +24,18 @@ def app(arguments: dict[str, Any]) -> Any:
         raise ConfigError(given.warnings[0])
     config = read_config(file)
     # Ray turns to another replica when one is full, so the real queue is left to ovswap.
-    room = 4 * config.policy.max_queue
+    capacity = 4 * config.policy.max_queue
     replica = serve.deployment(
         Replica,
         name="replica",
         num_replicas=replicas,
-        max_ongoing_requests=room,
+        max_ongoing_requests=capacity,
         ray_actor_options={"num_cpus": cpus},
     )
     ingress = serve.deployment(
         Ingress,
         name="ingress",
-        max_ongoing_requests=room * replicas,
+        max_ongoing_requests=capacity * replicas,
         ray_actor_options={"num_cpus": 0},
     )
     return ingress.bind(replica.bind(str(file)), str(file))

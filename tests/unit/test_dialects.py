@@ -28,6 +28,8 @@ ANTHROPIC = {"type": "not_found_error", "message": "no"}
         ("/ollama/api/chat", "no"),
         ("/completion", {"code": 404, "message": "no", "type": "not_found_error"}),
         ("/completions", OPENAI),
+        ("/embeddings", OPENAI),
+        ("/api/embeddings", "no"),
         ("/v1/config/reload", "no"),
         ("/v1/models/a:predict", "no"),
     ],

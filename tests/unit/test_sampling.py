@@ -19,14 +19,12 @@ from ovswap.worker.text.decoding.sampler import Sampler
     ],
 )
 def test_top_k_defaults_to_transformers_value(asked, stated, used):
-    rest = {"max_tokens": 1, "stop_token_ids": (), "logprobs": None, "choice": 0}
-    sampling = SamplingFields(top_k=asked).sampling({"top_k": stated}, constraint=None, **rest)
+    sampling = SamplingFields(top_k=asked).sampling({"top_k": stated}, max_tokens=1)
     assert sampling.top_k == used
 
 
 def sampling_of(fields, stated=None):
-    rest = {"max_tokens": 1, "stop_token_ids": (), "logprobs": None, "choice": 0}
-    return validate(SamplingFields, fields).sampling(stated or {}, constraint=None, **rest)
+    return validate(SamplingFields, fields).sampling(stated or {}, max_tokens=1)
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,12 @@ from starlette.responses import JSONResponse, Response
 
 from ovswap.api.anthropic import messages as anthropic
 from ovswap.api.http.context import REQUEST_ID, record_of
-from ovswap.api.http.failures import as_ovswap_error
-from ovswap.api.http.request_ids import id_headers
+from ovswap.api.http.failures import as_ovswap_error, plain_error_body
 from ovswap.api.http.routing import PREFIXES, Handler
+from ovswap.api.http.tracking import id_headers
 from ovswap.api.kserve import v1, v2
-from ovswap.api.llama_cpp import envelope as llama_envelope
+from ovswap.api.llama_cpp import completion as llama_completion
 from ovswap.api.llama_cpp import routes as llama_cpp
-from ovswap.api.ollama import envelope as ollama_envelope
 from ovswap.api.ollama import routes as ollama
 from ovswap.api.openai import routes as openai
 from ovswap.api.openai.envelope import error_body
@@ -28,8 +27,6 @@ from ovswap.errors import Cancelled, OvswapError
 class Dialect:
     """One family of routes, and the shape of its errors."""
 
-    paths: str
-    """A regular expression. The first row to match a path writes its errors, even a 401 or 404."""
     error_body: Callable[[OvswapError], Any]
     handlers: Mapping[str, Handler]
     """The POST routes whose body names the model. Each is served under every prefix."""
@@ -37,32 +34,43 @@ class Dialect:
     """Any other routes, with their whole paths."""
     prefixes: Sequence[str] = PREFIXES
     """The first is the one that the OpenAPI document shows."""
+    other_paths: str = ""
+    """A regular expression for more paths that it claims, beside its handlers'."""
+    shared_paths: Sequence[str] = ()
+    """Handlers' paths that it leaves for a later row to claim."""
+
+    def claims(self, path: str) -> bool:
+        """The first row to claim a path writes its errors, even a 401 or 404."""
+        own = (prefix + each for prefix in self.prefixes for each in self.handlers)
+        is_other = re.fullmatch(self.other_paths, path, re.DOTALL)
+        return bool(is_other) or (path in own and path not in self.shared_paths)
 
 
 DIALECTS = (
-    Dialect(r".*/messages(/count_tokens)?", anthropic.error_body, anthropic.HANDLERS),
+    Dialect(anthropic.error_body, anthropic.HANDLERS, other_paths=r".*/messages(/count_tokens)?"),
     # KServe's. OVMS writes errors in the same way, even on its copies of OpenAI's routes.
     Dialect(
-        r"(/v2|/v3/|/v1/config).*|.*:predict",
-        lambda error: {"error": str(error)},
-        handlers={},
-        routers=[v1.router, v2.router],
+        plain_error_body,
+        {},
+        [v1.router, v2.router],
+        other_paths=r"(/v2|/v3/|/v1/config).*|.*:predict",
     ),
     Dialect(
-        r"(/ollama)?/api/(chat|generate|embed(dings)?|tags|ps|show|pull|delete|create|copy|push)",
-        ollama_envelope.error_body,
+        plain_error_body,
         ollama.HANDLERS,
         [ollama.router],
         ollama.PREFIXES,
+        other_paths=r"(/ollama)?/api/(tags|ps|show|pull|delete|create|copy|push)",
     ),
     Dialect(
-        r"/(completion|infill|(de)?tokenize|embedding|props|models/(un)?load)",
-        llama_envelope.error_body,
+        llama_completion.error_body,
         llama_cpp.HANDLERS,
         [llama_cpp.router],
         prefixes=[""],
+        other_paths=r"/(props|models/(un)?load)",
+        shared_paths=["/embeddings"],
     ),
-    Dialect(r".*", error_body, openai.HANDLERS, [openai.router]),
+    Dialect(error_body, openai.HANDLERS, [openai.router], other_paths=r".*"),
 )
 
 
@@ -77,7 +85,7 @@ async def error_response(request: Request, failure: Exception) -> Response:
         headers |= id_headers(request.scope[REQUEST_ID])
     if error.retry_after:
         headers["Retry-After"] = str(error.retry_after)
-    dialect = next(d for d in DIALECTS if re.fullmatch(d.paths, request.scope["path"], re.DOTALL))
+    dialect = next(each for each in DIALECTS if each.claims(request.scope["path"]))
     if dialect is DIALECTS[-1] and "anthropic-version" in request.headers:  # Such as /v1/models.
         dialect = DIALECTS[0]
     return JSONResponse(dialect.error_body(error), error.status, headers)

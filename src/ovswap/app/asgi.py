@@ -1,7 +1,7 @@
 """The HTTP application."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from fastapi import APIRouter, FastAPI
 from fastapi.exceptions import RequestValidationError
@@ -15,9 +15,8 @@ from ovswap.api.http.access import RequireKey
 from ovswap.api.http.cross_origin import CrossOrigin
 from ovswap.api.http.limits import LimitBodies
 from ovswap.api.http.paths import IgnoreTrailingSlash
-from ovswap.api.http.request_ids import TagRequests
 from ovswap.api.http.routing import add_model_route
-from ovswap.api.http.tracking import TrackRequests
+from ovswap.api.http.tracking import TagRequests, TrackRequests
 from ovswap.api.ollama.routes import AsOllama
 from ovswap.api.page import openapi
 from ovswap.api.page import routes as pages
@@ -37,19 +36,24 @@ def build_app(
     app = FastAPI(
         title="ovswap", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False
     )
-    app.openapi = functools.cache(lambda: openapi.describe(app))  # type: ignore[method-assign]
     app.state.runtime, app.state.metrics = runtime, metrics.Metrics(runtime)
+    shown: list[tuple[str, APIRouter]] = []
+    app.openapi = functools.cache(lambda: openapi.describe(app, shown))  # type: ignore[method-assign]
+
+    def include(router: APIRouter, prefixes: Sequence[str] = ("",)) -> None:
+        shown.append((prefixes[0], router))
+        for prefix in prefixes:
+            app.include_router(router, prefix=prefix, include_in_schema=prefix == prefixes[0])
+
     for dialect in DIALECTS:
-        named = APIRouter(tags=["Inference"])
+        model_routes = APIRouter(tags=["Inference"])
         for path, handler in dialect.handlers.items():
-            add_model_route(named, path, handler)
-        for prefix in dialect.prefixes:
-            is_first = prefix == dialect.prefixes[0]
-            app.include_router(named, prefix=prefix, include_in_schema=is_first)
+            add_model_route(model_routes, path, handler)
+        include(model_routes, dialect.prefixes)
         for router in dialect.routers:
-            app.include_router(router)
+            include(router)
     for module in control, metrics, ovms, llama_swap, pages:
-        app.include_router(module.router)
+        include(module.router)
     for failure in OvswapError, HTTPException, RequestValidationError, ClientDisconnect, Exception:
         app.add_exception_handler(failure, error_response)
     # The last is the outermost.

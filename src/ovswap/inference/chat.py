@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ovswap.chat.replies.parser import FINAL_CHANNEL, ReplyFormat
+from ovswap.chat.replies.parser import ReplyFormat
 from ovswap.chat.tokenizer import Tokenizer
 from ovswap.errors import ContextExceeded
-from ovswap.inference.output.choices import Prompt, ThinkingBudget
-from ovswap.inference.output.generation import Generation, stop_tokens
-from ovswap.inference.prompting.chat_constraints import after_reasoning, answer_constraint
+from ovswap.inference.output.generation import Generation
+from ovswap.inference.prompting.chat_constraints import constrain
 from ovswap.inference.prompting.images import load_image
+from ovswap.inference.prompting.prompts import Prompt
 from ovswap.inference.prompting.rendering import RenderedChat, render_chat
 from ovswap.inference.prompting.tokenizing import tokenize
-from ovswap.inference.request_context import RequestContext
+from ovswap.inference.request_context import TextContext
 from ovswap.inference.requests.conversation import Conversation
 from ovswap.inference.requests.sampling import SamplingFields
 from ovswap.inference.requests.validation import validate
@@ -22,70 +22,54 @@ _USUAL_REPLY_TOKENS = 512
 
 
 async def start_chat(
-    call: RequestContext,
-    chat: Conversation,
-    *,
-    drops_oldest: bool = False,
-    before: Sequence[int] = (),
+    ctx: TextContext, chat: Conversation, *, truncate: bool = False, before: Sequence[int] = ()
 ) -> Generation:
-    """With `drops_oldest`, a chat that is too long loses turns. `before` precedes its prompt."""
-    prompt, reply = await (_latest_that_fit if drops_oldest else build_prompt)(call, chat, before)
-    tokenizer = await call.runtime.tokenizer(call.model)
-    stops = stop_tokens(call.model.usable().facts, tokenizer, prompt)
-    stop_texts = list(filter(None, (tokenizer.decode([token]) for token in stops)))
-    answer, budget = answer_constraint(chat, reply, stop_texts), None
-    if chat.most_thinking is not None and reply.reasoning_marks:
-        after = FINAL_CHANNEL * (answer is None) if reply.in_channels else "\n\n"
-        budget = ThinkingBudget(chat.most_thinking, reply.reasoning_marks.closer + after, answer)
-    prompt = replace(prompt, reply=reply, budget=budget)
+    """With `truncate`, a chat that is too long loses turns. `before` precedes its prompt."""
+    prompt = await (_truncated_prompt if truncate else build_prompt)(ctx, chat, before)
+    prompt, constraint = constrain(ctx, chat, prompt)
+    logprobs = chat.top_logprobs if chat.logprobs else None
     return Generation(
-        call,
-        tokenizer,
+        ctx,
         [prompt],
         chat,
-        max_tokens=chat.most_tokens,
-        logprobs=chat.top_logprobs if chat.logprobs else None,
-        constraint=after_reasoning(answer, chat, reply),
+        max_tokens=chat.max_new_tokens,
+        logprobs=logprobs,
+        constraint=constraint,
     )
 
 
-async def count_prompt_tokens(call: RequestContext, chat: Conversation) -> int:
-    """Only the model knows how many tokens an image takes, so it has to read a chat with one."""
-    prompt, _ = await build_prompt(call, chat)
+async def count_prompt_tokens(ctx: TextContext, chat: Conversation) -> int:
+    """Only the model knows how many tokens an image takes, so a chat with one is prefilled."""
+    prompt = await build_prompt(ctx, chat)
     if not prompt.images:
         return len(prompt.ids)
-    tokenizer = await call.runtime.tokenizer(call.model)
-    generation = Generation(call, tokenizer, [prompt], validate(SamplingFields, {}), max_tokens=0)
+    generation = Generation(ctx, [prompt], validate(SamplingFields, {}), max_tokens=0)
     await generation.whole()
     return generation.prompt_tokens
 
 
-async def build_prompt(
-    call: RequestContext, chat: Conversation, before: Sequence[int] = ()
-) -> tuple[Prompt, ReplyFormat]:
-    rendered, facts = await render_chat(call, chat), call.model.usable().facts
-    tokenizer = await call.runtime.tokenizer(call.model)
-    ids = [*before, *await tokenize(call, rendered.text, add_special_tokens=False)]
+async def build_prompt(ctx: TextContext, chat: Conversation, before: Sequence[int] = ()) -> Prompt:
+    rendered, facts, tokenizer = await render_chat(ctx, chat), ctx.facts, ctx.tokenizer
+    ids = [*before, *await tokenize(ctx, rendered.text, add_special_tokens=False)]
     if facts.is_from_gguf:
         # llama.cpp adds the BOS token to a chat, so many files' templates leave it out.
         opening = tokenizer.encode("", add_special_tokens=True)
         ids = ids if ids[: len(opening)] == opening else opening + ids
-    prompt = Prompt(ids, turn_end=rendered.profile.turn_end)
+    reply = _reply_format(chat, rendered, tokenizer)
+    prompt = Prompt(ids, reply=reply, turn_end=rendered.profile.turn_end)
     if facts.vision:
         # The vision pipeline adds the tokenizer's own opening tokens, whatever it is told.
         added = tokenizer.decode(tokenizer.encode("", add_special_tokens=True))
         text = tokenizer.decode(before) + rendered.text.removeprefix(added)
-        images = [await load_image(each, call.runtime.policy) for each in rendered.image_locations]
+        images = [await load_image(each, ctx.runtime.policy) for each in rendered.image_locations]
         prompt = replace(prompt, text=text, images=images)
-    return prompt, _reply_format(chat, rendered, tokenizer)
+    return prompt
 
 
-async def _latest_that_fit(
-    call: RequestContext, chat: Conversation, before: Sequence[int]
-) -> tuple[Prompt, ReplyFormat]:
-    """Whole turns go, oldest first, until there is some room for a reply. System messages stay."""
-    longest = call.model.usable().longest_prompt
-    longest -= min(chat.most_tokens or _USUAL_REPLY_TOKENS, longest // 8)
+async def _truncated_prompt(ctx: TextContext, chat: Conversation, before: Sequence[int]) -> Prompt:
+    """Drop whole turns, oldest first, until a reply fits too. System messages stay."""
+    longest = ctx.plan.longest_prompt
+    longest -= min(chat.max_new_tokens or _USUAL_REPLY_TOKENS, longest // 8)
     starts = [0, *[at for at, each in enumerate(chat.messages) if each.role == "user"][1:]]
 
     def since(start: int) -> Conversation:
@@ -95,15 +79,15 @@ async def _latest_that_fit(
     low, high, trial, found = 0, len(starts) - 1, 0, None
     while low < high:
         try:
-            built = await build_prompt(call, since(starts[trial]), before)
+            built = await build_prompt(ctx, since(starts[trial]), before)
         except ContextExceeded:
             built = None
-        if built and len(built[0].ids) <= longest:
+        if built and len(built.ids) <= longest:
             high, found = trial, built
         else:
             low = trial + 1
         trial = (low + high) // 2
-    return found or await build_prompt(call, since(starts[high]), before)
+    return found or await build_prompt(ctx, since(starts[high]), before)
 
 
 def _reply_format(chat: Conversation, rendered: RenderedChat, tokenizer: Tokenizer) -> ReplyFormat:

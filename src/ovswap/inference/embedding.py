@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from ovswap.errors import BadRequest, ContextExceeded
 from ovswap.inference.request_context import RequestContext
-from ovswap.inference.retrying import perform
 from ovswap.inference.token_rows import make_rows, special_tokens_around
 from ovswap.protocol.retrieval import Encode, TokenRow
 from ovswap.protocol.text import Numbers
@@ -19,7 +18,7 @@ _OTHER_INPUT_TYPES = ("classification", "clustering")
 
 
 async def embed(
-    call: RequestContext,
+    ctx: RequestContext,
     texts: list[str],
     *,
     truncate: bool | None = None,
@@ -29,20 +28,20 @@ async def embed(
     input_type: str | None = None,
 ) -> tuple[list[list[float]], int]:
     """The vectors, and how many tokens were read."""
-    facts, spec = call.model.usable().facts, call.model.spec
+    facts, spec = ctx.facts, ctx.model.spec
     if dimensions and facts.width and dimensions > facts.width:
         raise BadRequest(
             f"dimensions is {dimensions}, but the model has {facts.width}", "dimensions"
         )
     check_retrieval(spec.worker.options, facts)
     pooling, sentence = pooling_of(spec.worker.options, facts), facts.sentence
-    prompt = _choose_prompt(call, prompt_name, input_type)
-    tokenizer = await call.runtime.tokenizer(call.model)
+    prompt = _choose_prompt(ctx, prompt_name, input_type)
+    tokenizer = await ctx.runtime.tokenizer(ctx.model)
     truncate = spec.options.truncate if truncate is None else truncate
-    context = call.model.usable().context_length
-    limit = min(context, sentence.trained_length or context) if truncate else context
+    limit = ctx.plan.context_length
+    limit = min(limit, sentence.trained_length or limit) if truncate else limit
     (opening, closing), (token_type,) = special_tokens_around(tokenizer, pair=False)
-    room = max(1, limit - len(opening) - len(closing))
+    capacity = max(1, limit - len(opening) - len(closing))
 
     def ids_of(batch: list[str]) -> list[list[int]]:
         prompted = [prompt + text for text in batch]
@@ -51,14 +50,14 @@ async def embed(
         )
 
     def rows_of(batch: list[str]) -> list[list[TokenRow]]:
-        kept = room if truncate else None
+        kept = capacity if truncate else None
         return [[opening + TokenRow.of(ids[:kept], token_type) + closing] for ids in ids_of(batch)]
 
     rows = [row for (row,) in await make_rows(texts, rows_of, repeated=len(prompt))]
     for index, row in enumerate(rows):
         if len(row) > limit:
             raise ContextExceeded(
-                f"input {index} has {len(row)} tokens, but {call.model.name} reads {limit}; "
+                f"input {index} has {len(row)} tokens, but {ctx.model.name} reads {limit}; "
                 "shorten it, or set truncate to true in the request or in the model's config",
                 "input",
             )
@@ -67,22 +66,22 @@ async def embed(
     unpooled = len(opening) + len(ids_of([""])[0]) if prompt and not sentence.pools_prompt else 0
     if unpooled and pooling is None:
         raise BadRequest(
-            f"{call.model.name} must leave its prompt out of the pooling, which its graph cannot",
+            f"{ctx.model.name} must leave its prompt out of the pooling, which its graph cannot",
             "prompt_name",
         )
     job = Encode(rows=rows, pooling=pooling, unpooled_tokens=unpooled)
-    vectors = [vector[:dimensions] for vector in (await perform(call, job, Numbers)).rows]
+    vectors = [vector[:dimensions] for vector in (await ctx.run_job(job, Numbers)).rows]
     normalize = spec.options.normalize if normalize is None else normalize
-    return list(map(normalised, vectors)) if normalize else vectors, sum(map(len, rows))
+    return list(map(normalized, vectors)) if normalize else vectors, sum(map(len, rows))
 
 
-def normalised(vector: list[float]) -> list[float]:
+def normalized(vector: list[float]) -> list[float]:
     norm = math.hypot(*vector) or 1
     return [value / norm for value in vector]
 
 
-def _choose_prompt(call: RequestContext, prompt_name: str | None, input_type: str | None) -> str:
-    sentence = call.model.usable().facts.sentence
+def _choose_prompt(ctx: RequestContext, prompt_name: str | None, input_type: str | None) -> str:
+    sentence = ctx.facts.sentence
     if prompt_name:
         field, prompt = "prompt_name", sentence.prompts.get(prompt_name)
     elif input_type:
@@ -93,7 +92,7 @@ def _choose_prompt(call: RequestContext, prompt_name: str | None, input_type: st
     if prompt is None:
         names = ", ".join(sentence.prompts)
         raise BadRequest(
-            f"{call.model.name} has no prompt for this {field}; "
+            f"{ctx.model.name} has no prompt for this {field}; "
             + (f"set prompt_name to one of {names}" if names else "its files name no prompts"),
             field,
         )
@@ -101,7 +100,8 @@ def _choose_prompt(call: RequestContext, prompt_name: str | None, input_type: st
 
 
 def _prompt_for(input_type: str, prompts: Mapping[str, str], default: str) -> str | None:
-    """Some clients always send a type, so a model that reads such texts as they are accepts it."""
+    """The prompt for an `input_type`, or None to refuse it. Some clients always send a type, so
+    a model with no prompt for a well-known one accepts it."""
     by_name = {name.lower(): text for name, text in prompts.items()}
     kind = next((names for names in (_QUERY, _DOCUMENT) if input_type in names), ())
     if prompt := next(filter(None, map(by_name.get, (input_type, *kind))), None):

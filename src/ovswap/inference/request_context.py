@@ -4,14 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ovswap.chat.tokenizer import Tokenizer
 from ovswap.errors import BadRequest
 from ovswap.inference.requests.validation import Body, Defaults, validate
-from ovswap.protocol.base import Task
+from ovswap.protocol.base import Job, Task
 from ovswap.runtime.client_scope import digest
 from ovswap.runtime.core import Runtime
 from ovswap.runtime.models.model import Model
 from ovswap.runtime.monitoring.record import Record
+from ovswap.runtime.planning.planner import WorkerPlan
+from ovswap.runtime.processes.jobs import O
 from ovswap.runtime.request_state import RequestState
+from ovswap.store.inspection import ModelFacts
 
 _ABILITIES: dict[Task, str] = {
     "text": "generate text, at /v1/chat/completions and /v1/completions",
@@ -41,11 +45,20 @@ class RequestContext:
     """As the client wrote it, which may be an alias."""
     state: RequestState
     path: str
-    """What the client called. It is only quoted in errors."""
+    """What the client called. It is quoted in errors."""
 
     @property
     def record(self) -> Record:
         return self.state.record
+
+    @property
+    def plan(self) -> WorkerPlan:
+        """Raises ModelUnavailable for a model that none of our workers can run."""
+        return self.model.usable()
+
+    @property
+    def facts(self) -> ModelFacts:
+        return self.plan.facts
 
     @property
     def defaults(self) -> Defaults:
@@ -66,7 +79,7 @@ class RequestContext:
                 raise BadRequest(f"{name} must be the same throughout a request", name)
             given |= {name: values[0]} if values else {}
         fields = validate(CacheFields, given, self.defaults)
-        self.state.enter(replace(self.state.scope, salt=fields.cache_salt))
+        self.state.set_scope(replace(self.state.scope, salt=fields.cache_salt))
         self.state.cache_prompt = fields.cache_prompt
 
     def track(self) -> None:
@@ -76,9 +89,25 @@ class RequestContext:
         self.runtime.activity.note_model(self.state, self.model.name, self.model.version, task)
 
     def require(self, *tasks: Task) -> Task:
-        task = self.model.usable().facts.task
+        task = self.facts.task
         if task not in tasks:
             raise BadRequest(
                 f"{self.model.name} cannot answer {self.path}; it can {_ABILITIES[task]}", "model"
             )
         return task
+
+    async def run_job(self, job: Job, outcome: type[O]) -> O:
+        """Run a job that has a single outcome."""
+        async with self.runtime.jobs(self.model, self.state) as jobs:
+            jobs.submit(job)
+            return await jobs.next(outcome)
+
+    async def with_tokenizer(self) -> "TextContext":
+        return TextContext(**vars(self), tokenizer=await self.runtime.tokenizer(self.model))
+
+
+@dataclass(frozen=True)
+class TextContext(RequestContext):
+    """The context of a request to a model that reads tokens."""
+
+    tokenizer: Tokenizer

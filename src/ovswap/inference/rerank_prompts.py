@@ -52,15 +52,15 @@ class RerankPrompt(NamedTuple):
         )
 
 
-async def prompt_of(call: RequestContext, instruction: str | None) -> RerankPrompt | None:
+async def prompt_of(ctx: RequestContext, instruction: str | None) -> RerankPrompt | None:
     """None for a model that reads the pair between its tokenizer's special tokens."""
-    spec, facts = call.model.spec, call.model.usable().facts
+    spec, facts = ctx.model.spec, ctx.facts
     instruction = instruction or facts.sentence.default_prompt
     template = templates_of(spec, facts).get("default", "")
     # A reranker that was trained from a chat model usually still has that model's template.
     has_roles = all(re.search(rf"""["']{role}["']""", template) for role in ("query", "document"))
     if has_roles or spec.chat_template:
-        return await _rendered(call, template, instruction)
+        return await _rendered(ctx, template, instruction)
     if facts.model_type == "qwen3":
         return RerankPrompt(
             f"<|im_start|>system\n{_QWEN3_SYSTEM}<|im_end|>\n<|im_start|>user\n"
@@ -76,17 +76,15 @@ async def prompt_of(call: RequestContext, instruction: str | None) -> RerankProm
     return None
 
 
-async def _rendered(call: RequestContext, template: str, instruction: str) -> RerankPrompt:
+async def _rendered(ctx: RequestContext, template: str, instruction: str) -> RerankPrompt:
     texts = {"system": instruction, "query": _QUERY, "document": _DOCUMENT}
     messages = [{"role": role, "content": text} for role, text in texts.items() if text]
-    variables = {**call.model.usable().facts.special_tokens, "add_generation_prompt": True}
+    variables = {**ctx.facts.special_tokens, "add_generation_prompt": True}
     job = Render(template, messages, variables, TemplateProfile())
-    parts = re.split(
-        f"({_QUERY}|{_DOCUMENT})", (await call.runtime.renderers.perform(job)).decode()
-    )
+    parts = re.split(f"({_QUERY}|{_DOCUMENT})", (await ctx.runtime.renderers.perform(job)).decode())
     if parts[1::2] != [_QUERY, _DOCUMENT]:
         raise ModelUnavailable(
-            f"the template of {call.model.name} must show the query, then the document, once each"
+            f"the template of {ctx.model.name} must show the query, then the document, once each"
         )
     return RerankPrompt(*parts[::2])
 

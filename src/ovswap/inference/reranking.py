@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from ovswap.chat.tokenizer import Tokenizer
 from ovswap.errors import BadRequest, ContextExceeded, ModelUnavailable
-from ovswap.inference.request_context import RequestContext
+from ovswap.inference.request_context import TextContext
 from ovswap.inference.rerank_prompts import RerankPrompt, prompt_of
-from ovswap.inference.retrying import perform
 from ovswap.inference.token_rows import make_rows, special_tokens_around
 from ovswap.protocol.retrieval import Encode, TokenRow
 from ovswap.protocol.text import Numbers
@@ -25,15 +24,16 @@ class _Pair(NamedTuple):
     closing: TokenRow
 
     def rows(self, limit: int) -> list[TokenRow]:
-        """If they do not fit, the query gives way first, but keeps half of the room. Then the
+        """If they do not fit, the query is cut first, to no less than half of the space. Then the
         document is read in chunks."""
-        room = limit - len(self.opening) - len(self.middle) - len(self.closing)
-        if room < 2:
+        capacity = limit - len(self.opening) - len(self.middle) - len(self.closing)
+        if capacity < 2:
             raise ContextExceeded(
-                f"the model reads {limit} tokens, and its prompt alone has {limit - room}", "query"
+                f"the model reads {limit} tokens, and its prompt alone has {limit - capacity}",
+                "query",
             )
-        query = self.query[: max(room // 2, room - len(self.document))]
-        head, step = self.opening + query + self.middle, max(1, room - len(query))
+        query = self.query[: max(capacity // 2, capacity - len(self.document))]
+        head, step = self.opening + query + self.middle, max(1, capacity - len(query))
         starts = range(0, len(self.document) or 1, step)
         return [head + self.document[start : start + step] + self.closing for start in starts]
 
@@ -42,7 +42,7 @@ _Pairing = Callable[[list[str]], list[_Pair]]
 
 
 async def score_documents(
-    call: RequestContext,
+    ctx: TextContext,
     query: str,
     documents: list[str],
     *,
@@ -52,35 +52,34 @@ async def score_documents(
 ) -> tuple[list[float], int]:
     """The scores, and how many tokens were read. A document that is too long is scored in chunks,
     and gets its best chunk's score."""
-    plan, tokenizer = call.model.usable(), await call.runtime.tokenizer(call.model)
-    check_retrieval(call.model.spec.worker.options, plan.facts)
-    if prompt := await prompt_of(call, instruction):
-        pairs_of = _in_prompt(tokenizer, prompt, query)
+    check_retrieval(ctx.model.spec.worker.options, ctx.facts)
+    if prompt := await prompt_of(ctx, instruction):
+        pairs_of = _in_prompt(ctx.tokenizer, prompt, query)
     elif instruction:
-        raise BadRequest(f"{call.model.name} takes no instruction; leave it out", "instruction")
+        raise BadRequest(f"{ctx.model.name} takes no instruction; leave it out", "instruction")
     else:
-        pairs_of = await _between_special_tokens(call, tokenizer, query)
+        pairs_of = await _between_special_tokens(ctx, query)
 
     def rows_of(batch: list[str]) -> list[list[TokenRow]]:
         pairs = (p._replace(document=p.document[:max_document_tokens]) for p in pairs_of(batch))
-        return [pair.rows(plan.context_length)[:max_document_chunks] for pair in pairs]
+        return [pair.rows(ctx.plan.context_length)[:max_document_chunks] for pair in pairs]
 
     repeated = len(query) + sum(map(len, prompt)) if prompt else 0
     chunked = await make_rows(documents, rows_of, repeated=repeated)
     rows = [row for chunks in chunked for row in chunks]
     if not all(rows):
         raise BadRequest("the query has no tokens, and nor has one of the documents", "query")
-    if len(rows) > (most := call.model.spec.options.max_chunks):
-        raise BadRequest(f"the documents make {len(rows)} chunks; the most is {most}", "documents")
-    job = Encode(rows=rows, answers=_answers(call, tokenizer))
-    scores = (score for (score,) in (await perform(call, job, Numbers)).rows)
+    if len(rows) > (max_chunks := ctx.model.spec.options.max_chunks):
+        raise BadRequest(
+            f"the documents make {len(rows)} chunks; the most is {max_chunks}", "documents"
+        )
+    job = Encode(rows=rows, answers=_answers(ctx))
+    scores = (score for (score,) in (await ctx.run_job(job, Numbers)).rows)
     return [max(next(scores) for _ in chunks) for chunks in chunked], sum(map(len, rows))
 
 
-async def _between_special_tokens(
-    call: RequestContext, tokenizer: Tokenizer, query: str
-) -> _Pairing:
-    sentence = call.model.usable().facts.sentence
+async def _between_special_tokens(ctx: TextContext, query: str) -> _Pairing:
+    sentence, tokenizer = ctx.facts.sentence, ctx.tokenizer
     (opening, middle, closing), types = special_tokens_around(tokenizer, pair=True)
 
     def encoded(token_type: int, texts: list[str]) -> list[TokenRow]:
@@ -113,10 +112,10 @@ def _in_prompt(tokenizer: Tokenizer, prompt: RerankPrompt, query: str) -> _Pairi
     return lambda documents: list(map(pair_with, documents))
 
 
-def _answers(call: RequestContext, tokenizer: Tokenizer) -> tuple[int, ...]:
-    facts = call.model.usable().facts
+def _answers(ctx: TextContext) -> tuple[int, ...]:
+    facts, tokenizer = ctx.facts, ctx.tokenizer
     no, yes = tokenizer.token_id("no"), tokenizer.token_id("yes")
     answers = facts.sentence.answer_ids or (() if no is None or yes is None else (no, yes))
     if facts.is_language_model and not answers:
-        raise ModelUnavailable(f"{call.model.name} has no tokens for the answers yes and no")
+        raise ModelUnavailable(f"{ctx.model.name} has no tokens for the answers yes and no")
     return answers

@@ -1,53 +1,33 @@
 """Try a request again when it failed through no fault of its own, before its client saw output."""
 
-import contextlib
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from ovswap.errors import ModelChanged, OvswapError
-from ovswap.inference.request_context import RequestContext
-from ovswap.protocol.base import Job
-from ovswap.protocol.tensors import Inferred
-from ovswap.runtime.processes.jobs import O
+from ovswap.runtime.request_state import RequestState
 
 T = TypeVar("T")
 
 MAX_MODEL_CHANGES = 3
 
 
-async def retry_if_model_changed(attempt: Callable[[], Awaitable[T]]) -> T:
-    """Start a request afresh when a reload replaces its model before the request has a lease.
+async def with_retries(state: RequestState, attempt: Callable[[], Awaitable[T]]) -> T:
+    """Start a request afresh if a reload replaces its model, and once if its worker crashes.
 
-    `attempt` must begin at `runtime.find` and make a new `RequestContext`, since the old prompt
-    is wrong for the new model. It must not raise ModelChanged once it has sent any output.
+    `attempt` must begin at `runtime.find`, since one model's prompt is wrong for another. It must
+    set `state.has_sent_output` before it streams any of the model's output.
     """
-    for _ in range(MAX_MODEL_CHANGES):
-        with contextlib.suppress(ModelChanged):
+    changes = 0
+    while True:
+        try:
             return await attempt()
-    return await attempt()
-
-
-async def retry_after_crash(call: RequestContext, attempt: Callable[[], Awaitable[T]]) -> T:
-    """Give a request one more try if its worker crashes. `attempt` must send nothing."""
-    may_retry = not call.state.was_retried  # Read first: `attempt` may hold retries of its own.
-    try:
-        return await attempt()
-    except OvswapError as error:
-        if not (may_retry and error.is_crash):
-            raise
-    call.state.retry()
-    return await attempt()
-
-
-async def perform(call: RequestContext, job: Job, outcome: type[O]) -> O:
-    """Run a job that has a single outcome."""
-
-    async def attempt() -> O:
-        async with call.runtime.jobs(call.model, call.state) as jobs:
-            jobs.submit(job)
-            return await jobs.next(outcome)
-
-    result = await retry_after_crash(call, attempt)
-    if isinstance(result, Inferred):
-        call.record.inference_seconds = result.seconds
-    return result
+        except OvswapError as error:
+            if state.has_sent_output:
+                raise
+            if isinstance(error, ModelChanged) and changes < MAX_MODEL_CHANGES:
+                changes += 1
+            elif error.is_crash and not state.was_retried:
+                state.was_retried = state.record.retried = True
+            else:
+                raise
+        state.discard_output()

@@ -9,11 +9,14 @@ from typing import Any
 import msgspec
 
 from ovswap.errors import BadRequest
-from ovswap.inference.continuation import Instance, check_count, start_continuing
+from ovswap.inference.continuation import (
+    Instance,
+    check_count,
+    continue_with_handler,
+    start_continuation,
+)
 from ovswap.inference.embedding import embed
-from ovswap.inference.handling import continue_with_handler
 from ovswap.inference.request_context import RequestContext
-from ovswap.inference.retrying import perform
 from ovswap.protocol.byte_strings import join_strings, split_strings
 from ovswap.protocol.tensors import Infer, Inferred, Signature, TensorData, TensorSpec
 
@@ -22,33 +25,35 @@ _TEXT_OUTPUT = TensorSpec("text_output", "BYTES", [-1])
 _EMBEDDINGS = "embeddings"
 
 
-async def signature_of(call: RequestContext) -> Signature:
+async def signature_of(ctx: RequestContext) -> Signature:
     """Loads nothing. It is empty for a model that `infer` cannot run."""
-    match call.model.worker_plan and call.model.worker_plan.facts.task:
+    match ctx.model.worker_plan and ctx.model.worker_plan.facts.task:
         case "tensors":
-            return await call.runtime.signature(call.model)
+            return await ctx.runtime.signature(ctx.model)
         case "text":
             return Signature([_TEXT_INPUT], [_TEXT_OUTPUT])
         case "embeddings":
-            width = call.model.usable().facts.width or -1
+            width = ctx.facts.width or -1
             return Signature([_TEXT_INPUT], [TensorSpec(_EMBEDDINGS, "FP32", [-1, width])])
     return Signature([], [])
 
 
-async def infer(call: RequestContext, job: Infer, parameters: dict[str, Any]) -> Inferred:
-    task = call.require("tensors", "text", "embeddings")
-    if call.model.spec.worker.handler and not job.body:
-        raise BadRequest(f"{call.model.name} has a handler, which takes only JSON over REST")
+async def infer(ctx: RequestContext, job: Infer, parameters: dict[str, Any]) -> Inferred:
+    task = ctx.require("tensors", "text", "embeddings")
+    if ctx.model.spec.worker.handler and not job.body:
+        raise BadRequest(f"{ctx.model.name} has a handler, which takes only JSON over REST")
     if task == "tensors":
         continues = bool(parameters.get("sequence_id") and not parameters.get("sequence_start"))
         job = msgspec.structs.replace(job, continues_sequence=continues)
-        return await perform(call, job, Inferred)
+        inferred = await ctx.run_job(job, Inferred)
+        ctx.record.inference_seconds = inferred.seconds
+        return inferred
     if task == "text":
-        result = await continue_with_handler(call, job.body, parameters, lambda: _instances(job))
+        result = await continue_with_handler(ctx, job.body, parameters, lambda: _instances(job))
         if isinstance(result, bytes):
             return Inferred(job=0, outputs=[], buffers=[], reply=result)
         return _text_output(job, result)
-    rows, _ = await embed(call, _texts(job, _EMBEDDINGS))
+    rows, _ = await embed(ctx, _texts(job, _EMBEDDINGS))
     is_json, values = job.wants_json(_EMBEDDINGS), [value for row in rows for value in row]
     content = msgspec.json.encode(values) if is_json else struct.pack(f"<{len(values)}f", *values)
     output = TensorData(_EMBEDDINGS, "FP32", [len(rows), len(rows[0])], is_json)
@@ -56,13 +61,13 @@ async def infer(call: RequestContext, job: Infer, parameters: dict[str, Any]) ->
 
 
 async def infer_in_pieces(
-    call: RequestContext, job: Infer, parameters: dict[str, Any]
+    ctx: RequestContext, job: Infer, parameters: dict[str, Any]
 ) -> AsyncGenerator[tuple[Inferred, bool], None]:
     """Each piece, and whether it is the last. Only text comes in more than one."""
-    if call.require("tensors", "text", "embeddings") != "text" or call.model.spec.worker.handler:
-        yield await infer(call, job, parameters), True
+    if ctx.require("tensors", "text", "embeddings") != "text" or ctx.model.spec.worker.handler:
+        yield await infer(ctx, job, parameters), True
         return
-    generation = await start_continuing(call, _instances(job), parameters)
+    generation = await start_continuation(ctx, _instances(job), parameters)
     unfinished = count = math.prod(job.inputs[0].shape)
     async with contextlib.aclosing(generation.pieces()) as pieces:
         async for piece in pieces:

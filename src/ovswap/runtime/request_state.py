@@ -15,13 +15,21 @@ from ovswap.runtime.monitoring.record import Record
 @dataclass
 class Opening:
     """What a reply tells its client before any output. All of a request's attempts share it,
-    because a stream may have begun by the time that its model is replaced."""
+    because a stream may have begun by the time that the request is retried."""
 
     identifier: str = field(default_factory=lambda: secrets.token_hex(12))
     created: int = field(default_factory=lambda: int(time.time()))
     event_numbers: Iterator[int] = field(default_factory=itertools.count)
-    was_sent: bool = False
-    """By an earlier attempt."""
+    _sent: set[object] = field(default_factory=set)
+
+    def was_sent(self, part: object) -> bool:
+        return part in self._sent
+
+    def send_once(self, part: object) -> bool:
+        """True only the first time that it is asked about `part`. The caller then sends that."""
+        is_first = part not in self._sent
+        self._sent.add(part)
+        return is_first
 
 
 @dataclass(eq=False)
@@ -32,34 +40,31 @@ class RequestState:
     opening: Opening = field(default_factory=Opening)
     scope: ClientScope = field(default_factory=ClientScope)
     client: str = ""
-    """What its habits are known by. It is empty for a load that is no client's step."""
+    """Its client's name in the usage history. It is empty for a load that no client asked for."""
     cache_prompt: bool = True
     """Whether its prompt may reuse cached tokens, and be kept for later requests."""
     keep_alive: float | None = None
     """The idle timeout that the client asked for, in place of the model's `ttl`."""
     was_retried: bool = False
-    has_output: bool = False
+    has_sent_output: bool = False
+    """Some of the model's output is on its way to the client, so a retry would repeat it."""
     _stoppers: set[Callable[[OvswapError], object]] = field(default_factory=set)
     _cancellation: Cancelled | None = None
 
-    def enter(self, scope: ClientScope) -> None:
+    def set_scope(self, scope: ClientScope) -> None:
         self.scope, self.client = scope, scope.habit_name
         self.record.owner, self.record.client = scope.owner, self.client
 
     def heard_output(self) -> None:
-        self.has_output = True
         self.record.heard_output()
 
     def discard_output(self) -> None:
         """What the worker has sent so far is not for the client."""
-        self.has_output, self.record.first_output_at = False, None
-
-    def retry(self) -> None:
-        self.was_retried = self.record.retried = True
-        self.discard_output()
+        self.record.first_output_at = None
 
     @contextlib.contextmanager
     def stoppable(self, stop: Callable[[OvswapError], object]) -> Iterator[None]:
+        """Within the block, cancelling the request calls `stop`."""
         if self._cancellation:
             raise self._cancellation
         self._stoppers.add(stop)

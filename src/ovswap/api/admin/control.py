@@ -12,6 +12,7 @@ from starlette.responses import PlainTextResponse, Response
 from ovswap.api.http.bodies import read_json
 from ovswap.api.http.context import caller_of, runtime_of
 from ovswap.api.http.replies import json_reply
+from ovswap.api.http.route_docs import TEXT, RouteDoc
 from ovswap.config.names import parse_hub_model
 from ovswap.config.spec import Conversion, WeightFormat
 from ovswap.errors import BadRequest, Forbidden, NotFound
@@ -21,6 +22,9 @@ from ovswap.runtime.models.model import Model
 from ovswap.runtime.models.pulls import Pull
 
 router = APIRouter(tags=["Control"])
+
+_STATUS = {"id": "", "state": "", "memory_bytes": 0, "running": 0, "waiting": 0, "pinned": True}
+_ACTIVITY = {"id": 0, "model": "", "route": "", "stage": "", "cancellable": True}
 
 
 class PullRequest(Body):
@@ -34,53 +38,55 @@ class RecordingRequest(Body):
 
 
 @router.get("/health")
+@RouteDoc(media_types=[TEXT])
 async def health() -> Response:
     return PlainTextResponse("OK")
 
 
 @router.get("/api/models")
+@RouteDoc({"models": [_STATUS], "pools": [{"name": "", "budget_bytes": 0}]})
 async def model_states(request: Request) -> Response:
     runtime = runtime_of(request)
     models = [runtime.status(model) for model in await runtime.models()]
-    return json_reply(
-        {
-            "models": models,
-            "pools": runtime.pools(),
-            "disk_bytes": runtime.disk_bytes(),
-            "reload": runtime.reloads.last,
-        }
-    )
+    use = {"pools": runtime.pools(), "disk_bytes": runtime.disk_bytes()}
+    return json_reply({"models": models, **use, "reload": runtime.reloads.last})
 
 
 @router.post("/api/models/load/{name:path}")
+@RouteDoc(_STATUS)
 async def load(request: Request, name: str) -> Response:
     return await _change(request, name, Runtime.load)
 
 
 @router.post("/api/models/park/{name:path}")
+@RouteDoc(_STATUS)
 async def park(request: Request, name: str) -> Response:
     """A model that cannot park is unloaded."""
     return await _change(request, name, Runtime.park)
 
 
 @router.post("/api/models/unload/{name:path}")
+@RouteDoc(media_types=[TEXT])
 async def unload(request: Request, name: str) -> Response:
     await _change(request, name, Runtime.unload)
     return PlainTextResponse("OK")  # As llama-swap answers.
 
 
 @router.post("/api/models/pin/{name:path}")
+@RouteDoc(_STATUS)
 async def pin(request: Request, name: str) -> Response:
     """Loads the model and keeps it from being evicted, until the server stops."""
     return await _change(request, name, lambda runtime, model: runtime.pin(model, pinned=True))
 
 
 @router.post("/api/models/unpin/{name:path}")
+@RouteDoc(_STATUS)
 async def unpin(request: Request, name: str) -> Response:
     return await _change(request, name, lambda runtime, model: runtime.pin(model, pinned=False))
 
 
 @router.get("/api/timeline")
+@RouteDoc({"events": [{"number": 0, "time": 0.0, "model": "", "change": "", "reason": ""}]})
 async def timeline(request: Request, after: int = 0) -> Response:
     """Recent loads, wakes and evictions whose `number` is above `after`."""
     history = runtime_of(request).timeline
@@ -89,6 +95,7 @@ async def timeline(request: Request, after: int = 0) -> Response:
 
 
 @router.get("/api/activity")
+@RouteDoc({"requests": [_ACTIVITY], "prompts": True, "admin": True})
 async def activity(request: Request, cache_salt: str = "") -> Response:
     """Running and recent requests, newest first. Only an admin key sees others' prompts, so give
     the `cache_salt` that your requests had."""
@@ -115,6 +122,7 @@ async def cancel(request: Request, number: int, cache_salt: str = "") -> Respons
 
 
 @router.post("/api/activity/recording")
+@RouteDoc(body=RecordingRequest)
 async def record_prompts(request: Request) -> Response:
     """Keep prompts in memory with the activity. Turning it off erases those that were kept. It
     needs an admin key."""
@@ -129,6 +137,7 @@ async def record_prompts(request: Request) -> Response:
 
 
 @router.get("/api/logs")
+@RouteDoc({"text": "", "last": 0})
 async def log_lines(request: Request, model: str = "", after: int = 0) -> Response:
     """The server's lines and its models' output. Give `last` as the next call's `after`, or 0 if
     `logbook` has changed."""
@@ -139,11 +148,13 @@ async def log_lines(request: Request, model: str = "", after: int = 0) -> Respon
 
 
 @router.get("/api/pulls")
+@RouteDoc({"pulls": [{"model": "", "state": "", "step": ""}]})
 async def pulls(request: Request) -> Response:
     return json_reply({"pulls": [each.shown() for each in runtime_of(request).pulls]})
 
 
 @router.post("/api/pulls", status_code=202)
+@RouteDoc(body=PullRequest)
 async def pull(request: Request) -> Response:
     """Pull a model from the hub, and serve it from then on."""
     started = await start_pull(request, validate(PullRequest, await read_json(request)))

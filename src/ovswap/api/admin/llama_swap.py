@@ -12,9 +12,11 @@ from starlette.responses import PlainTextResponse, RedirectResponse, Response, S
 from starlette.types import Message, Receive, Scope, Send
 
 from ovswap import __version__
+from ovswap.api.dialects import DIALECTS
 from ovswap.api.http.access import identify_http
-from ovswap.api.http.context import call_to, caller_of, runtime_of
+from ovswap.api.http.context import caller_of, context_for, runtime_of
 from ovswap.api.http.replies import json_reply, while_connected
+from ovswap.api.http.route_docs import JSON, TEXT, RouteDoc
 from ovswap.api.http.routing import CHOSEN_MODEL, add_model_route
 from ovswap.api.proxy.forwarding import ForwardedReply, Forwarding
 from ovswap.config.secrets import hide
@@ -23,9 +25,10 @@ from ovswap.runtime.monitoring.logbook import SECRETS, Line
 
 _METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"]
 _OWN_PATHS = (
-    *("/v1/", "/v2/", "/v3/", "/api/chat", "/api/generate", "/api/embed", "/api/show"),
-    *("/completion", "/infill", "/tokenize", "/detokenize", "/props", "/embedding"),
+    *("/v1/", "/v2/", "/v3/", "/api/show", "/props"),
+    *(dialect.prefixes[0] + path for dialect in DIALECTS for path in dialect.handlers),
 )
+"""After /upstream/MODEL, a path that begins in any other way is taken to be under /v1."""
 _SHOWS_REQUESTS = re.compile(r"/(slots|logs|activity|captures|api/events)(/|$)")
 """Where llama.cpp, llama-swap and ovswap show what their clients have sent."""
 _RUNNING_STATES = {"loading": "starting", "resident": "ready"}
@@ -38,6 +41,7 @@ add_model_route(router, "/sdapi/v1/loras", None, "GET")
 
 
 @router.get("/wol-health")
+@RouteDoc(media_types=[TEXT])
 async def wake_on_lan_health() -> Response:
     return PlainTextResponse("OK")
 
@@ -69,6 +73,7 @@ async def running(request: Request) -> Response:
 
 @router.get("/unload")
 @router.post("/api/models/unload")
+@RouteDoc(media_types=[JSON, TEXT])
 async def unload_all(request: Request) -> Response:
     runtime = runtime_of(request)
     await asyncio.gather(*map(runtime.unload, await runtime.models()))
@@ -76,6 +81,7 @@ async def unload_all(request: Request) -> Response:
 
 
 @router.get("/logs")
+@RouteDoc(media_types=[TEXT])
 async def logs(request: Request) -> Response:
     if "text/html" in request.headers.get("accept", ""):
         return RedirectResponse("/ui/", 302)
@@ -85,6 +91,7 @@ async def logs(request: Request) -> Response:
 
 @router.get("/logs/stream")
 @router.get("/logs/stream/{source:path}")
+@RouteDoc(media_types=[TEXT])
 async def follow_logs(request: Request, source: str = "") -> Response:
     wanted = await _log_filter(request, source)
     history = "no-history" not in request.query_params
@@ -120,9 +127,8 @@ async def upstream(request: Request) -> Response:
     runtime = runtime_of(request)
     segments = request.scope["raw_path"].decode("latin-1").split("/")[2:]
     known = {name for model in await runtime.models() for name in (model.name, *model.spec.aliases)}
-    names = [
-        unquote("/".join(segments[:length])) for length in range(1, min(len(segments), 32) + 1)
-    ]
+    depth = min(len(segments), 32)
+    names = [unquote("/".join(segments[:length])) for length in range(1, depth + 1)]
     name = next((name for name in reversed(names) if name in known), names[-1])
     model = await runtime.find(name)
     rest = segments[names.index(name) + 1 :]
@@ -133,9 +139,9 @@ async def upstream(request: Request) -> Response:
     if model.spec.worker.upstream:
         if _SHOWS_REQUESTS.search(posixpath.normpath(unquote(path))):
             caller_of(request).check_operator("that route of the model's server")
-        call = await call_to(request, name)
-        call.track()
-        return ForwardedReply(Forwarding(request, call, path, content))
+        ctx = await context_for(request, name)
+        ctx.track()
+        return ForwardedReply(Forwarding(request, ctx, path, content))
     await while_connected(request.receive, runtime.load(model))
     if path.rstrip("/") in ("", "/health"):
         return json_reply(runtime.status(model))

@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ovswap.api.http.context import caller_of
+from ovswap.api.http.route_docs import TEXT, RouteDoc
 from ovswap.runtime.core import Runtime
 from ovswap.runtime.models.model import Model
 from ovswap.runtime.monitoring.record import Record
@@ -66,7 +67,7 @@ class Metrics(Collector):
         runtime.activity.listeners.append(self._count)
 
     async def exposition(self, *, with_tokens: bool) -> bytes:
-        """Between two scrapes, the tokens can tell the length of one client's prompt."""
+        """Token counts are optional, since two scrapes can show the length of a client's prompt."""
         self._models = await self._runtime.models()
         tokens = generate_latest(self._tokens) if with_tokens else b""
         return generate_latest(self._registry) + tokens
@@ -81,8 +82,8 @@ class Metrics(Collector):
         yield _series("ovswap_memory_budget_bytes", "By pool.", "pool", budgets)
         meaning, changes = "Loads, wakes, evictions and failures.", self._runtime.timeline.counts
         yield _series("ovswap_model_changes", meaning, "model change", changes, "counter")
-        meaning, guesses = "Loads and wakes ahead of a request.", self._runtime.timeline.guesses
-        yield _series("ovswap_guesses", meaning, "model outcome", guesses, "counter")
+        meaning, outcomes = "Loads and wakes ahead of a request.", self._runtime.timeline.guesses
+        yield _series("ovswap_guesses", meaning, "model outcome", outcomes, "counter")
         meaning, reloads = "Reloads of the config.", self._runtime.reloads
         yield _series("ovswap_config_reloads", meaning, "outcome", reloads.counts, "counter")
         is_good = {(): reloads.last is None or reloads.last.outcome == "accepted"}
@@ -143,6 +144,7 @@ def _ovms_route(record: Record) -> tuple[str, str]:
 
 
 @router.get("/metrics")
+@RouteDoc(media_types=[TEXT])
 async def metrics(request: Request) -> Response:
     content = await request.app.state.metrics.exposition(with_tokens=caller_of(request).is_admitted)
     return Response(content, media_type="text/plain; version=0.0.4; charset=utf-8")

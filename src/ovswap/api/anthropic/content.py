@@ -51,19 +51,18 @@ class Turn(Body):
 
 
 def messages_of(turn: Turn) -> list[dict[str, Any]]:
-    """A user's results come first. One of a built-in tool stands inside the assistant's turn."""
+    """Each tool result becomes a message of its own. Those in a user's turn come before its text,
+    and a built-in tool's splits the assistant's turn in two."""
     parts = (
         [Part(type="text", text=turn.content)] if isinstance(turn.content, str) else turn.content
     )
     messages: list[dict[str, Any]] = []
-    content, calls, thoughts = list[dict[str, Any]](), list[dict[str, Any]](), list[str]()
+    content, calls, reasoning = list[dict[str, Any]](), list[dict[str, Any]](), list[str]()
 
     def end_message() -> None:
-        own = {"content": content[:], "tool_calls": calls[:]}
-        messages.append(
-            {"role": turn.role, **own, "reasoning_content": "\n".join(thoughts) or None}
-        )
-        del content[:], calls[:], thoughts[:]
+        own = {"role": turn.role, "content": content[:], "tool_calls": calls[:]}
+        messages.append({**own, "reasoning_content": "\n".join(reasoning) or None})
+        del content[:], calls[:], reasoning[:]
 
     for part in parts:
         if part.type.endswith("tool_result"):
@@ -75,14 +74,14 @@ def messages_of(turn: Turn) -> list[dict[str, Any]]:
         elif part.type.endswith("tool_use"):
             calls.append({"id": part.id, "function": {"name": part.name, "arguments": part.input}})
         elif part.type == "thinking":
-            thoughts += filter(None, [part.thinking])
+            reasoning += filter(None, [part.thinking])
         elif part.type not in _NOTHING_TO_READ:
             if (readable := _readable(part)) is None:
                 raise BadRequest(
                     f"a block of the type {part.type[:80]!r} cannot be read", "messages"
                 )
             content += readable
-    if content or calls or thoughts or not (messages or turn.role == "system"):
+    if content or calls or reasoning or not (messages or turn.role == "system"):
         end_message()
     return messages
 

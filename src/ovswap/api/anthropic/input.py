@@ -15,6 +15,9 @@ class Tool(Body):
     input_schema: dict[str, Any] | None = None
     strict: bool = False
 
+    def function(self) -> dict[str, Any]:
+        return {**self.model_dump(exclude={"input_schema"}), "parameters": self.input_schema}
+
 
 class ToolChoice(Body):
     type: Literal["auto", "any", "tool", "none"] = "auto"
@@ -34,7 +37,7 @@ class Thinking(Body):
 
 class _Conversation(Conversation):
     max_tokens: int | None = Field(None, ge=0)
-    """With 0, the prompt is only read into the cache."""
+    """With 0, the prompt is only prefilled."""
 
 
 class MessagesRequest(SingleReplyFields):
@@ -65,18 +68,7 @@ class MessagesRequest(SingleReplyFields):
             "messages": messages,
             "continue_final_message": last.get("role") == "assistant" and not last["tool_calls"],
             # A tool without a schema is one that Anthropic's own servers run or describe.
-            "tools": [
-                {
-                    "function": {
-                        "name": t.name,
-                        "description": t.description,
-                        "parameters": t.input_schema,
-                        "strict": t.strict,
-                    }
-                }
-                for t in self.tools
-                if t.input_schema is not None
-            ],
+            "tools": [{"function": t.function()} for t in self.tools if t.input_schema is not None],
             "tool_choice": choices.get(choice.type, choice.type),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
             "reasoning_effort": self.output_config.effort if thinks else None,

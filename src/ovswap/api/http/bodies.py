@@ -108,6 +108,12 @@ def as_utf8_json(content: bytes) -> bytes:
     return _json_text(content).encode()
 
 
+def parse_arguments(text: str) -> Any:
+    """A tool call's arguments as an object. A model can write half of a surrogate pair as an
+    escape, which no reply could then encode."""
+    return json.loads(_json_text(text.encode()))
+
+
 def _json_text(content: bytes | memoryview) -> str:
     """Half of a surrogate pair becomes U+FFFD. Clients leave one where they cut a text short, and
     refusing it would block that conversation for good."""
@@ -123,5 +129,5 @@ def _json_text(content: bytes | memoryview) -> str:
     if "\\" not in text or not _SURROGATE.search(text):
         return text
     # An escaped backslash begins no escape, so it is set aside as a byte that UTF-8 never has.
-    mended = _LONE_SURROGATE.sub("\ufffd".encode(), text.encode().replace(b"\\\\", b"\xff"))
-    return mended.replace(b"\xff", b"\\\\").decode()
+    repaired = _LONE_SURROGATE.sub("\ufffd".encode(), text.encode().replace(b"\\\\", b"\xff"))
+    return repaired.replace(b"\xff", b"\\\\").decode()

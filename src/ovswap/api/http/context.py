@@ -36,7 +36,7 @@ def record_of(scope: Scope) -> Record:
 
 
 def why_not_ready(request: Request, model: Model) -> str | None:
-    """The cause names files and settings, so a route that needs no key gives it only to one."""
+    """None if it is ready. The cause names files and settings, so only a key may see it."""
     if (runtime := runtime_of(request)).can_serve(model):
         return None
     if not caller_of(request).is_admitted:
@@ -44,7 +44,7 @@ def why_not_ready(request: Request, model: Model) -> str | None:
     return runtime.status(model).error or "loading again"
 
 
-async def call_to(request: Request, name: str, version: str = "") -> RequestContext:
+async def context_for(request: Request, name: str, version: str = "") -> RequestContext:
     runtime, scope = runtime_of(request), request.scope
     model = await runtime.find(name, version, starts_work=caller_of(request).is_admitted)
     return RequestContext(runtime, model, name, state_of(scope), scope["path"])

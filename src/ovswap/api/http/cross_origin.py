@@ -19,6 +19,8 @@ _LINKABLE = ("", "ui", "docs", "health")
 
 
 class CrossOrigin:
+    """Answers CORS preflights, and refuses foreign origins and DNS rebinding."""
+
     def __init__(self, app: ASGIApp, runtime: Runtime, *, is_loopback: bool) -> None:
         self._app = app
         self._runtime = runtime

@@ -9,8 +9,18 @@ from ovswap.errors import BadRequest, OvswapError
 
 log = logging.getLogger("ovswap")
 
-ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-"""The statuses for which OpenAI and Anthropic have the same name."""
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def plain_error_body(error: OvswapError) -> dict[str, str]:
+    """As KServe, OVMS and Ollama write an error."""
+    return {"error": str(error)}
+
+
+def error_type(error: OvswapError, server_error: str = "server_error") -> str:
+    """As OpenAI names it. Anthropic and llama.cpp differ for only a few statuses."""
+    default = server_error if error.status >= 500 else "invalid_request_error"
+    return _ERROR_TYPES.get(error.status, default)
 
 
 def as_ovswap_error(error: Exception) -> OvswapError:

@@ -54,8 +54,8 @@ class LimitBodies:
             if size and own > _SMALL_BODY_BYTES and self._held > _BODIES_AT_ONCE * limit:
                 # At once, or bodies that grow together could all be refused for each other's sake.
                 own, self._held = 0, self._held - own
-                most = show_size(_BODIES_AT_ONCE * limit)
-                raise TooManyRequests(f"the server already holds {most} of request bodies")
+                total = show_size(_BODIES_AT_ONCE * limit)
+                raise TooManyRequests(f"the server already holds {total} of request bodies")
 
         if scope["type"] == "http":
             scope[HOLD], receive = hold, limited_body(scope, receive, self._runtime.policy, hold)
@@ -98,7 +98,7 @@ def upload_stalled(policy: Policy) -> UploadStalled:
 
 
 def check_head_size(scope: Scope) -> None:
-    """A connection refuses a head that is still growing. This is for one that came in one piece."""
+    """For headers that came in one piece. `app/connections.py` refuses those that keep growing."""
     size = len(scope["raw_path"]) + len(scope["query_string"])
     if size + sum(len(name) + len(value) + 4 for name, value in scope["headers"]) > MAX_HEAD_BYTES:
         raise head_too_large()
@@ -113,7 +113,7 @@ def body_too_large(limit: int) -> TooLarge:
 
 
 def check_json_size(content: bytes) -> None:
-    """Parsed, a few bytes of JSON can take a hundred."""
+    """Count values before parsing, since each can take a hundred bytes of memory afterwards."""
     if len(content) > MAX_JSON_BYTES:
         raise TooLarge(f"the JSON is larger than {show_size(MAX_JSON_BYTES)}")
     if _count_values(content) <= MAX_JSON_VALUES:

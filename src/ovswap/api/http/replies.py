@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect
@@ -13,22 +14,17 @@ from starlette.types import Receive, Scope, Send
 from ovswap.api.http.context import record_of, state_of
 from ovswap.api.http.failures import as_ovswap_error
 from ovswap.errors import Cancelled, ModelChanged, OvswapError
-from ovswap.inference.request_context import RequestContext
-from ovswap.inference.retrying import retry_if_model_changed
+from ovswap.inference.retrying import with_retries
 
 T = TypeVar("T")
-Prepare = Callable[[], Awaitable[Response]]
 
 KEEP_ALIVE_SECONDS = 10
+WAITING = b": waiting\n\n"
+"""A server-sent comment, for a keep-alive."""
 
 
 def json_reply(content: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
-
-
-def envelope(prefix: str, kind: str, call: RequestContext) -> dict[str, Any]:
-    identifier, created = f"{prefix}-{call.state.opening.identifier}", call.state.opening.created
-    return {"id": identifier, "object": kind, "created": created, "model": call.model_name}
 
 
 def event(content: Any, name: str | None = None) -> bytes:
@@ -37,7 +33,7 @@ def event(content: Any, name: str | None = None) -> bytes:
 
 
 async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
-    """Call once the body has been read."""
+    """Cancel `work` if the client goes. Call this once the body has been read."""
 
     async def disconnection() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -56,12 +52,12 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
 
 
 class ModelReply(Response):
-    """Prepares a model's reply and sends it, and starts again if the model is replaced meanwhile.
+    """Prepares a model's reply and sends it, and does both again if the request is retried.
 
     `prepare` must find the model itself. Read the request's body before returning this.
     """
 
-    def __init__(self, prepare: Prepare) -> None:
+    def __init__(self, prepare: Callable[[], Awaitable[Response]]) -> None:
         super().__init__()
         self._prepare = prepare
 
@@ -69,93 +65,97 @@ class ModelReply(Response):
         async def attempt() -> None:
             response = await while_connected(receive, self._prepare())
             if isinstance(response, EventStream):
-                response.prepare_again = self._prepare
-            await response(scope, receive, send)  # Streams raise only before they have begun.
+                await while_connected(receive, writer.relay(response))
+            elif writer.has_begun:
+                raise ModelChanged("the model was replaced by one that cannot continue this stream")
+            else:
+                writer.detach()
+                await response(scope, receive, send)
 
-        await retry_if_model_changed(attempt)
+        async with _StreamWriter(scope, send) as writer:
+            await with_retries(state_of(scope), attempt)
 
 
 class EventStream(Response):
-    """Server-sent events, or lines of JSON. The status is held back until there is an event or a
-    keep-alive to send, so that an early failure is a real HTTP error."""
+    """Server-sent events, or lines of JSON, with what to send in a silence and after an error."""
 
     def __init__(
         self,
         events: AsyncGenerator[bytes, None],
-        keep_alive: Callable[[], bytes],
         failure: Callable[[OvswapError], bytes],
+        keep_alive: Callable[[], bytes] = lambda: WAITING,
         content_type: str = "text/event-stream; charset=utf-8",
     ) -> None:
         super().__init__(headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         del self.headers["content-length"]
         self.headers["content-type"] = content_type
-        self.prepare_again: Prepare | None = None
-        self._events = events
-        self._keep_alive = keep_alive
-        self._failure = failure
-        self._begun = False
-        self._last_sent = 0.0
+        self.events, self.failure, self.keep_alive = events, failure, keep_alive
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await while_connected(receive, self._stream(scope, send))
-        except ClientDisconnect:
-            record_of(scope).status = Cancelled.status
-            if not self._begun:
-                raise
+        async with _StreamWriter(scope, send) as writer:
+            await while_connected(receive, writer.relay(self))
 
-    async def _stream(self, scope: Scope, send: Send) -> None:
-        record = record_of(scope)
-        record.streamed = True
-        self._last_sent = asyncio.get_running_loop().time()
-        keeping_alive = asyncio.create_task(self._fill_silences(send))
-        try:
-            await self._relay_despite_changes(scope, send)
-        except Exception as error:
-            if not self._begun or isinstance(error, ClientDisconnect):
-                raise
-            failure = as_ovswap_error(error)
-            record.failed(failure)
-            await self._send(send, self._failure(failure))
-        finally:
-            keeping_alive.cancel()
-        await self._send(send, b"", more=False)
 
-    async def _relay_despite_changes(self, scope: Scope, send: Send) -> None:
-        """A long load begins the stream, after which `ModelReply` can no longer start afresh."""
-        try:
-            await self._relay(send)
-        except ModelChanged:
-            prepare, state = self.prepare_again, state_of(scope)
-            if not (self._begun and prepare) or state.has_output:
-                raise
-            state.opening.was_sent = True
-            await retry_if_model_changed(lambda: self._relay_successor(prepare, send))
+class _StreamWriter:
+    """Sends one request's stream, which the `EventStream` of a retry can continue.
 
-    async def _relay_successor(self, prepare: Prepare, send: Send) -> None:
-        successor = await prepare()
-        if not isinstance(successor, EventStream):
-            raise ModelChanged("the model was replaced by one that cannot continue this stream")
-        self._events, self._keep_alive = successor._events, successor._keep_alive
-        await self._relay(send)
+    The status is held back until there is an event or a keep-alive to send, so that an early
+    failure is a real HTTP error. A later one is sent as an event, when the `with` block ends.
+    """
 
-    async def _relay(self, send: Send) -> None:
-        async with contextlib.aclosing(self._events) as events:
+    def __init__(self, scope: Scope, send: Send) -> None:
+        self.has_begun = False
+        self._record, self._send = record_of(scope), send
+        self._stream: EventStream | None = None
+        self._keeping_alive: asyncio.Task[None] | None = None
+        self._last_sent = 0.0
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        stream = self.detach()
+        if stream and isinstance(error, ClientDisconnect):
+            self._record.status = Cancelled.status
+            return self.has_begun
+        if not (stream and self.has_begun and isinstance(error, Exception)):
+            return False
+        self._record.failed(failure := as_ovswap_error(error))
+        with contextlib.suppress(ClientDisconnect):
+            await self._write(stream, stream.failure(failure), more=False)
+        return True
+
+    async def relay(self, stream: EventStream) -> None:
+        self._stream, self._record.streamed = stream, True
+        if not self._keeping_alive:
+            self._last_sent = time.monotonic()
+            self._keeping_alive = asyncio.create_task(self._fill_silences())
+        async with contextlib.aclosing(stream.events) as events:
             async for content in events:
-                await self._send(send, content)
+                await self._write(stream, content)
+        self._keeping_alive.cancel()
+        await self._write(stream, b"", more=False)
 
-    async def _fill_silences(self, send: Send) -> None:
-        while True:
-            silent_for = asyncio.get_running_loop().time() - self._last_sent
-            if silent_for >= KEEP_ALIVE_SECONDS:
-                with contextlib.suppress(ClientDisconnect):  # The stream itself will find out.
-                    await self._send(send, self._keep_alive())
-            else:
+    def detach(self) -> EventStream | None:
+        """Stop the keep-alives, and give up the stream that they were for."""
+        if self._keeping_alive:
+            self._keeping_alive.cancel()
+        stream, self._stream, self._keeping_alive = self._stream, None, None
+        return stream
+
+    async def _fill_silences(self) -> None:
+        while stream := self._stream:
+            if (silent_for := time.monotonic() - self._last_sent) < KEEP_ALIVE_SECONDS:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS - silent_for + 0.01)
+            else:
+                with contextlib.suppress(ClientDisconnect):  # The stream itself will find out.
+                    await self._write(stream, stream.keep_alive())
 
-    async def _send(self, send: Send, content: bytes, *, more: bool = True) -> None:
-        self._last_sent = asyncio.get_running_loop().time()
-        if not self._begun:
-            self._begun = True
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+    async def _write(self, stream: EventStream, content: bytes, *, more: bool = True) -> None:
+        self._last_sent, send = time.monotonic(), self._send
+        if not self.has_begun:
+            self.has_begun = True
+            await send(
+                {"type": "http.response.start", "status": 200, "headers": stream.raw_headers}
+            )
         await send({"type": "http.response.body", "body": content, "more_body": more})

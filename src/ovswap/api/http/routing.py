@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -11,12 +11,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ovswap.api.http.bodies import as_utf8_json, is_form, read_content, read_fields
-from ovswap.api.http.context import call_to, runtime_of
+from ovswap.api.http.context import context_for, runtime_of
 from ovswap.api.http.replies import ModelReply
+from ovswap.api.http.route_docs import JSON, RouteDoc
 from ovswap.api.proxy.forwarding import ForwardedReply, Forwarding
 from ovswap.api.proxy.rewriting import rename_in_form, rewrite_fields
 from ovswap.errors import BadRequest
-from ovswap.inference.request_context import RequestContext
+from ovswap.inference.request_context import RequestContext, TextContext
 from ovswap.inference.requests.validation import Body, validate
 from ovswap.protocol.base import Task
 
@@ -33,14 +34,19 @@ _FORWARDED_BARE = re.compile(r"^/(v|audioapi|ollama)(?=/)")
 class Handler:
     """How a route answers for a model of our own that can do one of `tasks`."""
 
-    handle: Callable[[RequestContext, Any], Awaitable[Response]]
+    handle: Callable[[Any, Any], Awaitable[Response]]
+    """Takes `ctx` and `body`, whose annotations say what it is given: a `RequestContext` or a
+    `TextContext`, and the request validated as that `Body`."""
     tasks: Sequence[Task]
+    reply: Any = field(default_factory=dict)
+    media_types: Sequence[str] = (JSON,)
+    body_type: str = JSON
+    """This and the two above are for the OpenAPI document; see `RouteDoc`."""
     forward: Callable[[Forwarding, dict[str, Any]], Response | None] | None = None
     """Can give a reply of its own where another server answers for the model."""
 
     @property
     def shape(self) -> type[Body]:
-        """What the request is validated as: the type of `handle`'s `body` parameter."""
         shape: type[Body] = self.handle.__annotations__["body"]
         return shape
 
@@ -57,6 +63,8 @@ def add_model_route(
             await request.close()
         return ModelReply(lambda: _answer(request, fields, handler))
 
+    if handler:
+        RouteDoc(handler.reply, handler.media_types, handler.shape, handler.body_type)(endpoint)
     name, shown = (handler.handle.__name__, shown) if handler else ("forward", False)
     router.add_api_route(path, endpoint, methods=[method], name=name, include_in_schema=shown)
 
@@ -67,20 +75,22 @@ async def _answer(request: Request, fields: dict[str, Any], handler: Handler | N
         name = await _only_model(request, handler)
     if not isinstance(name, str) or not name:
         raise BadRequest("model: name one of the models that /v1/models lists", "model")
-    call = await call_to(request, name)
-    call.track()
+    ctx = await context_for(request, name)
+    ctx.track()
     if CHOSEN_MODEL not in request.scope and not is_form(request):
-        fields = rewrite_fields(fields, call.model.spec.rewrite, name)
+        fields = rewrite_fields(fields, ctx.model.spec.rewrite, name)
     options = fields.get("options")  # Ollama's clients can add fields only there.
-    call.read_cache_fields(fields, options if isinstance(options, dict) else {})
-    if call.model.spec.worker.upstream:
-        forwarding = await _forwarding(request, call, fields)
+    ctx.read_cache_fields(fields, options if isinstance(options, dict) else {})
+    if ctx.model.spec.worker.upstream:
+        forwarding = await _forwarding(request, ctx, fields)
         own_reply = handler and handler.forward and handler.forward(forwarding, fields)
         return own_reply or ForwardedReply(forwarding)
-    call.require(*(handler.tasks if handler else ()))
+    ctx.require(*(handler.tasks if handler else ()))
     assert handler is not None
-    body = validate(handler.shape, {**fields, "model": name}, call.defaults)
-    return await handler.handle(call, body)
+    body = validate(handler.shape, {**fields, "model": name}, ctx.defaults)
+    if handler.handle.__annotations__["ctx"] is TextContext:
+        ctx = await ctx.with_tokenizer()
+    return await handler.handle(ctx, body)
 
 
 async def _only_model(request: Request, handler: Handler | None) -> str | None:
@@ -93,15 +103,15 @@ async def _only_model(request: Request, handler: Handler | None) -> str | None:
     return None
 
 
-async def _forwarding(request: Request, call: RequestContext, fields: dict[str, Any]) -> Forwarding:
-    spec = call.model.spec
+async def _forwarding(request: Request, ctx: RequestContext, fields: dict[str, Any]) -> Forwarding:
+    spec = ctx.model.spec
     assert spec.worker.upstream is not None
     name, content = spec.worker.upstream.model_name, await request.body()
     if is_form(request):
         content = rename_in_form(content, name) if name else content
     elif content and (name or any(vars(spec.rewrite).values())):
-        content = msgspec.json.encode({**fields, "model": name or call.model_name})
+        content = msgspec.json.encode({**fields, "model": name or ctx.model_name})
     elif content and request.method != "GET":
         content = as_utf8_json(await read_content(request))
     path = _FORWARDED_BARE.sub("", _FORWARDED_AS_V1.sub("/v1", request.scope["path"]))
-    return Forwarding(request, call, path, content)
+    return Forwarding(request, ctx, path, content)

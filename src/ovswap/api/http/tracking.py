@@ -1,15 +1,42 @@
-"""Record every request that names a model, and give up on a client that has stopped reading."""
+"""Give every request an id and a record, which its reply, its log line and its activity share."""
 
 import asyncio
 
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ovswap.api.http.context import CALLER, REQUEST_ID, STATE
 from ovswap.runtime.core import Runtime
+from ovswap.runtime.monitoring.activity import request_id
+
+
+def id_headers(own: str) -> dict[str, str]:
+    """The second is the one that Anthropic's clients read."""
+    return {"x-request-id": own, "request-id": own}
+
+
+class TagRequests:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or REQUEST_ID in scope:
+            await self._app(scope, receive, send)
+            return
+        own = scope[REQUEST_ID] = request_id(Headers(scope=scope).get("x-request-id"))
+
+        async def send_tagged(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(id_headers(own))
+            await send(message)
+
+        await self._app(scope, receive, send_tagged)
 
 
 class TrackRequests:
+    """Makes each request's state, and gives up on a client that has stopped reading."""
+
     def __init__(self, app: ASGIApp, runtime: Runtime) -> None:
         self._app = app
         self._runtime = runtime
@@ -24,10 +51,9 @@ class TrackRequests:
             nonlocal has_stalled
             if message["type"] == "http.response.start":
                 record.status = record.status or message["status"]
+            seconds = 0 if has_stalled else self._runtime.policy.stall_timeout
             try:
-                async with asyncio.timeout(
-                    0 if has_stalled else self._runtime.policy.stall_timeout
-                ):
+                async with asyncio.timeout(seconds):
                     await send(message)
             except TimeoutError:
                 has_stalled = True
@@ -36,7 +62,7 @@ class TrackRequests:
 
         with self._runtime.activity.tracking("REST", scope["path"], scope[REQUEST_ID]) as state:
             scope[STATE], record = state, state.record
-            state.enter(scope[CALLER].scope)
+            state.set_scope(scope[CALLER].scope)
             try:
                 await self._app(scope, receive, send_in_time)
             except Exception:

@@ -15,10 +15,10 @@ from ovswap.errors import BadRequest
 Field = descriptor_pb2.FieldDescriptorProto
 
 METHODS = {
-    "ServerLive": ("Empty", "Verdict"),
-    "ServerReady": ("Empty", "Verdict"),
+    "ServerLive": ("Empty", "Boolean"),
+    "ServerReady": ("Empty", "Boolean"),
     "ServerMetadata": ("Empty", "ServerMetadata"),
-    "ModelReady": ("ModelName", "Verdict"),
+    "ModelReady": ("ModelName", "Boolean"),
     "ModelMetadata": ("ModelName", "ModelMetadata"),
     "ModelInfer": ("InferRequest", "InferResponse"),
     "RepositoryIndex": ("IndexRequest", "Index"),
@@ -30,7 +30,7 @@ METHODS = {
 # Fields are numbered in order. A star marks a repeated one.
 _MESSAGES = {
     "Empty": "",
-    "Verdict": "bool value",
+    "Boolean": "bool value",
     "ModelName": "string model_name, string model_version",
     "ServerMetadata": "string name, string version, *string extensions",
     "TensorMetadata": "string name, string datatype, *int64 shape",

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote
 
 import grpc
@@ -18,9 +18,8 @@ from ovswap.api.kserve.grpc_schema import METHODS, parse, serialize
 from ovswap.api.kserve.grpc_tensors import job_of, parameters_of, response_of
 from ovswap.errors import BadRequest, OvswapError, UnknownModel
 from ovswap.inference.request_context import RequestContext
-from ovswap.inference.retrying import retry_if_model_changed
+from ovswap.inference.retrying import with_retries
 from ovswap.inference.tensors import infer, infer_in_pieces
-from ovswap.runtime.client_scope import ClientScope
 from ovswap.runtime.core import Runtime
 from ovswap.runtime.monitoring.activity import request_id
 from ovswap.runtime.request_state import RequestState
@@ -42,12 +41,6 @@ _MAX_ERROR_LENGTH = 2000
 """Clients drop a call whose trailers pass 8 KiB, which would hide the cause."""
 
 
-class _Caller(NamedTuple):
-    scope: ClientScope
-    is_admitted: bool
-    request_id: str
-
-
 class InferenceService:
     """Answers gRPC calls. It parses their bytes itself, so that a bad message is a plain error."""
 
@@ -66,9 +59,11 @@ class InferenceService:
     async def _unary(self, method: str, _: AsyncIterator[bytes], context: Context) -> bytes:
         takes, gives = METHODS[method]
         async with _aborting_on_error(context):
-            caller = self._caller(context, needs_key=method not in _NEED_NO_KEY)
+            own_id, caller = _tag(context), self._identify(context)
+            if method not in _NEED_NO_KEY:
+                caller.check_admitted()
             request = parse(takes, await self._only_message(context))
-            return serialize(gives, await self._answer(method, request, caller))
+            return serialize(gives, await self._answer(method, request, caller, own_id))
 
     async def _only_message(self, context: Context) -> bytes:
         try:
@@ -80,7 +75,7 @@ class InferenceService:
             raise BadRequest("the call ended without a message")
         return content
 
-    async def _answer(self, method: str, request: Any, caller: _Caller) -> Any:
+    async def _answer(self, method: str, request: Any, caller: Caller, own_id: str) -> Any:
         runtime = self._runtime
         match method:
             case "ServerLive":
@@ -97,9 +92,11 @@ class InferenceService:
                     return {"value": runtime.can_serve(model)}
                 return {"value": False}
             case "ModelMetadata":
-                return await repository.model_metadata(await self._call(request, RequestState()))
+                return await repository.model_metadata(
+                    await self._context_for(request, RequestState())
+                )
             case "ModelInfer":
-                return await self._tracked(method, request, caller, _infer)
+                return await self._tracked(method, request, caller, own_id, _infer)
             case "RepositoryIndex":
                 return {"models": await repository.index(runtime, only_ready=request.ready)}
         name = request.model_name or request.first_name
@@ -112,7 +109,8 @@ class InferenceService:
     async def _stream(self, requests: AsyncIterator[bytes], context: Context) -> None:
         """As in Triton, a request that fails gets an error message, and the stream goes on."""
         async with _aborting_on_error(context):
-            caller = self._caller(context)
+            own_id, caller = _tag(context), self._identify(context)
+            caller.check_admitted()
 
         async def write(response: dict[str, Any], is_last: bool, error: str = "") -> None:
             response["parameters"] = [{"key": "triton_final_response", "value": {"flag": is_last}}]
@@ -120,36 +118,28 @@ class InferenceService:
             async with asyncio.timeout(self._runtime.policy.stall_timeout):
                 await context.write(serialize("StreamResponse", reply))
 
-        async def answer(call: RequestContext, request: Any) -> None:
-            pieces = infer_in_pieces(call, job_of(request), parameters_of(request))
+        async def answer(ctx: RequestContext, request: Any) -> None:
+            pieces = infer_in_pieces(ctx, job_of(request), parameters_of(request))
             async with contextlib.aclosing(pieces):
                 async for piece, is_last in pieces:
-                    await write(response_of(call, request.id, piece), is_last)
+                    await write(response_of(ctx, request.id, piece), is_last)
 
         async for content in requests:
             request = None
             try:
                 self._identify(context).check_admitted()  # A reload may have taken its key away.
                 request = parse("InferRequest", content)
-                await self._tracked("ModelStreamInfer", request, caller, answer)
+                await self._tracked("ModelStreamInfer", request, caller, own_id, answer)
             except (grpc.aio.BaseError, TimeoutError):
                 return  # The client has gone, or has stopped reading.
             except Exception as error:
                 await write({"id": request and request.id}, True, str(as_ovswap_error(error)))
 
-    def _caller(self, context: Context, *, needs_key: bool = True) -> _Caller:
-        own_id = request_id(_headers_of(context).get("x-request-id"))
-        context.set_trailing_metadata((("x-request-id", own_id),))
-        caller = self._identify(context)
-        if needs_key:
-            caller.check_admitted()
-        return _Caller(caller.scope, caller.is_admitted, own_id)
-
     def _identify(self, context: Context) -> Caller:
         address = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
         return identify(_headers_of(context), address, self._runtime.policy)
 
-    async def _call(self, request: Any, state: RequestState) -> RequestContext:
+    async def _context_for(self, request: Any, state: RequestState) -> RequestContext:
         model = await self._runtime.find(request.model_name, request.model_version)
         if model.spec.worker.upstream:
             raise BadRequest(f"another server answers for {model.name}, and only over HTTP")
@@ -159,19 +149,20 @@ class InferenceService:
         self,
         method: str,
         request: Any,
-        caller: _Caller,
+        caller: Caller,
+        own_id: str,
         answer: Callable[[RequestContext, Any], Awaitable[Any]],
     ) -> Any:
         async def attempt() -> Any:
-            call = await self._call(request, state)
-            call.track()
-            return await answer(call, request)
+            ctx = await self._context_for(request, state)
+            ctx.track()
+            return await answer(ctx, request)
 
-        with self._runtime.activity.tracking("gRPC", method, caller.request_id) as state:
-            state.enter(caller.scope)
+        with self._runtime.activity.tracking("gRPC", method, own_id) as state:
+            state.set_scope(caller.scope)
             record = state.record
             try:
-                response = await retry_if_model_changed(attempt)
+                response = await with_retries(state, attempt)
             except OvswapError as error:
                 record.failed(error)
                 raise
@@ -182,13 +173,20 @@ class InferenceService:
             return response
 
 
+def _tag(context: Context) -> str:
+    """Choose the request's id, and have the reply carry it."""
+    own_id = request_id(_headers_of(context).get("x-request-id"))
+    context.set_trailing_metadata((("x-request-id", own_id),))
+    return own_id
+
+
 def _headers_of(context: Context) -> Headers:
     pairs = [(k, v) for k, v in context.invocation_metadata() or () if isinstance(v, str)]
     return Headers(raw=[(key.encode(), value.encode()) for key, value in pairs])
 
 
-async def _infer(call: RequestContext, request: Any) -> dict[str, Any]:
-    return response_of(call, request.id, await infer(call, job_of(request), parameters_of(request)))
+async def _infer(ctx: RequestContext, request: Any) -> dict[str, Any]:
+    return response_of(ctx, request.id, await infer(ctx, job_of(request), parameters_of(request)))
 
 
 @contextlib.asynccontextmanager

@@ -57,7 +57,7 @@ def _packed(tensor: Any) -> bytes:
         raise BadRequest(f"{tensor.name[:100]}: a value does not fit {tensor.datatype}") from None
 
 
-def response_of(call: RequestContext, identifier: str, result: Inferred) -> dict[str, Any]:
+def response_of(ctx: RequestContext, identifier: str, result: Inferred) -> dict[str, Any]:
     outputs = [{"name": t.name, "datatype": t.datatype, "shape": t.shape} for t in result.outputs]
-    head = {"model_name": call.model_name, "model_version": str(call.model.version)}
+    head = {"model_name": ctx.model_name, "model_version": str(ctx.model.version)}
     return {**head, "id": identifier, "outputs": outputs, "raw_outputs": result.buffers}

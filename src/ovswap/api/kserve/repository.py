@@ -27,14 +27,14 @@ async def is_ready(runtime: Runtime) -> bool:
     return any(map(runtime.can_serve, found))
 
 
-async def model_metadata(call: RequestContext) -> dict[str, Any]:
-    if not (call.model.plan or call.model.is_remote):
-        raise UnknownModel(str(call.model.unavailable()))
+async def model_metadata(ctx: RequestContext) -> dict[str, Any]:
+    if not (ctx.model.plan or ctx.model.is_remote):
+        raise UnknownModel(str(ctx.model.unavailable()))
     return {
-        "name": call.model_name,
-        "versions": [str(version) for version in call.model.versions],
+        "name": ctx.model_name,
+        "versions": [str(version) for version in ctx.model.versions],
         "platform": "OpenVINO",
-        **msgspec.to_builtins(await signature_of(call)),
+        **msgspec.to_builtins(await signature_of(ctx)),
     }
 
 

@@ -7,8 +7,9 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ovswap.api.http.context import call_to, runtime_of
+from ovswap.api.http.context import context_for, runtime_of
 from ovswap.api.http.replies import ModelReply
+from ovswap.api.http.route_docs import RouteDoc
 from ovswap.api.proxy.forwarding import ForwardedReply, Forwarding
 from ovswap.inference.request_context import RequestContext
 
@@ -17,25 +18,26 @@ Answer = Callable[[Request, RequestContext], Awaitable[Response]]
 _VERSIONED = re.compile(r"(.+)/versions/([^/]*)", re.DOTALL)
 
 
-async def call_to_target(request: Request, target: str) -> RequestContext:
+async def context_for_target(request: Request, target: str) -> RequestContext:
     match = _VERSIONED.fullmatch(target)
     if match and not runtime_of(request).knows(target):
-        return await call_to(request, match[1], match[2])
-    return await call_to(request, target)
+        return await context_for(request, match[1], match[2])
+    return await context_for(request, target)
 
 
-def add_inference_route(router: APIRouter, path: str, answer: Answer) -> None:
+def add_inference_route(router: APIRouter, path: str, answer: Answer, doc: RouteDoc) -> None:
     """A request for another server's model is forwarded to it, and never reaches `answer`."""
 
     async def prepare(request: Request, name: str) -> Response:
-        call = await call_to_target(request, name)
-        call.track()
-        if not call.model.spec.worker.upstream:
-            return await answer(request, call)
+        ctx = await context_for_target(request, name)
+        ctx.track()
+        if not ctx.model.spec.worker.upstream:
+            return await answer(request, ctx)
         raw_path = request.scope["raw_path"].decode("latin-1")
-        return ForwardedReply(Forwarding(request, call, raw_path, await request.body()))
+        return ForwardedReply(Forwarding(request, ctx, raw_path, await request.body()))
 
     @router.post(path, name=answer.__name__, description="`name` may end in /versions/N.")
+    @doc
     async def endpoint(request: Request, name: str) -> Response:
         await request.body()
         return ModelReply(lambda: prepare(request, name))

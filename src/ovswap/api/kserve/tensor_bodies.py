@@ -90,8 +90,8 @@ def check_tensors(inputs: Any, outputs: Any, parameters_of: Callable[[Any], Any]
             )
         if len(shape) > _MAX_DIMENSIONS or min(shape, default=0) < 0:
             raise BadRequest(f"{name}: a shape has up to {_MAX_DIMENSIONS} sizes, none negative")
-        most = _MAX_STRINGS if datatype == "BYTES" else _MAX_ELEMENTS
-        if math.prod(filter(None, shape)) > most:
+        limit = _MAX_STRINGS if datatype == "BYTES" else _MAX_ELEMENTS
+        if math.prod(filter(None, shape)) > limit:
             raise BadRequest(f"{name}: the shape {shape} is too large")
 
 

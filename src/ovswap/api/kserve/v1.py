@@ -5,20 +5,31 @@ from typing import Any
 
 import msgspec
 from fastapi import APIRouter
+from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
 from ovswap.api.http.bodies import as_utf8_json, decode_json, parse_json, read_content
 from ovswap.api.http.replies import json_reply
+from ovswap.api.http.route_docs import RouteDoc
 from ovswap.api.kserve.targets import add_inference_route
 from ovswap.api.kserve.tensor_bodies import check_tensor_json, parameters_in
 from ovswap.errors import BadRequest
-from ovswap.inference.continuation import check_count
+from ovswap.inference.continuation import check_count, continue_with_handler
 from ovswap.inference.embedding import MAX_TEXTS, embed
-from ovswap.inference.handling import continue_with_handler
 from ovswap.inference.request_context import RequestContext
+from ovswap.inference.requests.validation import Body
 from ovswap.inference.tensors import infer
 from ovswap.protocol.tensors import Infer
+
+
+# Only for the OpenAPI document, since the data is left unparsed.
+class PredictRequest(Body):
+    """Give either instances or inputs."""
+
+    instances: list[Any] = Field([], examples=[[{"text": "The capital of France is"}]])
+    inputs: Any = None
+    parameters: dict[str, Any] = Field({}, examples=[{"max_new_tokens": 16}])
 
 
 class _Unparsed(msgspec.Struct):
@@ -26,14 +37,14 @@ class _Unparsed(msgspec.Struct):
     inputs: msgspec.Raw = msgspec.Raw()
 
 
-async def predict(request: Request, call: RequestContext) -> Response:
-    task = call.require("text", "embeddings", "tensors")
+async def predict(request: Request, ctx: RequestContext) -> Response:
+    task = ctx.require("text", "embeddings", "tensors")
     content = await read_content(request)
     check_tensor_json(content, len(content))
-    if call.model.spec.worker.handler:  # Its worker parses the body again.
+    if ctx.model.spec.worker.handler:  # Its worker parses the body again.
         content = as_utf8_json(content)
     body = decode_json(content, _Unparsed)
-    is_rows, is_handled = not body.inputs, call.model.spec.worker.handler is not None
+    is_rows, is_handled = not body.inputs, ctx.model.spec.worker.handler is not None
     if bool(body.instances) == bool(body.inputs) and not is_handled:
         raise BadRequest("the body needs either 'instances' or 'inputs'", "instances")
     key = "predictions" if is_rows else "outputs"
@@ -43,7 +54,7 @@ async def predict(request: Request, call: RequestContext) -> Response:
             buffers=[memoryview(body.instances or body.inputs or b"[]")],
             body=content if is_handled else b"",
         )
-        result = await infer(call, job, {})
+        result = await infer(ctx, job, {})
         return json_reply(
             msgspec.Raw(result.reply) if result.reply else {key: msgspec.Raw(result.buffers[0])}
         )
@@ -56,10 +67,10 @@ async def predict(request: Request, call: RequestContext) -> Response:
         return enumerate(given)
 
     if task == "embeddings":
-        vectors, _ = await embed(call, [_text(at, each) for at, each in instances()])
+        vectors, _ = await embed(ctx, [_text(at, each) for at, each in instances()])
         return json_reply({key: vectors})
     texts = await continue_with_handler(
-        call, content, parameters_in(fields), lambda: [_prompt(*each) for each in instances()]
+        ctx, content, parameters_in(fields), lambda: [_prompt(*each) for each in instances()]
     )
     if isinstance(texts, bytes):
         return json_reply(msgspec.Raw(texts))
@@ -79,4 +90,6 @@ def _text(at: int, instance: Any) -> str:
 
 
 router = APIRouter(tags=["KServe"])
-add_inference_route(router, "/v1/models/{name:path}:predict", predict)
+add_inference_route(
+    router, "/v1/models/{name:path}:predict", predict, RouteDoc(body=PredictRequest)
+)

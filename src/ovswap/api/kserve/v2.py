@@ -1,20 +1,22 @@
 """The Open Inference Protocol over REST."""
 
-import contextlib
-from collections.abc import AsyncGenerator
 from typing import Any
 
 import msgspec
 from fastapi import APIRouter
+from pydantic import Field, NonNegativeInt
 from starlette.requests import Request
 from starlette.responses import Response
 
 from ovswap.api.http.bodies import as_utf8_json, read_content, read_json
 from ovswap.api.http.context import REQUEST_ID, runtime_of, why_not_ready
+from ovswap.api.http.failures import plain_error_body
 from ovswap.api.http.replies import EventStream, event, json_reply, while_connected
+from ovswap.api.http.route_docs import BYTES, EVENTS, JSON, RouteDoc
 from ovswap.api.kserve import repository
-from ovswap.api.kserve.targets import add_inference_route, call_to_target
+from ovswap.api.kserve.targets import add_inference_route, context_for_target
 from ovswap.api.kserve.tensor_bodies import (
+    ELEMENT_BYTES,
     JSON_LENGTH,
     inference_reply,
     parameters_in,
@@ -23,10 +25,33 @@ from ovswap.api.kserve.tensor_bodies import (
 )
 from ovswap.errors import UnknownModel
 from ovswap.inference import tensors
-from ovswap.inference.continuation import start_continuing
+from ovswap.inference.continuation import start_continuation
 from ovswap.inference.output.generation import Generation
 from ovswap.inference.request_context import RequestContext
 from ovswap.inference.requests.validation import Body, validate
+
+
+# These three are only for the OpenAPI document, since tensor data is left unparsed.
+class InputTensor(Body):
+    name: str
+    datatype: str = Field(json_schema_extra={"enum": [*ELEMENT_BYTES, "BYTES"]})
+    shape: list[NonNegativeInt]
+    data: list[Any] = Field([], description="Flat or nested. Without it, bytes follow the JSON.")
+    parameters: dict[str, Any] = Field({}, examples=[{"binary_data_size": 8}])
+
+
+class WantedOutput(Body):
+    name: str
+    parameters: dict[str, Any] = Field({}, examples=[{"binary_data": False}])
+
+
+class InferenceRequest(Body):
+    """With binary tensors, the header Inference-Header-Content-Length is this JSON's length."""
+
+    inputs: list[InputTensor]
+    outputs: list[WantedOutput] = []
+    parameters: dict[str, Any] = {}
+    id: str | None = None
 
 
 class GenerateRequest(Body):
@@ -35,36 +60,38 @@ class GenerateRequest(Body):
     id: str | None = None
 
 
-async def infer(request: Request, call: RequestContext) -> Response:
+async def infer(request: Request, ctx: RequestContext) -> Response:
     content, json_length = await read_content(request), request.headers.get(JSON_LENGTH)
     body, job = read_inference(content, json_length)
-    if call.model.spec.worker.handler and all(each.is_json for each in job.inputs):
+    if ctx.model.spec.worker.handler and all(each.is_json for each in job.inputs):
         job = msgspec.structs.replace(job, body=as_utf8_json(content))
-    result = await tensors.infer(call, job, read_parameters(body.parameters))
+    result = await tensors.infer(ctx, job, read_parameters(body.parameters))
     # KServe's own client requires an id in the reply.
-    return inference_reply(_head(call, body.id or request.scope[REQUEST_ID]), result)
+    return inference_reply(_head(ctx, body.id or request.scope[REQUEST_ID]), result)
 
 
-async def generate(request: Request, call: RequestContext) -> Response:
-    head, generation = await _start(request, call)
+async def generate(request: Request, ctx: RequestContext) -> Response:
+    head, generation = await _start(request, ctx)
     (whole,) = await generation.whole()
     return json_reply({**head, "text_output": whole.text})
 
 
-async def generate_stream(request: Request, call: RequestContext) -> Response:
-    head, generation = await _start(request, call)
+async def generate_stream(request: Request, ctx: RequestContext) -> Response:
+    head, generation = await _start(request, ctx)
+    events = generation.encoded(lambda piece: event({**head, "text_output": piece.text}))
+    return EventStream(events, lambda error: event(plain_error_body(error)))
 
-    async def events() -> AsyncGenerator[bytes, None]:
-        async with contextlib.aclosing(generation.pieces()) as pieces:
-            async for piece in pieces:
-                yield event({**head, "text_output": piece.text})
 
-    return EventStream(events(), lambda: b": waiting\n\n", lambda e: event({"error": str(e)}))
-
+_HEAD = {"model_name": "", "model_version": ""}
+_TENSORS = [{"name": "", "datatype": "", "shape": [0]}]
 
 router = APIRouter(tags=["KServe"])
-for answer in infer, generate, generate_stream:
-    add_inference_route(router, f"/v2/models/{{name:path}}/{answer.__name__}", answer)
+for answer, doc in (
+    (infer, RouteDoc({**_HEAD, "outputs": _TENSORS}, [JSON, BYTES], InferenceRequest)),
+    (generate, RouteDoc({**_HEAD, "text_output": ""}, body=GenerateRequest)),
+    (generate_stream, RouteDoc(media_types=[EVENTS], body=GenerateRequest)),
+):
+    add_inference_route(router, f"/v2/models/{{name:path}}/{answer.__name__}", answer, doc)
 
 
 @router.get("/v2")
@@ -91,20 +118,23 @@ async def model_names(request: Request) -> Response:
 
 
 @router.get("/v2/models/{name:path}/ready")
+@RouteDoc({"name": "", "ready": True})
 async def model_ready(request: Request, name: str) -> Response:
     """A model that can be loaded on demand is ready."""
-    call = await call_to_target(request, name)
-    if failure := why_not_ready(request, call.model):
+    ctx = await context_for_target(request, name)
+    if failure := why_not_ready(request, ctx.model):
         raise UnknownModel(failure)
-    return json_reply({"name": call.model_name, "ready": True})
+    return json_reply({"name": ctx.model_name, "ready": True})
 
 
 @router.get("/v2/models/{name:path}")
+@RouteDoc({"name": "", "versions": [""], "inputs": _TENSORS, "outputs": _TENSORS})
 async def model_metadata(request: Request, name: str) -> Response:
-    return json_reply(await repository.model_metadata(await call_to_target(request, name)))
+    return json_reply(await repository.model_metadata(await context_for_target(request, name)))
 
 
 @router.post("/v2/repository/index")
+@RouteDoc([{"name": "", "version": "", "state": "", "reason": ""}])
 async def repository_index(request: Request) -> Response:
     only_ready = bool(await request.body() and (await read_json(request)).get("ready"))
     return json_reply(await repository.index(runtime_of(request), only_ready=only_ready))
@@ -125,14 +155,14 @@ async def repository_unload(request: Request, name: str) -> Response:
     return json_reply({"name": name, "unload": True})
 
 
-async def _start(request: Request, call: RequestContext) -> tuple[dict[str, Any], Generation]:
-    call.require("text")
+async def _start(request: Request, ctx: RequestContext) -> tuple[dict[str, Any], Generation]:
+    ctx.require("text")
     fields = await read_json(request)
     body = validate(GenerateRequest, fields)
-    generation = await start_continuing(call, [(body.text_input, {})], parameters_in(fields))
-    return _head(call, body.id), generation
+    generation = await start_continuation(ctx, [(body.text_input, {})], parameters_in(fields))
+    return _head(ctx, body.id), generation
 
 
-def _head(call: RequestContext, identifier: str | None) -> dict[str, Any]:
-    head = {"model_name": call.model_name, "model_version": str(call.model.version)}
+def _head(ctx: RequestContext, identifier: str | None) -> dict[str, Any]:
+    head = {"model_name": ctx.model_name, "model_version": str(ctx.model.version)}
     return head if identifier is None else {**head, "id": identifier}

@@ -1,28 +1,35 @@
-"""POST /completion and /infill"""
+"""POST /completion and /infill, and llama.cpp's errors."""
 
-import contextlib
 from collections import defaultdict
-from collections.abc import AsyncGenerator
 from typing import Annotated, Any
 
 from pydantic import Field, StrictInt
 from starlette.responses import Response
 
+from ovswap.api.http.failures import error_type
 from ovswap.api.http.replies import EventStream, event, json_reply
-from ovswap.api.llama_cpp.envelope import error_body
-from ovswap.api.openai.envelope import timings_of
+from ovswap.api.openai.envelope import llama_cpp_timings
 from ovswap.chat.markers import LineStops, StopStrings
 from ovswap.chat.tokenizer import Tokenizer
+from ovswap.errors import ContextExceeded, OvswapError
 from ovswap.inference.continuation import check_count
-from ovswap.inference.output.choices import Piece, Prompt
+from ovswap.inference.output.choices import Piece
 from ovswap.inference.output.generation import Generation
 from ovswap.inference.prompting.infill import infill_prompt
+from ovswap.inference.prompting.prompts import Prompt
 from ovswap.inference.prompting.tokenizing import tokenize, tokenize_mixed
-from ovswap.inference.request_context import RequestContext
+from ovswap.inference.request_context import TextContext
 from ovswap.inference.requests.structured_outputs import ConstrainedFields
 from ovswap.inference.requests.validation import Body
 
 _MAX_FILES = 1000
+
+
+def error_body(error: OvswapError) -> dict[str, Any]:
+    kind = {404: "not_found_error", 503: "unavailable_error"}.get(error.status, error_type(error))
+    if isinstance(error, ContextExceeded):
+        kind = "exceed_context_size_error"
+    return {"error": {"code": error.status, "message": str(error), "type": kind}}
 
 
 class _Options(ConstrainedFields):
@@ -90,43 +97,43 @@ class InfillRequest(_Options):
     prompt: str = ""
 
 
-async def native_completion(call: RequestContext, body: NativeCompletionRequest) -> Response:
+async def native_completion(ctx: TextContext, body: NativeCompletionRequest) -> Response:
     check_count(len(body.prompts))
     prompts = [
-        Prompt(await tokenize_mixed(call, parts, "prompt", add_special_tokens=True))
+        Prompt(await tokenize_mixed(ctx, parts, "prompt", add_special_tokens=True))
         for parts in body.prompts
     ]
-    return await _answer(call, body, prompts)
+    return await _answer(ctx, body, prompts)
 
 
-async def infill(call: RequestContext, body: InfillRequest) -> Response:
+async def infill(ctx: TextContext, body: InfillRequest) -> Response:
     others = [(each.filename, each.text) for each in body.input_extra]
-    prompt = await infill_prompt(call, body.input_prefix, body.input_suffix, others, body.prompt)
-    return await _answer(call, body, [prompt])
+    prompt = await infill_prompt(ctx, body.input_prefix, body.input_suffix, others, body.prompt)
+    return await _answer(ctx, body, [prompt])
 
 
-async def _answer(call: RequestContext, body: _Options, prompts: list[Prompt]) -> Response:
-    tokenizer = await call.runtime.tokenizer(call.model)
+async def _answer(ctx: TextContext, body: _Options, prompts: list[Prompt]) -> Response:
     for text, bias in body.text_bias.items():
-        body.logit_bias |= dict.fromkeys(await tokenize(call, text, add_special_tokens=False), bias)
+        body.logit_bias |= dict.fromkeys(await tokenize(ctx, text, add_special_tokens=False), bias)
     generation = Generation(
-        call,
-        tokenizer,
+        ctx,
         prompts,
         body,
         max_tokens=1 if body.max_tokens == 0 else body.max_tokens,  # As llama.cpp does.
         logprobs=body.n_probs or None,
-        scores_hidden=True,
+        include_hidden=True,
         constraint=body.constraint(),
     )
-    reply = _Reply(body, generation, tokenizer, prompts)
+    reply = _Reply(body, generation, ctx.tokenizer, prompts)
     if body.stream:
-        return EventStream(reply.events(), lambda: b": waiting\n\n", lambda e: event(error_body(e)))
+        return EventStream(generation.encoded(reply.events), lambda e: event(error_body(e)))
     results = [reply.last(piece) for piece in await generation.whole()]
     return json_reply(results[0] if len(results) == 1 else results)
 
 
 class _Reply:
+    """Writes a generation as llama.cpp's results, whole or as events."""
+
     def __init__(
         self, body: _Options, generation: Generation, tokenizer: Tokenizer, prompts: list[Prompt]
     ) -> None:
@@ -136,12 +143,10 @@ class _Reply:
         self._prompts = prompts
         self._has_new_line: defaultdict[int, bool] = defaultdict(bool)
 
-    async def events(self) -> AsyncGenerator[bytes, None]:
-        async with contextlib.aclosing(self._generation.pieces()) as pieces:
-            async for piece in pieces:
-                more = event(self._more(piece)) if piece.ids or piece.text else b""
-                ending = Piece(piece.choice, finish=piece.finish)
-                yield more + (event(self.last(ending)) if piece.finish else b"")
+    def events(self, piece: Piece) -> bytes:
+        more = event(self._more(piece)) if piece.ids or piece.text else b""
+        ending = Piece(piece.choice, finish=piece.finish)
+        return more + (event(self.last(ending)) if piece.finish else b"")
 
     def last(self, piece: Piece) -> dict[str, Any]:
         body, choice = self._body, self._generation.choices[piece.choice]
@@ -161,14 +166,14 @@ class _Reply:
             "stop_type": "limit" if is_cut else "word" if word else "eos",
             "stopping_word": word or "",
             "tokens_cached": choice.cached_tokens,
-            "timings": timings_of(self._generation),
+            "timings": llama_cpp_timings(self._generation),
         }
         return _only(result, body.response_fields) if body.response_fields else result
 
     def _more(self, piece: Piece) -> dict[str, Any]:
         choice = self._generation.choices[piece.choice]
         self._has_new_line[piece.choice] |= "\n" in piece.text
-        chances = [each.shown() for each in piece.chances]
+        logprobs = [each.as_json() for each in piece.logprobs]
         return {
             "index": piece.choice,
             "content": piece.text,
@@ -176,7 +181,7 @@ class _Reply:
             "stop": False,
             "tokens_predicted": len(choice.ids),
             "tokens_evaluated": choice.prompt_tokens,
-        } | ({"completion_probabilities": chances} if chances else {})
+        } | ({"completion_probabilities": logprobs} if logprobs else {})
 
 
 def _only(result: dict[str, Any], paths: list[str]) -> dict[str, Any]:

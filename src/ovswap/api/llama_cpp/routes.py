@@ -13,11 +13,12 @@ from ovswap import __version__
 from ovswap.api.http.bodies import read_json
 from ovswap.api.http.context import runtime_of
 from ovswap.api.http.replies import json_reply
+from ovswap.api.http.route_docs import EVENTS, JSON, RouteDoc
 from ovswap.api.http.routing import Handler, add_model_route
 from ovswap.api.llama_cpp.completion import infill, native_completion
 from ovswap.api.openai.retrieval import EmbeddingRequest, embed_as_asked, embeddings
 from ovswap.inference.prompting.tokenizing import check_tokens, tokenize_mixed
-from ovswap.inference.request_context import RequestContext
+from ovswap.inference.request_context import RequestContext, TextContext
 from ovswap.inference.requests.sampling import SamplingFields
 from ovswap.inference.requests.validation import Body, validate
 from ovswap.protocol.base import Task
@@ -42,13 +43,12 @@ class NativeTokenizeRequest(ModelRequest):
     with_pieces: bool = False
 
 
-async def native_tokenize(call: RequestContext, body: NativeTokenizeRequest) -> Response:
+async def native_tokenize(ctx: TextContext, body: NativeTokenizeRequest) -> Response:
     parts = [body.content] if isinstance(body.content, str) else body.content
-    ids = await tokenize_mixed(call, parts, "content", add_special_tokens=body.add_special)
+    ids = await tokenize_mixed(ctx, parts, "content", add_special_tokens=body.add_special)
     if not body.with_pieces:
         return json_reply({"tokens": ids})
-    tokenizer = await call.runtime.tokenizer(call.model)
-    pieces = [{"id": token, "piece": _as_piece(tokenizer.token_bytes(token))} for token in ids]
+    pieces = [{"id": token, "piece": _as_piece(ctx.tokenizer.token_bytes(token))} for token in ids]
     return json_reply({"tokens": pieces})
 
 
@@ -63,10 +63,9 @@ class DetokenizeRequest(ModelRequest):
     tokens: list[StrictInt] = Field([], max_length=_MAX_TOKENS)
 
 
-async def detokenize(call: RequestContext, body: DetokenizeRequest) -> Response:
-    tokenizer = await call.runtime.tokenizer(call.model)
-    check_tokens(call, tokenizer, body.tokens, "tokens")
-    return json_reply({"content": await asyncio.to_thread(tokenizer.decode, body.tokens)})
+async def detokenize(ctx: TextContext, body: DetokenizeRequest) -> Response:
+    check_tokens(ctx, body.tokens, "tokens")
+    return json_reply({"content": await asyncio.to_thread(ctx.tokenizer.decode, body.tokens)})
 
 
 class NativeEmbeddingRequest(EmbeddingRequest):
@@ -77,53 +76,45 @@ class NativeEmbeddingRequest(EmbeddingRequest):
     content: Any = None
 
 
-async def native_embeddings(call: RequestContext, body: NativeEmbeddingRequest) -> Response:
-    if body.content is None and call.path.endswith("s"):
-        return await embeddings(call, body)
-    vectors, _ = await embed_as_asked(call, body)
+async def native_embeddings(ctx: RequestContext, body: NativeEmbeddingRequest) -> Response:
+    if body.content is None and ctx.path.endswith("s"):
+        return await embeddings(ctx, body)
+    vectors, _ = await embed_as_asked(ctx, body)
     return json_reply([{"index": at, "embedding": [row]} for at, row in enumerate(vectors)])
 
 
-async def properties(call: RequestContext, body: ModelRequest) -> Response:
-    plan = call.model.usable()
-    usual = validate(SamplingFields, {}, call.defaults).sampling(
-        plan.facts.generation_defaults,
-        max_tokens=plan.context_length,
-        stop_token_ids=(),
-        logprobs=None,
-        choice=0,
-        constraint=None,
-    )
+async def properties(ctx: RequestContext, body: ModelRequest) -> Response:
+    plan = ctx.plan
+    fields = validate(SamplingFields, {}, ctx.defaults)
+    defaults = fields.sampling(plan.facts.generation_defaults, max_tokens=plan.context_length)
     shown = "temperature", "top_k", "top_p", "min_p"
-    parameters = {name: getattr(usual, name) or 0 for name in shown}
-    parameters |= {"repeat_penalty": usual.repetition_penalty}
-    parameters |= {"repeat_last_n": usual.penalty_window or -1}
-    parameters |= {"n_predict": call.model.spec.options.max_tokens or -1}
+    parameters = {name: getattr(defaults, name) or 0 for name in shown}
+    parameters |= {"repeat_penalty": defaults.repetition_penalty}
+    parameters |= {"repeat_last_n": defaults.penalty_window or -1}
+    parameters |= {"n_predict": ctx.model.spec.options.max_tokens or -1}
     return json_reply(
         {
             "default_generation_settings": {"n_ctx": plan.context_length, "params": parameters},
             "total_slots": plan.profile.max_running,
-            "model_alias": call.model.name,
+            "model_alias": ctx.model.name,
             "model_path": str(plan.facts.folder),
-            "chat_template": templates_of(call.model.spec, plan.facts).get("default", ""),
+            "chat_template": templates_of(ctx.model.spec, plan.facts).get("default", ""),
             "modalities": {"vision": plan.facts.vision, "audio": False},
             "build_info": f"ovswap {__version__}",
-            "is_sleeping": call.runtime.status(call.model).state != "resident",
-            **{
-                f"{n}_token": plan.facts.special_tokens.get(f"{n}_token", "")
-                for n in ("bos", "eos")
-            },
+            "is_sleeping": ctx.runtime.status(ctx.model).state != "resident",
+            "bos_token": plan.facts.special_tokens.get("bos_token", ""),
+            "eos_token": plan.facts.special_tokens.get("eos_token", ""),
         }
     )
 
 
 HANDLERS = {
-    "/completion": Handler(native_completion, ["text"]),
-    "/infill": Handler(infill, ["text"]),
-    "/tokenize": Handler(native_tokenize, _TOKEN_TASKS),
-    "/detokenize": Handler(detokenize, _TOKEN_TASKS),
-    "/embedding": Handler(native_embeddings, ["embeddings"]),
-    "/embeddings": Handler(native_embeddings, ["embeddings"]),
+    "/completion": Handler(native_completion, ["text"], None, [JSON, EVENTS]),
+    "/infill": Handler(infill, ["text"], None, [JSON, EVENTS]),
+    "/tokenize": Handler(native_tokenize, _TOKEN_TASKS, {"tokens": []}),
+    "/detokenize": Handler(detokenize, _TOKEN_TASKS, {"content": ""}),
+    "/embedding": Handler(native_embeddings, ["embeddings"], reply=None),
+    "/embeddings": Handler(native_embeddings, ["embeddings"], reply=None),
 }
 
 router = APIRouter(tags=["llama.cpp"])
@@ -136,11 +127,13 @@ async def health_as_json() -> Response:
 
 
 @router.post("/models/load")
+@RouteDoc(body=ModelRequest)
 async def load_named(request: Request) -> Response:
     return await _change(request, Runtime.load)
 
 
 @router.post("/models/unload")
+@RouteDoc(body=ModelRequest)
 async def unload_named(request: Request) -> Response:
     return await _change(request, Runtime.unload)
 

@@ -1,4 +1,4 @@
-"""What Ollama's replies have in common: lines of JSON, errors and times."""
+"""What Ollama's replies have in common: lines of JSON, and times."""
 
 from collections.abc import AsyncGenerator, Callable
 from datetime import UTC, datetime
@@ -6,13 +6,10 @@ from typing import Any
 
 import msgspec
 
+from ovswap.api.http.failures import plain_error_body
 from ovswap.api.http.replies import EventStream
-from ovswap.errors import OvswapError
+from ovswap.api.http.route_docs import LINES
 from ovswap.runtime.monitoring.record import Record
-
-
-def error_body(error: OvswapError) -> dict[str, str]:
-    return {"error": str(error)}
 
 
 def line(content: Any) -> bytes:
@@ -20,9 +17,7 @@ def line(content: Any) -> bytes:
 
 
 def stream_lines(lines: AsyncGenerator[bytes, None], filler: Callable[[], Any]) -> EventStream:
-    return EventStream(
-        lines, lambda: line(filler()), lambda e: line(error_body(e)), "application/x-ndjson"
-    )
+    return EventStream(lines, lambda e: line(plain_error_body(e)), lambda: line(filler()), LINES)
 
 
 def timestamp(seconds: float) -> str:

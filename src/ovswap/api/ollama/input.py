@@ -23,6 +23,9 @@ def _as_seconds(duration: Any) -> Any:
     return math.inf if isinstance(duration, int | float) and duration < 0 else duration
 
 
+Duration = Annotated[float, Field(allow_inf_nan=True), BeforeValidator(_as_seconds)]
+
+
 class NamedModel(Body):
     synonyms = {"name": "model"}
 
@@ -31,9 +34,7 @@ class NamedModel(Body):
 
 class LoadingRequest(Body):
     model: str
-    keep_alive: Annotated[float, Field(allow_inf_nan=True), BeforeValidator(_as_seconds)] | None = (
-        None
-    )
+    keep_alive: Duration | None = None
 
 
 class Invocation(Body):
@@ -68,8 +69,8 @@ class TextRequest(LoadingRequest):
     def shared_fields(self) -> dict[str, Any]:
         fields = {name: value for name, value in self.options.items() if name in _OPTIONS}
         fields["n"] = 1  # Whatever the model's defaults say.
-        most = self.options.get("num_predict")
-        fields["max_tokens"] = None if isinstance(most, int) and most <= 0 else most
+        limit = self.options.get("num_predict")
+        fields["max_tokens"] = None if isinstance(limit, int) and limit <= 0 else limit
         if self.format:
             schema = {} if self.format == "json" else {"schema": self.format}
             fields["response_format"] = {"type": "json_object", **schema}

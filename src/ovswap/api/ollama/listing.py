@@ -12,6 +12,7 @@ from starlette.responses import Response
 from ovswap.api.http.bodies import read_json
 from ovswap.api.http.context import runtime_of
 from ovswap.api.http.replies import json_reply
+from ovswap.api.http.route_docs import RouteDoc
 from ovswap.api.ollama.envelope import timestamp
 from ovswap.api.ollama.input import NamedModel
 from ovswap.chat.analysis.fallback import mentioned_reasoning
@@ -21,31 +22,34 @@ from ovswap.runtime.chat_templates import templates_of
 from ovswap.runtime.core import Runtime
 from ovswap.runtime.models.model import Model
 
-_FOR_EVER_SECONDS = 100 * 365 * 86400
+_FOREVER_SECONDS = 100 * 365 * 86400
 _THINKING = re.compile("reasoning_content|(?<!enable_)thinking", re.IGNORECASE)
 
 
+@RouteDoc({"models": [{"name": "", "size": 0}]})
 async def ollama_tags(request: Request) -> Response:
     models = [each for each in await runtime_of(request).models() if not each.spec.listing.hidden]
-    entries = [{**_entry(each), "capabilities": _evident_capabilities(each)} for each in models]
+    entries = [{**_entry(each), "capabilities": _listed_capabilities(each)} for each in models]
     return json_reply({"models": entries})
 
 
+@RouteDoc({"models": [{"name": "", "size": 0}]})
 async def ollama_running(request: Request) -> Response:
     runtime, entries = runtime_of(request), []
     for model in await runtime.models():
         if (status := runtime.status(model)).state in ("loading", "resident"):
-            left = _FOR_EVER_SECONDS if status.seconds_left is None else status.seconds_left
+            left = _FOREVER_SECONDS if status.seconds_left is None else status.seconds_left
             running = {
                 "size": status.memory_bytes,
                 "size_vram": 0 if status.device in (None, "CPU") else status.memory_bytes,
-                "expires_at": timestamp(time.time() + min(left, _FOR_EVER_SECONDS)),
+                "expires_at": timestamp(time.time() + min(left, _FOREVER_SECONDS)),
                 "context_length": status.context_length or 0,
             }
             entries.append(_entry(model) | running)
     return json_reply({"models": entries})
 
 
+@RouteDoc({"capabilities": [""], "model_info": {}}, body=NamedModel)
 async def ollama_show(request: Request) -> Response:
     runtime = runtime_of(request)
     model = await runtime.find(validate(NamedModel, await read_json(request)).model)
@@ -74,27 +78,21 @@ def _entry(model: Model) -> dict[str, Any]:
     name, facts = model.name if ":" in model.name else f"{model.name}:latest", model.files.facts
     family = (facts.model_type if facts else "") or "unknown"
     identity = f"{model.name} {model.plan.fingerprint if model.plan else ''}"
-    details = dict.fromkeys(("parent_model", "parameter_size", "quantization_level"), "")
-    sizes = {}
+    unknown = "parent_model", "parameter_size", "quantization_level"
+    details: dict[str, Any] = dict.fromkeys(unknown, "")
     if (plan := model.worker_plan) and plan.facts.reads_tokens:
-        sizes = {"context_length": plan.context_length, "embedding_length": plan.facts.width}
+        details |= {"context_length": plan.context_length, "embedding_length": plan.facts.width}
     return {
         "name": name,
         "model": name,
         "modified_at": timestamp(model.created),
         "size": facts.weight_bytes if facts else 0,
         "digest": hashlib.sha256(identity.encode(errors="replace")).hexdigest(),
-        "details": {
-            **details,
-            **sizes,
-            "format": "openvino",
-            "family": family,
-            "families": [family],
-        },
+        "details": details | {"format": "openvino", "family": family, "families": [family]},
     }
 
 
-def _evident_capabilities(model: Model) -> list[str]:
+def _listed_capabilities(model: Model) -> list[str]:
     """A listing reads no tokenizer and renders no template, so it cannot tell of `insert`."""
     if (plan := model.worker_plan) is None:
         return ["completion"] if model.spec.worker.upstream else []
@@ -116,7 +114,7 @@ def mentions_thinking(template: str) -> bool:
 
 async def _capabilities(runtime: Runtime, model: Model) -> list[str]:
     if model.spec.worker.upstream or (facts := model.usable().facts).task != "text":
-        return _evident_capabilities(model)
+        return _listed_capabilities(model)
     able = {"completion": True, "vision": facts.vision}
     able["insert"] = infill_tokens(await runtime.tokenizer(model)) is not None
     if "default" in templates_of(model.spec, facts):

@@ -9,11 +9,12 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ovswap.api.http.replies import json_reply
+from ovswap.api.http.route_docs import JSON, LINES
 from ovswap.api.http.routing import Handler
 from ovswap.api.ollama import generating, listing, store
 from ovswap.api.ollama.envelope import durations
 from ovswap.api.ollama.input import LoadingRequest
-from ovswap.inference.embedding import MAX_TEXTS, embed, normalised
+from ovswap.inference.embedding import MAX_TEXTS, embed, normalized
 from ovswap.inference.request_context import RequestContext
 from ovswap.protocol.base import Task
 
@@ -28,43 +29,45 @@ class OllamaEmbedRequest(LoadingRequest):
     dimensions: int | None = Field(None, ge=0)
 
 
-async def ollama_embed(call: RequestContext, body: OllamaEmbedRequest) -> Response:
+async def ollama_embed(ctx: RequestContext, body: OllamaEmbedRequest) -> Response:
     texts = [body.input] if isinstance(body.input, str) and body.input else list(body.input)
-    vectors, tokens = await _embed(call, body, texts, body.truncate, body.dimensions or None)
-    reply = {"model": call.model_name, "embeddings": list(map(normalised, vectors))}
-    return json_reply({**reply, **durations(call.record), "prompt_eval_count": tokens})
+    vectors, tokens = await _embed(ctx, body, texts, body.truncate, body.dimensions or None)
+    reply = {"model": ctx.model_name, "embeddings": list(map(normalized, vectors))}
+    return json_reply({**reply, **durations(ctx.record), "prompt_eval_count": tokens})
 
 
 class OllamaEmbeddingsRequest(LoadingRequest):
     prompt: str = ""
 
 
-async def ollama_embeddings(call: RequestContext, body: OllamaEmbeddingsRequest) -> Response:
-    vectors, _ = await _embed(call, body, [body.prompt] if body.prompt else [], True, None)
+async def ollama_embeddings(ctx: RequestContext, body: OllamaEmbeddingsRequest) -> Response:
+    vectors, _ = await _embed(ctx, body, [body.prompt] if body.prompt else [], True, None)
     return json_reply({"embedding": vectors[0] if vectors else []})
 
 
 async def _embed(
-    call: RequestContext,
+    ctx: RequestContext,
     body: LoadingRequest,
     texts: list[str],
     truncate: bool,
     dimensions: int | None,
 ) -> tuple[list[list[float]], int]:
     """With no texts, it only loads the model."""
-    call.state.keep_alive = body.keep_alive
+    ctx.state.keep_alive = body.keep_alive
     if texts:
-        return await embed(call, texts, truncate=truncate, dimensions=dimensions)
-    async with call.runtime.holding(call.model, call.state):
+        return await embed(ctx, texts, truncate=truncate, dimensions=dimensions)
+    async with ctx.runtime.holding(ctx.model, ctx.state):
         return [], 0
 
 
+_CHAT = {"model": "", "message": {"role": "", "content": ""}, "done": True}
+_GENERATED = {"model": "", "response": "", "done": True}
 HANDLERS = {
     # With nothing to answer, these two load or unload a model of any kind.
-    "/api/chat": Handler(generating.ollama_chat, get_args(Task)),
-    "/api/generate": Handler(generating.ollama_generate, get_args(Task)),
-    "/api/embed": Handler(ollama_embed, ["embeddings"]),
-    "/api/embeddings": Handler(ollama_embeddings, ["embeddings"]),
+    "/api/chat": Handler(generating.ollama_chat, get_args(Task), _CHAT, [JSON, LINES]),
+    "/api/generate": Handler(generating.ollama_generate, get_args(Task), _GENERATED, [JSON, LINES]),
+    "/api/embed": Handler(ollama_embed, ["embeddings"], {"model": "", "embeddings": [[0.0]]}),
+    "/api/embeddings": Handler(ollama_embeddings, ["embeddings"], {"embedding": [0.0]}),
 }
 
 router = APIRouter(tags=["Ollama"])

@@ -13,6 +13,7 @@ from ovswap.api.admin.control import PullRequest, check_may_change_store, start_
 from ovswap.api.http.bodies import read_json
 from ovswap.api.http.context import runtime_of
 from ovswap.api.http.replies import json_reply, while_connected
+from ovswap.api.http.route_docs import JSON, LINES, RouteDoc
 from ovswap.api.ollama.envelope import line, stream_lines
 from ovswap.api.ollama.input import NamedModel
 from ovswap.config.names import parse_hub_model
@@ -28,6 +29,7 @@ class OllamaPullRequest(NamedModel):
     stream: bool = True
 
 
+@RouteDoc(media_types=[JSON, LINES], body=OllamaPullRequest)
 async def ollama_pull(request: Request) -> Response:
     """A model that is served already succeeds at once. Any other name is a Hugging Face id."""
     body = validate(OllamaPullRequest, await read_json(request))
@@ -47,6 +49,7 @@ async def ollama_pull(request: Request) -> Response:
     return json_reply(_SUCCESS)
 
 
+@RouteDoc(body=NamedModel)
 async def ollama_delete(request: Request) -> Response:
     check_may_change_store(request)
     body = validate(NamedModel, await read_json(request))

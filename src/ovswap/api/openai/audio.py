@@ -12,7 +12,6 @@ from ovswap.errors import BadRequest
 from ovswap.inference.request_context import RequestContext
 from ovswap.inference.requests.sampling import LOWEST_TEMPERATURE
 from ovswap.inference.requests.validation import Body
-from ovswap.inference.retrying import perform
 from ovswap.protocol.media import Files, Speak, Transcribe, Transcript
 
 _MEDIA_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg"}
@@ -35,19 +34,19 @@ class TranscriptionRequest(Body):
     stream: bool = False
 
 
-async def transcriptions(call: RequestContext, body: TranscriptionRequest) -> Response:
-    return await _transcribe(call, body, translate=False)
+async def transcriptions(ctx: RequestContext, body: TranscriptionRequest) -> Response:
+    return await _transcribe(ctx, body, translate=False)
 
 
-async def translations(call: RequestContext, body: TranscriptionRequest) -> Response:
-    return await _transcribe(call, body, translate=True)
+async def translations(ctx: RequestContext, body: TranscriptionRequest) -> Response:
+    return await _transcribe(ctx, body, translate=True)
 
 
 async def _transcribe(
-    call: RequestContext, body: TranscriptionRequest, *, translate: bool
+    ctx: RequestContext, body: TranscriptionRequest, *, translate: bool
 ) -> Response:
     words = "word" in body.timestamp_granularities
-    if words and not call.model.spec.worker.options.word_timestamps:
+    if words and not ctx.model.spec.worker.options.word_timestamps:
         raise BadRequest(
             "word times need wordTimestamps in the model's config", "timestamp_granularities"
         )
@@ -55,11 +54,11 @@ async def _transcribe(
         audio=body.file,
         translate=translate,
         language=body.language.lower().partition("-")[0] or None,
-        prompt=body.prompt[-4000:] or None,  # The worker keeps what Whisper has room for.
+        prompt=body.prompt[-4000:] or None,  # The worker keeps what fits Whisper's context.
         temperature=body.temperature if body.temperature >= LOWEST_TEMPERATURE else 0,
         words=words,
     )
-    result = await perform(call, job, Transcript)
+    result = await ctx.run_job(job, Transcript)
     if body.stream:
         events = event({"type": "transcript.text.delta", "delta": result.text})
         events += event({"type": "transcript.text.done", "text": result.text})
@@ -112,22 +111,22 @@ class SpeechRequest(VoicesRequest):
     response_format: Literal["wav", "mp3", "pcm", "flac", "opus", "aac"] | None = None
 
 
-async def voices(call: RequestContext, body: VoicesRequest) -> Response:
-    return json_reply({"voices": list(_voices(call))})
+async def voices(ctx: RequestContext, body: VoicesRequest) -> Response:
+    return json_reply({"voices": list(_voices(ctx))})
 
 
-async def speech(call: RequestContext, body: SpeechRequest) -> Response:
-    slowest, fastest = call.model.spec.options.speed_range
+async def speech(ctx: RequestContext, body: SpeechRequest) -> Response:
+    slowest, fastest = ctx.model.spec.options.speed_range
     if not slowest <= body.speed <= fastest:
         raise BadRequest(f"speed must be between {slowest:g} and {fastest:g}", "speed")
-    known = _voices(call)
+    known = _voices(ctx)
     if body.voice not in known and body.voice not in _OPENAI_VOICES:
         raise BadRequest(
             f"the voices are {', '.join(['default', *known])}, not {body.voice!r}", "voice"
         )
     file = known.get(body.voice) or next(iter(known.values()), None)
-    usual = "wav" if call.path.startswith("/v3") else "mp3"  # OVMS's, OpenAI's.
-    audio_format = body.response_format or usual
+    default = "wav" if ctx.path.startswith("/v3") else "mp3"  # OVMS's, OpenAI's.
+    audio_format = body.response_format or default
     job = Speak(
         text=body.input,
         voice_file=str(file) if file else None,
@@ -135,10 +134,10 @@ async def speech(call: RequestContext, body: SpeechRequest) -> Response:
         speed=body.speed,
         audio_format=audio_format,
     )
-    (content,) = (await perform(call, job, Files)).contents
+    (content,) = (await ctx.run_job(job, Files)).contents
     return Response(content, media_type=_MEDIA_TYPES.get(audio_format, f"audio/{audio_format}"))
 
 
-def _voices(call: RequestContext) -> dict[str, Path]:
-    own = sorted(call.model.usable().facts.folder.glob("voices/*.bin"))
-    return {**{file.stem: file for file in own}, **call.model.spec.options.voices}
+def _voices(ctx: RequestContext) -> dict[str, Path]:
+    own = sorted(ctx.facts.folder.glob("voices/*.bin"))
+    return {**{file.stem: file for file in own}, **ctx.model.spec.options.voices}

@@ -6,16 +6,16 @@ from typing import Any, cast
 from pydantic import Field, StrictInt
 from starlette.responses import Response
 
-from ovswap.api.http.replies import json_reply
-from ovswap.api.openai.envelope import Choice, CompletionFields, head_of, stream_choices, totals
+from ovswap.api.openai.envelope import ChoiceJson, CompletionFields, head_of, reply_with_choices
 from ovswap.errors import BadRequest
 from ovswap.inference.continuation import check_count
-from ovswap.inference.output.choices import Piece, Prompt
+from ovswap.inference.output.choices import Piece
 from ovswap.inference.output.generation import Generation
 from ovswap.inference.output.logprobs import TokenLogprob
 from ovswap.inference.prompting.infill import infill_prompt
+from ovswap.inference.prompting.prompts import Prompt
 from ovswap.inference.prompting.tokenizing import tokenize_mixed
-from ovswap.inference.request_context import RequestContext
+from ovswap.inference.request_context import TextContext
 
 
 class CompletionRequest(CompletionFields):
@@ -35,35 +35,35 @@ class CompletionRequest(CompletionFields):
         return self.prompt
 
 
-async def completions(call: RequestContext, body: CompletionRequest) -> Response:
+async def completions(ctx: TextContext, body: CompletionRequest) -> Response:
     if body.suffix and body.echo:
         raise BadRequest("echo cannot be combined with a suffix", "echo")
-    scores_prompt = body.echo and body.logprobs is not None
-    if body.max_tokens == 0 and not scores_prompt:
+    prompt_logprobs = body.echo and body.logprobs is not None
+    if body.max_tokens == 0 and not prompt_logprobs:
         raise BadRequest("max_tokens can be 0 only with echo and logprobs", "max_tokens")
     check_count(len(body.prompts))
-    tokenizer = await call.runtime.tokenizer(call.model)
-    prompts = [await _prompt(call, prompt, body) for prompt in body.prompts]
+    prompts = [await _prompt(ctx, prompt, body) for prompt in body.prompts]
     generation = Generation(
-        call,
-        tokenizer,
+        ctx,
         prompts,
         body,
         max_tokens=body.max_tokens,
         logprobs=body.logprobs,
-        scores_prompt=scores_prompt,
-        scores_hidden=True,  # lm-evaluation-harness cuts off as many as it asked for.
+        prompt_logprobs=prompt_logprobs,
+        include_hidden=True,  # lm-evaluation-harness cuts off as many as it asked for.
         constraint=body.constraint(),
     )
-    texts = [p if isinstance(p, str) else tokenizer.decode(p) for p in body.prompts]
+    texts = [p if isinstance(p, str) else ctx.tokenizer.decode(p) for p in body.prompts]
     echoed: set[int] = set()
     offsets = [_TextOffsets(len(text)) for text in texts for _ in range(body.n)]
 
-    def as_choice(piece: Piece) -> Choice:
+    def as_choice(piece: Piece) -> ChoiceJson:
         prompt = texts[piece.choice // body.n]
         text = prompt + piece.text if body.echo and piece.choice not in echoed else piece.text
         echoed.add(piece.choice)
-        logprobs = _logprobs(piece.prompt_chances + piece.chances, offsets[piece.choice].of(piece))
+        logprobs = _logprobs(
+            piece.prompt_logprobs + piece.logprobs, offsets[piece.choice].of(piece)
+        )
         return {
             "index": piece.choice,
             "text": text,
@@ -71,21 +71,18 @@ async def completions(call: RequestContext, body: CompletionRequest) -> Response
             "finish_reason": piece.finish,
         }
 
-    head = head_of("cmpl", "text_completion", call)
-    if body.stream:
-        return stream_choices(head, generation, body, as_choice)
-    choices = [as_choice(piece) for piece in await generation.whole()]
-    return json_reply({**head, "choices": choices, **totals(generation)})
+    head = head_of("cmpl", "text_completion", ctx)
+    return await reply_with_choices(head, generation, body, as_choice)
 
 
-async def _prompt(call: RequestContext, given: str | list[int], body: CompletionRequest) -> Prompt:
+async def _prompt(ctx: TextContext, given: str | list[int], body: CompletionRequest) -> Prompt:
     if body.suffix:
         if not isinstance(given, str):
             raise BadRequest("a suffix needs a prompt that is text", "suffix")
-        return await infill_prompt(call, given, body.suffix)
+        return await infill_prompt(ctx, given, body.suffix)
     parts = [given] if isinstance(given, str) else given
     special = body.add_special_tokens
-    return Prompt(await tokenize_mixed(call, parts, "prompt", add_special_tokens=special))
+    return Prompt(await tokenize_mixed(ctx, parts, "prompt", add_special_tokens=special))
 
 
 class _TextOffsets:
@@ -97,32 +94,34 @@ class _TextOffsets:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def of(self, piece: Piece) -> list[int]:
-        in_prompt = self._advance(piece.prompt_chances)
+        in_prompt = self._advance(piece.prompt_logprobs)
         if in_prompt:  # Tokens can open with what the text does not have, such as a BOS.
             added, self._length = max(0, self._length - self._prompt_length), 0
             in_prompt = [max(0, offset - added) for offset in in_prompt]
-        return in_prompt + [self._prompt_length + each for each in self._advance(piece.chances)]
+        return in_prompt + [self._prompt_length + each for each in self._advance(piece.logprobs)]
 
-    def _advance(self, chances: list[TokenLogprob]) -> list[int]:
+    def _advance(self, logprobs: list[TokenLogprob]) -> list[int]:
         offsets = []
-        for chance in chances:
+        for token in logprobs:
             offsets.append(self._length)
-            self._length += 0 if chance.is_hidden else len(self._decoder.decode(chance.content))
+            self._length += 0 if token.is_hidden else len(self._decoder.decode(token.content))
         return offsets
 
 
-def _logprobs(chances: list[TokenLogprob], offsets: list[int]) -> dict[str, Any]:
+def _logprobs(logprobs: list[TokenLogprob], offsets: list[int]) -> dict[str, Any]:
     return {
-        "tokens": [chance.text for chance in chances],
-        "token_logprobs": [chance.logprob for chance in chances],
-        "top_logprobs": [None if each.logprob is None else _best(each) for each in chances],
+        "tokens": [token.text for token in logprobs],
+        "token_logprobs": [token.logprob for token in logprobs],
+        "top_logprobs": [
+            None if each.logprob is None else _top_logprobs(each) for each in logprobs
+        ],
         "text_offset": offsets,
     }
 
 
-def _best(chance: TokenLogprob) -> dict[str, float | None]:
+def _top_logprobs(token: TokenLogprob) -> dict[str, float | None]:
     """The chosen token is always among them. Of two with the same text, the likelier stays."""
-    best: dict[str, float | None] = {}
-    for each in *chance.top, chance:
-        best.setdefault(each.text, each.logprob)
-    return best
+    top: dict[str, float | None] = {}
+    for each in *token.top, token:
+        top.setdefault(each.text, each.logprob)
+    return top

@@ -6,10 +6,11 @@ from typing import Any
 
 from pydantic import field_validator
 from pydantic_core import PydanticKnownError
+from starlette.responses import Response
 
 from ovswap import __version__
-from ovswap.api.http.failures import ERROR_TYPES
-from ovswap.api.http.replies import EventStream, envelope, event
+from ovswap.api.http.failures import error_type
+from ovswap.api.http.replies import WAITING, EventStream, event, json_reply
 from ovswap.api.openai.load_progress import wants_progress, with_progress
 from ovswap.errors import OvswapError
 from ovswap.inference.output.choices import Piece
@@ -18,7 +19,7 @@ from ovswap.inference.request_context import RequestContext
 from ovswap.inference.requests.structured_outputs import ConstrainedFields
 from ovswap.inference.requests.validation import Body
 
-Choice = dict[str, Any]
+ChoiceJson = dict[str, Any]
 
 
 class StreamOptions(Body):
@@ -42,8 +43,7 @@ class CompletionFields(ConstrainedFields):
 
 
 def error_body(error: OvswapError) -> dict[str, Any]:
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    fields = {"message": str(error), "type": ERROR_TYPES.get(error.status, kind)}
+    fields = {"message": str(error), "type": error_type(error)}
     return {"error": {**fields, "param": error.parameter, "code": error.code}}
 
 
@@ -51,11 +51,16 @@ def error_event(error: OvswapError) -> bytes:
     return event(error_body(error))
 
 
-def head_of(prefix: str, kind: str, call: RequestContext) -> dict[str, Any]:
-    return {**envelope(prefix, kind, call), "system_fingerprint": f"ovswap-{__version__}"}
+def envelope(prefix: str, kind: str, ctx: RequestContext) -> dict[str, Any]:
+    identifier, created = f"{prefix}-{ctx.state.opening.identifier}", ctx.state.opening.created
+    return {"id": identifier, "object": kind, "created": created, "model": ctx.model_name}
 
 
-def totals(generation: Generation) -> dict[str, Any]:
+def head_of(prefix: str, kind: str, ctx: RequestContext) -> dict[str, Any]:
+    return {**envelope(prefix, kind, ctx), "system_fingerprint": f"ovswap-{__version__}"}
+
+
+def _totals(generation: Generation) -> dict[str, Any]:
     usage = {
         "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
@@ -63,41 +68,45 @@ def totals(generation: Generation) -> dict[str, Any]:
         "completion_tokens": generation.completion_tokens,
         "total_tokens": generation.prompt_tokens + generation.completion_tokens,
     }
-    return {"usage": usage, "timings": timings_of(generation)}
+    return {"usage": usage, "timings": llama_cpp_timings(generation)}
 
 
-def timings_of(generation: Generation) -> dict[str, float]:
-    """As llama.cpp's server gives them."""
-    pace, cached = generation.pace, generation.cached_tokens
-    timings: dict[str, float] = {"cache_n": cached}
+def llama_cpp_timings(generation: Generation) -> dict[str, float]:
+    timings, cached = generation.timings, generation.cached_tokens
+    prefilled = generation.prompt_tokens - cached
+    fields: dict[str, float] = {"cache_n": cached}
     for name, tokens, timed_tokens, seconds in (
-        ("prompt", (read := generation.prompt_tokens - cached), read, pace.prefill_seconds),
-        ("predicted", generation.completion_tokens, pace.decode_tokens, pace.generating_seconds),
+        ("prompt", prefilled, prefilled, timings.prefill_seconds),
+        ("predicted", generation.completion_tokens, timings.decode_tokens, timings.decode_seconds),
     ):
-        timings |= {
+        fields |= {
             f"{name}_n": tokens,
             f"{name}_ms": 1000 * seconds,
             f"{name}_per_token_ms": 1000 * seconds / timed_tokens if timed_tokens else 0,
             f"{name}_per_second": timed_tokens / seconds if seconds else 0,
         }
-    drafts = {"draft_n": pace.num_draft_tokens, "draft_n_accepted": pace.num_accepted_tokens}
-    return timings | drafts if pace.num_draft_tokens else timings
+    drafts = {"draft_n": timings.num_draft_tokens, "draft_n_accepted": timings.num_accepted_tokens}
+    return fields | drafts if timings.num_draft_tokens else fields
 
 
-def stream_choices(
+async def reply_with_choices(
     head: dict[str, Any],
     generation: Generation,
     body: CompletionFields,
-    as_choice: Callable[[Piece], Choice],
+    as_choice: Callable[[Piece], ChoiceJson],
     announce: RequestContext | None = None,
-) -> EventStream:
+) -> Response:
+    """Whole or streamed. With `announce`, a stream may say that its model is loading."""
+    if not body.stream:
+        choices = [as_choice(piece) for piece in await generation.whole()]
+        return json_reply({**head, "choices": choices, **_totals(generation)})
     wants_usage = bool(body.stream_options and body.stream_options.include_usage)
     unfinished = {0}
 
     def chunk(piece: Piece) -> bytes:
         extras: dict[str, Any] = {"usage": None} if wants_usage else {}
         if piece.finish and not wants_usage:
-            extras["timings"] = timings_of(generation)
+            extras["timings"] = llama_cpp_timings(generation)
         return event({**head, "choices": [as_choice(piece)], **extras})
 
     async def events() -> AsyncGenerator[bytes, None]:
@@ -105,15 +114,12 @@ def stream_choices(
             async for piece in pieces:
                 (unfinished.discard if piece.finish else unfinished.add)(piece.choice)
                 yield chunk(piece)
-        last = event({**head, "choices": [], **totals(generation)}) if wants_usage else b""
+        last = event({**head, "choices": [], **_totals(generation)}) if wants_usage else b""
         yield last + b"data: [DONE]\n\n"
 
     def keep_alive() -> bytes:
-        return chunk(Piece(min(unfinished))) if unfinished else b": waiting\n\n"
+        return chunk(Piece(min(unfinished))) if unfinished else WAITING
 
-    stream = (
-        with_progress(announce, head, events())
-        if announce and wants_progress(announce)
-        else events()
-    )
-    return EventStream(stream, keep_alive, error_event)
+    if announce and wants_progress(announce):
+        return EventStream(with_progress(announce, head, events()), error_event, keep_alive)
+    return EventStream(events(), error_event, keep_alive)

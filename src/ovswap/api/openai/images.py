@@ -13,7 +13,6 @@ from ovswap.errors import BadRequest
 from ovswap.inference.prompting.images import image_size
 from ovswap.inference.request_context import RequestContext
 from ovswap.inference.requests.validation import Body
-from ovswap.inference.retrying import perform
 from ovswap.protocol.media import Draw, Files
 
 
@@ -50,22 +49,21 @@ class EditRequest(ImageRequest):
     mask: StrictBytes | None = None
 
 
-async def generations(call: RequestContext, body: ImageRequest) -> Response:
-    return await _draw(call, body, None, None)
+async def generations(ctx: RequestContext, body: ImageRequest) -> Response:
+    return await _draw(ctx, body, None, None)
 
 
-async def edits(call: RequestContext, body: EditRequest) -> Response:
+async def edits(ctx: RequestContext, body: EditRequest) -> Response:
     if body.mask:
         image_size(body.mask)
-    return await _draw(
-        call, body, body.image if isinstance(body.image, bytes) else body.image[0], body.mask
-    )
+    image = body.image if isinstance(body.image, bytes) else body.image[0]
+    return await _draw(ctx, body, image, body.mask)
 
 
 async def _draw(
-    call: RequestContext, body: ImageRequest, image: bytes | None, mask: bytes | None
+    ctx: RequestContext, body: ImageRequest, image: bytes | None, mask: bytes | None
 ) -> Response:
-    options, own = call.model.spec.options, call.model.spec.worker.options
+    options, own = ctx.model.spec.options, ctx.model.spec.worker.options
     own_size = image_size(image) if image else None
     size = None if image else own.image_size
     if body.size != "auto":
@@ -75,14 +73,14 @@ async def _draw(
             raise BadRequest(f"size: both sides of {body.size} must be multiples of 8", "size")
     steps = body.steps or options.steps
     largest = size or own_size or (0, 0)
-    for name, given, most in (
+    for name, given, limit in (
         ("n", body.n, options.max_images),
         ("steps", steps or 0, options.max_steps),
         ("the width", largest[0], options.max_image_size[0]),
         ("the height", largest[1], options.max_image_size[1]),
     ):
-        if given > most:
-            raise BadRequest(f"{name} is {given}, but this model's limit is {most}")
+        if given > limit:
+            raise BadRequest(f"{name} is {given}, but this model's limit is {limit}")
     settings = {
         "guidance_scale": own.guidance,
         **body.model_dump(include=set(Settings.model_fields), exclude_none=True),
@@ -98,7 +96,7 @@ async def _draw(
         mask=mask,
         image_format=body.output_format,
     )
-    files = await perform(call, job, Files)
+    files = await ctx.run_job(job, Files)
     prefix = f"data:image/{body.output_format};base64," if body.response_format == "url" else ""
     data = [
         {body.response_format: prefix + base64.b64encode(each).decode()} for each in files.contents

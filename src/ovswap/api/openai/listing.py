@@ -9,8 +9,9 @@ from starlette.responses import Response
 from ovswap.api.admin.ovms import status_by_version
 from ovswap.api.http.context import runtime_of
 from ovswap.api.http.replies import json_reply
+from ovswap.api.http.route_docs import RouteDoc
 from ovswap.api.kserve.repository import model_metadata
-from ovswap.api.kserve.targets import call_to_target
+from ovswap.api.kserve.targets import context_for_target
 from ovswap.inference.request_context import RequestContext
 from ovswap.runtime.models.model import Model
 
@@ -23,6 +24,7 @@ _TENSORFLOW_TYPES = {
 }
 
 
+@RouteDoc({"data": [{"id": "", "state": ""}], "models": [""]})
 async def list_models(request: Request) -> Response:
     runtime = runtime_of(request)
     entries = [
@@ -39,15 +41,15 @@ async def list_models(request: Request) -> Response:
 async def retrieve_model(request: Request, name: str) -> Response:
     runtime = runtime_of(request)
     if name.endswith("/metadata") and not runtime.knows(name):
-        return await _signature(await call_to_target(request, name.removesuffix("/metadata")))
-    model = (await call_to_target(request, name)).model
+        return await _signature(await context_for_target(request, name.removesuffix("/metadata")))
+    model = (await context_for_target(request, name)).model
     readiness = {"name": model.name, "ready": runtime.can_serve(model)}
     return json_reply({**readiness, **_entry(request, model), **status_by_version(request, model)})
 
 
-async def _signature(call: RequestContext) -> Response:
+async def _signature(ctx: RequestContext) -> Response:
     """As TensorFlow Serving describes a model."""
-    described = await model_metadata(call)
+    described = await model_metadata(ctx)
     signature = {
         side: {
             tensor["name"]: {
@@ -59,7 +61,7 @@ async def _signature(call: RequestContext) -> Response:
         }
         for side in ("inputs", "outputs")
     }
-    spec = {"name": call.model_name, "version": str(call.model.version)}
+    spec = {"name": ctx.model_name, "version": str(ctx.model.version)}
     definition = {"signature_def": {"signatureDef": {"serving_default": signature}}}
     return json_reply({"modelSpec": spec, "metadata": definition})
 
@@ -68,6 +70,7 @@ def _entry(request: Request, model: Model) -> dict[str, Any]:
     status, listing = runtime_of(request).status(model), model.spec.listing
     is_for_anthropic = "anthropic-version" in request.headers
     described = {"name": listing.title, "description": listing.description}
+    kind = {"type": "peer" if model.is_remote else "model"}
     aliases = {"aliases": model.spec.aliases} if model.spec.aliases else {}
     return {
         "id": model.name,
@@ -80,14 +83,7 @@ def _entry(request: Request, model: Model) -> dict[str, Any]:
         **{key: text for key, text in described.items() if text},
         "status": {"value": "loaded" if status.state in ("loading", "resident") else "unloaded"},
         **(_anthropic_fields(model, status.context_length) if is_for_anthropic else {}),
-        "meta": {
-            **_llama_cpp_sizes(model),
-            "llamaswap": {
-                "type": "peer" if model.is_remote else "model",
-                **aliases,
-                **listing.metadata,
-            },
-        },
+        "meta": {**_llama_cpp_sizes(model), "llamaswap": {**kind, **aliases, **listing.metadata}},
     }
 
 

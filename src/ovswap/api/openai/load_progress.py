@@ -12,33 +12,32 @@ _REFUSAL_SECONDS = 0.05
 """A full queue refuses at once, and that must remain a real 429."""
 
 
-def wants_progress(call: RequestContext) -> bool:
-    spec = call.model.spec
-    return spec.announce_loading and call.runtime.status(call.model).state in (
-        "cold",
-        "loading",
-        "failed",
+def wants_progress(ctx: RequestContext) -> bool:
+    return ctx.model.spec.announce_loading and (
+        ctx.state.opening.was_sent("progress")
+        or ctx.runtime.status(ctx.model).state in ("cold", "loading", "failed")
     )
 
 
 async def with_progress(
-    call: RequestContext, head: dict[str, Any], events: AsyncGenerator[bytes, None]
+    ctx: RequestContext, head: dict[str, Any], events: AsyncGenerator[bytes, None]
 ) -> AsyncGenerator[bytes, None]:
-    def news(text: str) -> bytes:
+    """A retry continues the line of dots that an earlier attempt began."""
+
+    def chunk(text: str) -> bytes:
         delta = {"role": "assistant", "reasoning_content": text}
         return event({**head, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]})
 
+    opening, seconds = ctx.state.opening, _REFUSAL_SECONDS
     async with contextlib.aclosing(events):
         first = asyncio.ensure_future(anext(events))
         try:
-            if not (await asyncio.wait([first], timeout=_REFUSAL_SECONDS))[0]:
-                yield news(f"Loading {call.model.name} ")
-                while not (await asyncio.wait([first], timeout=1))[0]:
-                    yield news(".")
-                yield news("\n")
+            while not (await asyncio.wait([first], timeout=seconds))[0]:
+                yield chunk(f"Loading {ctx.model.name} " if opening.send_once("progress") else ".")
+                seconds = 1
         finally:
             if first.cancel():
                 await asyncio.wait([first])
-        yield first.result()
+        yield (chunk("\n") if opening.was_sent("progress") else b"") + first.result()
         async for content in events:
             yield content

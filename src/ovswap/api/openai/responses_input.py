@@ -33,7 +33,7 @@ class Tool(Body):
         return {**described, "strict": self.strict}
 
 
-class Offer(NamedTuple):
+class OfferedTool(NamedTuple):
     tool: Tool
     namespace: str = ""
 
@@ -84,13 +84,13 @@ class ResponsesRequest(SingleReplyFields):
         return [Item(content=self.input)] if isinstance(self.input, str) else self.input
 
     @functools.cached_property
-    def offers(self) -> dict[str, Offer]:
+    def offers(self) -> dict[str, OfferedTool]:
         """By the name that the model sees. Other kinds are built into OpenAI's own models."""
         offers = []
         later = (tool for item in self.items for tool in item.added_tools)
         for tool in (validate(Tool, each) for each in (*self.tools, *later)):
-            inner = [Offer(each, tool.name) for each in tool.tools]
-            offers += inner if tool.type == "namespace" else [Offer(tool)]
+            inner = [OfferedTool(each, tool.name) for each in tool.tools]
+            offers += inner if tool.type == "namespace" else [OfferedTool(tool)]
         return {
             whole_name(each.namespace, each.tool.name): each
             for each in offers

@@ -70,7 +70,7 @@ class Item(Body):
 
     @property
     def details(self) -> dict[str, Any]:
-        """All that it says, beside which item it is."""
+        """Its fields, without those that only identify it."""
         return self.model_dump(exclude=_BOOKKEEPING, exclude_unset=True)
 
 
@@ -90,8 +90,8 @@ def messages_of(items: list[Item]) -> list[dict[str, Any]]:
             role = "system" if item.role == "developer" else item.role
             turn(role, continues=role != "user")["content"] += _parts(item.content)
         elif item.type == "reasoning":
-            thoughts = (part.get("text", "") for part in _parts(item.content or item.summary))
-            turn("assistant", continues=False)["reasoning_content"] = "\n".join(thoughts)
+            reasoning = (part.get("text", "") for part in _parts(item.content or item.summary))
+            turn("assistant", continues=False)["reasoning_content"] = "\n".join(reasoning)
         elif item.type.endswith("_call"):
             call = {"id": item.call_id or item.id, "function": _invocation(item)}
             turn("assistant", continues=True)["tool_calls"].append(call)
@@ -121,10 +121,8 @@ def _invocation(item: Item) -> dict[str, Any]:
     elif item.type != "function_call" and "arguments" not in item.model_fields_set:
         arguments = {key: each for key, each in item.details.items() if key not in _RESULT_FIELDS}
     name = whole_name(item.namespace, item.name or item.type.removesuffix("_call"))
-    return {
-        "name": name,
-        "arguments": arguments if isinstance(arguments, str) else _json(arguments),
-    }
+    text = arguments if isinstance(arguments, str) else _json(arguments)
+    return {"name": name, "arguments": text}
 
 
 def _own_result(item: Item) -> list[dict[str, Any]]:
@@ -135,7 +133,7 @@ def _own_result(item: Item) -> list[dict[str, Any]]:
 
 
 def _output(item: Item) -> list[dict[str, Any]]:
-    """A shell's is a list of what its commands printed, and a computer's is one screenshot."""
+    """A tool's output. A shell gives a list of what it printed, and a computer one screenshot."""
     output = [item.output] if isinstance(item.output, Part) else item.output
     if isinstance(output, str):
         has_failed = (item.model_extra or {}).get("status") == "failed"

@@ -8,11 +8,12 @@ import pydantic
 from pydantic import Field
 from starlette.responses import Response
 
-from ovswap.api.http.replies import envelope, json_reply
+from ovswap.api.http.replies import json_reply
+from ovswap.api.openai.envelope import envelope
 from ovswap.errors import TooLarge
 from ovswap.inference.embedding import MAX_TEXTS, embed
 from ovswap.inference.prompting.tokenizing import tokenize
-from ovswap.inference.request_context import RequestContext
+from ovswap.inference.request_context import RequestContext, TextContext
 from ovswap.inference.requests.validation import Body
 from ovswap.inference.reranking import score_documents
 
@@ -54,10 +55,10 @@ class EmbeddingRequest(Body):
 
 
 async def embed_as_asked(
-    call: RequestContext, body: EmbeddingRequest
+    ctx: RequestContext, body: EmbeddingRequest
 ) -> tuple[list[list[float]], int]:
     return await embed(
-        call,
+        ctx,
         [body.input] if isinstance(body.input, str) else body.input,
         truncate=body.truncate,
         dimensions=body.dimensions,
@@ -67,8 +68,8 @@ async def embed_as_asked(
     )
 
 
-async def embeddings(call: RequestContext, body: EmbeddingRequest) -> Response:
-    vectors, tokens = await embed_as_asked(call, body)
+async def embeddings(ctx: RequestContext, body: EmbeddingRequest) -> Response:
+    vectors, tokens = await embed_as_asked(ctx, body)
     data = []
     for index, vector in enumerate(vectors):
         embedding: object = vector
@@ -76,7 +77,7 @@ async def embeddings(call: RequestContext, body: EmbeddingRequest) -> Response:
             embedding = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
         data.append({"object": "embedding", "index": index, "embedding": embedding})
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), tokens)
-    return json_reply({"object": "list", "model": call.model_name, "data": data, "usage": usage})
+    return json_reply({"object": "list", "model": ctx.model_name, "data": data, "usage": usage})
 
 
 class Document(Body):
@@ -100,32 +101,27 @@ class RerankRequest(Body):
     texts: list[Any] | None = None
 
 
-async def rerank(call: RequestContext, body: RerankRequest) -> Response:
+async def rerank(ctx: TextContext, body: RerankRequest) -> Response:
     documents = [each if isinstance(each, str) else each.text for each in body.documents]
     scores, tokens = await score_documents(
-        call,
+        ctx,
         body.query,
         documents,
         instruction=body.instruction,
         max_document_tokens=body.max_tokens_per_doc or None,
         max_document_chunks=body.max_chunks_per_doc or None,
     )
-    best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
+    ranked = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
+    shown = [{"text": each} if body.return_documents else {} for each in documents]
     if body.texts is not None:
-        return json_reply(
-            [
-                {"index": index, "score": scores[index]}
-                | ({"text": documents[index]} if body.return_documents else {})
-                for index in best
-            ]
-        )
+        return json_reply([{"index": at, "score": scores[at], **shown[at]} for at in ranked])
     results = [
-        {"index": index, "relevance_score": scores[index]}
-        | ({"document": {"text": documents[index]}} if body.return_documents else {})
-        for index in best
+        {"index": at, "relevance_score": scores[at]}
+        | ({"document": shown[at]} if shown[at] else {})
+        for at in ranked
     ]
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), tokens)
-    return json_reply({**envelope("rerank", "list", call), "results": results, "usage": usage})
+    return json_reply({**envelope("rerank", "list", ctx), "results": results, "usage": usage})
 
 
 class TokenizeRequest(Body):
@@ -137,18 +133,16 @@ class TokenizeRequest(Body):
     add_special_tokens: bool = True
 
 
-async def tokenize_text(call: RequestContext, body: TokenizeRequest) -> Response:
+async def tokenize_text(ctx: TextContext, body: TokenizeRequest) -> Response:
     texts = [body.text] if isinstance(body.text, str) else body.text
     width = (body.max_length or 0) if body.pad_to_max_length else 0
     if max(width * len(texts), sum(map(len, texts))) > _MAX_TOKENIZED:
         raise TooLarge(f"the texts, or their padding, are longer than {_MAX_TOKENIZED:,}")
-    tokenizer = await call.runtime.tokenizer(call.model)
-    pad = tokenizer.token_id(call.model.usable().facts.special_tokens.get("pad_token", "")) or 0
+    pad = ctx.tokenizer.token_id(ctx.facts.special_tokens.get("pad_token", "")) or 0
     rows = []
     for text in texts:
-        ids = (await tokenize(call, text, add_special_tokens=body.add_special_tokens))[
-            : body.max_length
-        ]
+        ids = await tokenize(ctx, text, add_special_tokens=body.add_special_tokens)
+        ids = ids[: body.max_length]
         padding = [pad] * (width - len(ids))
         rows.append(padding + ids if body.padding_side == "left" else ids + padding)
     return json_reply({"tokens": rows[0] if isinstance(body.text, str) else rows})

@@ -2,25 +2,37 @@
 
 from fastapi import APIRouter
 
+from ovswap.api.http.route_docs import EVENTS, FORM, JSON, TEXT
 from ovswap.api.http.routing import PREFIXES, Handler, add_model_route
 from ovswap.api.openai import audio, chat, completions, images, listing, responses, retrieval
 
+_USAGE = {"prompt_tokens": 0, "total_tokens": 0}
+_HEAD = {"id": "", "object": "", "created": 0, "model": "", "usage": _USAGE}
+_CHAT = {**_HEAD, "choices": [{"index": 0, "finish_reason": "", "message": {"role": ""}}]}
+_COMPLETION = {**_HEAD, "choices": [{"index": 0, "finish_reason": "", "text": ""}]}
+_RESPONSE = {"id": "", "status": "", "output": [{"type": ""}]}
+_EMBEDDINGS = {"data": [{"index": 0, "embedding": None}], "model": "", "usage": _USAGE}
+_TRANSCRIPT = {"text": ""}, [JSON, TEXT, EVENTS], FORM
+_IMAGES = {"created": 0, "data": [{}]}
+
 HANDLERS = {
-    "/chat/completions": Handler(chat.chat_completions, ["text"], forward=chat.forward),
-    "/chat/completions/input_tokens": Handler(chat.input_tokens, ["text"]),
-    "/completions": Handler(completions.completions, ["text"]),
-    "/responses": Handler(responses.responses, ["text"]),
-    "/apply-template": Handler(chat.apply_template, ["text"]),
-    "/tokenize": Handler(retrieval.tokenize_text, ["text", "embeddings", "rerank"]),
-    "/embeddings": Handler(retrieval.embeddings, ["embeddings"]),
-    "/rerank": Handler(retrieval.rerank, ["rerank"]),
-    "/reranking": Handler(retrieval.rerank, ["rerank"]),
-    "/audio/transcriptions": Handler(audio.transcriptions, ["transcription"]),
-    "/audio/translations": Handler(audio.translations, ["transcription"]),
-    "/audio/speech": Handler(audio.speech, ["speech"]),
-    "/audio/voices": Handler(audio.voices, ["speech"]),
-    "/images/generations": Handler(images.generations, ["images"]),
-    "/images/edits": Handler(images.edits, ["images"]),
+    "/chat/completions": Handler(
+        chat.chat_completions, ["text"], _CHAT, [JSON, EVENTS], forward=chat.forward
+    ),
+    "/chat/completions/input_tokens": Handler(chat.input_tokens, ["text"], {"input_tokens": 0}),
+    "/completions": Handler(completions.completions, ["text"], _COMPLETION, [JSON, EVENTS]),
+    "/responses": Handler(responses.responses, ["text"], _RESPONSE, [JSON, EVENTS]),
+    "/apply-template": Handler(chat.apply_template, ["text"], {"prompt": ""}),
+    "/tokenize": Handler(retrieval.tokenize_text, ["text", "embeddings", "rerank"], {"tokens": []}),
+    "/embeddings": Handler(retrieval.embeddings, ["embeddings"], _EMBEDDINGS),
+    "/rerank": Handler(retrieval.rerank, ["rerank"], reply=None),
+    "/reranking": Handler(retrieval.rerank, ["rerank"], reply=None),
+    "/audio/transcriptions": Handler(audio.transcriptions, ["transcription"], *_TRANSCRIPT),
+    "/audio/translations": Handler(audio.translations, ["transcription"], *_TRANSCRIPT),
+    "/audio/speech": Handler(audio.speech, ["speech"], media_types=["audio/*"]),
+    "/audio/voices": Handler(audio.voices, ["speech"], {"voices": [""]}),
+    "/images/generations": Handler(images.generations, ["images"], _IMAGES),
+    "/images/edits": Handler(images.edits, ["images"], _IMAGES, body_type=FORM),
 }
 
 router = APIRouter(tags=["Inference"])

@@ -70,7 +70,7 @@ def _file(file: Path, more_policy: str = "") -> Response:
 
 
 async def _serves_kserve(request: Request) -> bool:
-    """A guess: llama-swap's clients expect a redirect from `/`, and KServe's expect JSON."""
+    """A heuristic: llama-swap's clients expect a redirect from `/`, and KServe's expect JSON."""
     return "MODEL_NAME" in os.environ or any(
         plan.facts.task == "tensors" or is_version(plan.facts.folder.name)
         for model in await runtime_of(request).models()

@@ -20,7 +20,7 @@ from ovswap.api.proxy.credentials import (
     query_without,
 )
 from ovswap.errors import UpstreamFailed
-from ovswap.inference.output.buffering import read_ahead
+from ovswap.inference.output.stream_buffer import buffered
 from ovswap.inference.request_context import RequestContext
 from ovswap.runtime.processes.upstream_client import client_for
 
@@ -35,8 +35,10 @@ _HOP_BY_HOP = {
 
 @dataclass(frozen=True)
 class Forwarding:
+    """A request on its way to the server that answers for its model."""
+
     request: Request
-    call: RequestContext
+    ctx: RequestContext
     path: str
     """Percent-encoded, as it arrived."""
     content: bytes
@@ -46,9 +48,9 @@ class Forwarding:
         """Holds the model for as long as the reply is open."""
         import httpx
 
-        call, upstream = self.call, self.call.model.spec.worker.upstream
+        ctx, upstream = self.ctx, self.ctx.model.spec.worker.upstream
         assert upstream is not None
-        own_keys = keys_to_withhold(call.runtime.policy, call.model.spec.worker.launch)
+        own_keys = keys_to_withhold(ctx.runtime.policy, ctx.model.spec.worker.launch)
         query = query_without(own_keys, self.request.scope["query_string"]).decode("latin-1")
         request = httpx.Request(
             self.request.method,
@@ -57,7 +59,7 @@ class Forwarding:
             content=self.content,
             extensions={"timeout": httpx.Timeout(None, connect=upstream.connect_timeout).as_dict()},
         )
-        async with call.runtime.holding(call.model, call.state):
+        async with ctx.runtime.holding(ctx.model, ctx.state):
             try:
                 async with asyncio.timeout(upstream.reply_timeout):
                     reply = await client_for(upstream.url).send(request, stream=True)
@@ -65,7 +67,7 @@ class Forwarding:
                     yield reply
             except (httpx.HTTPError, TimeoutError) as error:
                 cause = str(error) or type(error).__name__
-                message = f"{call.model.name}: {upstream.shown_url} did not answer: {cause}"
+                message = f"{ctx.model.name}: {upstream.shown_url} did not answer: {cause}"
                 raise UpstreamFailed(message) from error
 
     async def events(self) -> AsyncGenerator[bytes, None]:
@@ -77,19 +79,19 @@ class Forwarding:
                 raise error
             unfinished = b""
             async for content in reply.aiter_bytes():  # Ours may only go between whole events.
-                whole, end, unfinished = (unfinished + content.replace(b"\r", b"")).rpartition(
-                    b"\n\n"
-                )
+                unfinished += content.replace(b"\r", b"")
+                whole, end, unfinished = unfinished.rpartition(b"\n\n")
                 if end:
+                    self.ctx.state.has_sent_output = True
                     yield whole + end
             yield unfinished
 
     async def _headers(self, own_keys: list[str], compressed: bool) -> RawHeaders:
-        upstream = self.call.model.spec.worker.upstream
+        upstream = self.ctx.model.spec.worker.upstream
         assert upstream is not None
         dropped = _HOP_BY_HOP | {b"host", b"content-length", b"x-request-id"}
-        added = [(b"x-request-id", self.call.record.request_id.encode())]
-        added += forwarded_for(self.call.state.scope.owner)
+        added = [(b"x-request-id", self.ctx.record.request_id.encode())]
+        added += forwarded_for(self.ctx.state.scope.owner)
         if not compressed:
             dropped |= {b"accept-encoding"}
         if not is_form(self.request) and self.content != await self.request.body():  # Rewritten.
@@ -106,6 +108,8 @@ class Forwarding:
 
 
 class ForwardedReply(Response):
+    """Relays the other server's status, headers and body. Once it has begun, it raises nothing."""
+
     def __init__(self, forwarding: Forwarding) -> None:
         super().__init__()
         self._forwarding = forwarding
@@ -115,10 +119,10 @@ class ForwardedReply(Response):
 
         async def relay() -> None:
             nonlocal begun
-            messages = read_ahead(self._messages(), lambda each: len(each.get("body", b"")) + 300)
+            messages = buffered(self._messages(), lambda each: len(each.get("body", b"")) + 300)
             task = asyncio.current_task()
             assert task is not None
-            with self._forwarding.call.state.stoppable(lambda _: task.cancel()):
+            with self._forwarding.ctx.state.stoppable(lambda _: task.cancel()):
                 async with contextlib.aclosing(messages):
                     async for message in messages:
                         begun = True
@@ -139,6 +143,6 @@ class ForwardedReply(Response):
                 headers.append((b"x-accel-buffering", b"no"))
             yield {"type": "http.response.start", "status": reply.status_code, "headers": headers}
             async for content in reply.aiter_raw():
-                self._forwarding.call.state.heard_output()
+                self._forwarding.ctx.record.heard_output()
                 yield {"type": "http.response.body", "body": content, "more_body": True}
         yield {"type": "http.response.body"}

@@ -13,10 +13,8 @@ def rewrite_fields(fields: dict[str, Any], rewrite: Rewrite, name: str) -> dict[
     for key in rewrite.remove:
         if key != "model":
             fields = _without(fields, *key.split("."))
-    for key, value in (
-        *rewrite.overwrite.items(),
-        *rewrite.overwrite_by_name.get(name, {}).items(),
-    ):
+    by_name = rewrite.overwrite_by_name.get(name, {})
+    for key, value in *rewrite.overwrite.items(), *by_name.items():
         path = key.removesuffix("?").split(".")
         if path[0] != "model" and not (key.endswith("?") and _has(fields, *path)):
             fields = _with(fields, value, *path)

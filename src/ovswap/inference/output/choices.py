@@ -1,57 +1,30 @@
 """Turn one sequence's tokens into events that belong to no dialect."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from msgspec.structs import replace
 
 from ovswap.chat.detokenizer import Detokenizer
 from ovswap.chat.replies.events import CallStart, Event, Reasoning, Text
-from ovswap.chat.replies.parser import ReplyFormat, ReplyParser
+from ovswap.chat.replies.parser import ReplyParser
 from ovswap.chat.tokenizer import Tokenizer
 from ovswap.inference.output.logprobs import TokenLogprob, token_logprob
-from ovswap.inference.output.reply_schemas import Transcript, Written
+from ovswap.inference.output.reply_schemas import GeneratedJson, JsonCollector
+from ovswap.inference.prompting.prompts import Prompt
 from ovswap.inference.requests.sampling import SamplingFields
-from ovswap.protocol.constraints import Constraint
 from ovswap.protocol.text import FinishReason, Generate, Logprob, Tokens
-
-
-class ThinkingBudget(NamedTuple):
-    tokens: int
-    closing: str
-    """What is written for the model once they are spent."""
-    constraint: Constraint | None
-    """For what follows that."""
-
-
-@dataclass(frozen=True)
-class Prompt:
-    ids: list[int]
-    text: str | None = None
-    """For a vision model, which tokenizes around its images itself."""
-    images: list[bytes] = field(default_factory=list)
-    reply: ReplyFormat | None = None
-    """None where the output is a plain continuation of the prompt's text."""
-    turn_end: str | None = None
-    """The mark that the chat template ends a reply with, which the model's files may not list."""
-    more_stops: tuple[int, ...] = ()
-    echo: str = ""
-    """Text to put before the output."""
-    budget: ThinkingBudget | None = None
-    fields: SamplingFields | None = None
-    max_tokens: int | None = None
-    """This and `fields` take the place of the generation's, for this prompt. `n` stays shared."""
 
 
 @dataclass
 class Piece:
-    """More of one choice. Its last piece has a finish reason."""
+    """The next delta of one choice. Its last piece has a finish reason."""
 
     choice: int
     events: list[Event] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
-    chances: list[TokenLogprob] = field(default_factory=list)
-    prompt_chances: list[TokenLogprob] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
     finish: FinishReason | Literal["tool_calls"] | None = None
 
     @property
@@ -75,11 +48,11 @@ class Choice:
         tokenizer: Tokenizer,
         prompt: Prompt,
         *,
-        scores_hidden: bool = False,
-        only_reads: bool = False,
+        include_hidden: bool = False,
+        prefill_only: bool = False,
     ) -> None:
-        """With `scores_hidden`, tokens that the text leaves out have their logprobs too. With
-        `only_reads`, the reply is empty, whatever the job generates."""
+        """With `include_hidden`, tokens that the text leaves out have their logprobs too. With
+        `prefill_only`, the reply is empty, whatever the job generates."""
         reply = prompt.reply
         self.index = index
         self.job = job
@@ -90,13 +63,13 @@ class Choice:
         self.ids: list[int] = []
         self.stops = fields.new_stops()
         self._tokenizer = tokenizer
-        self._scores_hidden, self._only_reads = scores_hidden, only_reads
+        self._include_hidden, self._prefill_only = include_hidden, prefill_only
         self._own_stop_tokens = set(fields.stop_token_ids)
-        """`ignore_eos` is about the model's end tokens, but with it a worker stops at none."""
+        """With `ignore_eos` a worker stops at no token, so the request's own are checked here."""
         self._echo, self._budget = prompt.echo, prompt.budget
-        self._most_calls = 1 if reply and reply.has_one_call else None
+        self._max_calls = 1 if reply and reply.has_one_call else None
         self._calls = 0
-        self._transcript = Transcript()
+        self._json = JsonCollector()
         self._is_raw = not fields.skip_special_tokens
         self._parser = ReplyParser(reply) if reply and reply.marks else None
         shows_ends = job.sampling.ignore_eos and self._is_raw
@@ -116,15 +89,15 @@ class Choice:
         # GenAI counts a picture's tokens only when the reply ends.
         if tokens.prompt_tokens and job is self._first_job:
             self.prompt_tokens = tokens.prompt_tokens
-        if self._only_reads:
+        if self._prefill_only:
             tokens = replace(tokens, ids=[], finish=tokens.finish and "length")
         for position, token in enumerate(tokens.ids):
             is_hidden = token in self._hidden
-            if tokens.logprobs and (self._scores_hidden or not is_hidden):
-                piece.chances.append(self._chance(token, tokens.logprobs[position], is_hidden))
+            if tokens.logprobs and (self._include_hidden or not is_hidden):
+                piece.logprobs.append(self._logprob(token, tokens.logprobs[position], is_hidden))
             self._take(piece, token)
             if not piece.finish and token not in job.sampling.stop_token_ids:
-                self._keep_to_budget(piece)
+                self._enforce_thinking_budget(piece)
             if piece.finish or self.job is not job:
                 break
         else:
@@ -133,18 +106,18 @@ class Choice:
             self._end(piece)
         return piece
 
-    def completed_by(self, piece: Piece) -> list[Written]:
+    def completed_by(self, piece: Piece) -> list[GeneratedJson]:
         """The calls or the answer that its latest piece has made whole."""
         whole_calls = self._parser.calls if self._parser else 0
         has_ended = piece.finish in ("stop", "tool_calls")
-        return self._transcript.completed(whole_calls, has_ended=has_ended)
+        return self._json.completed(whole_calls, has_ended=has_ended)
 
     def _begin(self, piece: Piece, tokens: Tokens) -> None:
         self.cached_tokens = tokens.cached_tokens
         if self.job.sampling.prompt_logprobs:
             first, *rest = self.job.prompt
-            piece.prompt_chances = [TokenLogprob(first, self._tokenizer.token_bytes(first), None)]
-            piece.prompt_chances += map(self._chance, rest, tokens.prompt_logprobs)
+            piece.prompt_logprobs = [TokenLogprob(first, self._tokenizer.token_bytes(first), None)]
+            piece.prompt_logprobs += map(self._logprob, rest, tokens.prompt_logprobs)
         self._write(piece, self._echo)
         self._echo = ""
 
@@ -172,15 +145,16 @@ class Choice:
             self.reasoning_tokens = len(self.ids)  # Reasoning comes first.
         for event in events:
             self._calls += isinstance(event, CallStart)
-            if self._most_calls and self._calls > self._most_calls:
+            if self._max_calls and self._calls > self._max_calls:
                 piece.finish = "stop"
                 continue
-            self._transcript.add(event)
+            self._json.add(event)
             piece.events += [] if self._is_raw else [event]
         piece.events += plain if self._is_raw else []
 
-    def _keep_to_budget(self, piece: Piece) -> None:
-        """Close the reasoning for the model, and have it go on from there. Any engine can."""
+    def _enforce_thinking_budget(self, piece: Piece) -> None:
+        """Once the budget is spent, close the reasoning and continue in a new job. That needs
+        no support from the engine."""
         budget, job = self._budget, self.job
         if not (budget and self._parser and self._parser.is_reasoning):
             return
@@ -188,17 +162,19 @@ class Choice:
             return
         self._budget = None
         closing = self._tokenizer.encode(budget.closing, add_special_tokens=False)
-        if (room := job.sampling.max_tokens - len(self.ids) - len(closing)) < 1:
+        if (max_tokens := job.sampling.max_tokens - len(self.ids) - len(closing)) < 1:
             piece.finish = "length"
             return
         for token in closing:
             self._take(piece, token)
-        fewest = min(room, max(0, job.sampling.min_tokens - len(self.ids)))
+        min_tokens = min(max_tokens, max(0, job.sampling.min_tokens - len(self.ids)))
         sampling = replace(
-            job.sampling, max_tokens=room, min_tokens=fewest, constraint=budget.constraint
+            job.sampling, max_tokens=max_tokens, min_tokens=min_tokens, constraint=budget.constraint
         )
         text = job.text and job.text + self._tokenizer.decode(self.ids)
         self.job = replace(job, prompt=job.prompt + self.ids, text=text, sampling=sampling)
 
-    def _chance(self, token: int, chance: Logprob, is_hidden: bool = False) -> TokenLogprob:
-        return token_logprob(self._tokenizer, token, chance, self.job.sampling, is_hidden=is_hidden)
+    def _logprob(self, token: int, logprob: Logprob, is_hidden: bool = False) -> TokenLogprob:
+        return token_logprob(
+            self._tokenizer, token, logprob, self.job.sampling, is_hidden=is_hidden
+        )

@@ -26,10 +26,10 @@ class TokenLogprob:
     def text(self) -> str:
         return self.content.decode(errors="replace")
 
-    def shown(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         """As OpenAI's chats, llama.cpp and Ollama all write it."""
-        best = [each._own_fields() for each in self.top]
-        return {**self._own_fields(), "top_logprobs": best}
+        top = [each._own_fields() for each in self.top]
+        return {**self._own_fields(), "top_logprobs": top}
 
     def _own_fields(self) -> dict[str, Any]:
         content = list(self.content)
@@ -39,7 +39,7 @@ class TokenLogprob:
 def token_logprob(
     tokenizer: Tokenizer,
     token: int,
-    chance: Logprob,
+    reported: Logprob,
     sampling: Sampling,
     *,
     is_hidden: bool = False,
@@ -49,7 +49,7 @@ def token_logprob(
         return token, tokenizer.token_bytes(token), logprob
 
     # GenAI reports the chosen token alone, which need not be the likeliest.
-    is_likeliest = sampling.takes_the_likeliest or chance.logprob >= math.log(0.5)
-    known = chance.top or ([(token, chance.logprob)] if is_likeliest else [])
-    best = tuple(TokenLogprob(*fields(*each)) for each in known[: sampling.top_logprobs])
-    return TokenLogprob(*fields(token, chance.logprob), best, is_hidden)
+    is_likeliest = sampling.takes_the_likeliest or reported.logprob >= math.log(0.5)
+    known = reported.top or ([(token, reported.logprob)] if is_likeliest else [])
+    top = tuple(TokenLogprob(*fields(*each)) for each in known[: sampling.top_logprobs])
+    return TokenLogprob(*fields(token, reported.logprob), top, is_hidden)

@@ -1,4 +1,4 @@
-"""A reply as a series of blocks, which is how the Responses and Messages dialects see it."""
+"""A reply as a series of parts, which is how the Responses and Messages dialects see it."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ def new_call_id() -> str:
 
 
 @dataclass
-class Block:
+class ReplyPart:
     index: int
     kind: Kind
     name: str = ""
@@ -39,19 +39,19 @@ class Block:
         return "".join(self.pieces)
 
 
-Change = tuple[Literal["open", "more", "close"], Block]
+Change = tuple[Literal["open", "more", "close"], ReplyPart]
 
 
-class Blocks:
-    """Groups a generation's events into blocks of text, of reasoning and of one tool call each."""
+class ReplyParts:
+    """Groups a generation's events into parts: text, reasoning, or one tool call."""
 
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
-        self.all: list[Block] = []
+        self.all: list[ReplyPart] = []
         self.finish = ""
 
     async def changes(self) -> AsyncGenerator[list[Change], None]:
-        """For a stream. After `more`, the block's last piece is the new one."""
+        """For a stream. After `more`, the part's last piece is the new one."""
         async with contextlib.aclosing(self.generation.pieces()) as pieces:
             async for piece in pieces:
                 for event in piece.events:
@@ -60,18 +60,18 @@ class Blocks:
         yield self._closing()
 
     async def complete(self) -> None:
-        """For an unstreamed reply, which can start again if the worker crashes half-way."""
+        """For an unstreamed reply."""
         (whole,) = await self.generation.whole()
         for event in whole.events:
             self._add(event)
         self.finish = whole.finish or ""
 
-    def is_cut(self, block: Block) -> bool:
-        """Whether a closed block stops short. The text of a broken call can follow that call."""
-        if block.kind != "call":
-            return self.finish == "length" and block is self.all[-1]
+    def is_cut(self, part: ReplyPart) -> bool:
+        """Whether a closed part stops short. The text of a broken call can follow that call."""
+        if part.kind != "call":
+            return self.finish == "length" and part is self.all[-1]
         with contextlib.suppress(ValueError):
-            json.loads(block.text)
+            json.loads(part.text)
             return False
         return True
 
@@ -80,7 +80,7 @@ class Blocks:
         changes: list[Change] = []
         if isinstance(event, CallStart) or not self.all or self.all[-1].kind != kind:
             changes += self._closing()
-            self.all.append(Block(len(self.all), kind, getattr(event, "name", "")))
+            self.all.append(ReplyPart(len(self.all), kind, getattr(event, "name", "")))
             changes.append(("open", self.all[-1]))
         if not isinstance(event, CallStart):
             self.all[-1].pieces.append(event.text)
@@ -88,4 +88,4 @@ class Blocks:
         return changes
 
     def _closing(self) -> list[Change]:
-        return [("close", block) for block in self.all[-1:]]
+        return [("close", part) for part in self.all[-1:]]

@@ -7,7 +7,7 @@ from ovswap.chat.replies.parser import FINAL_CHANNEL, ReplyFormat
 from ovswap.chat.template_jobs import Render
 from ovswap.chat.template_profile import TemplateProfile
 from ovswap.errors import BadRequest
-from ovswap.inference.request_context import RequestContext
+from ovswap.inference.request_context import TextContext
 from ovswap.inference.requests.conversation import Conversation, ImagePart, Message, Part, TextPart
 
 MAX_IMAGES = 64
@@ -24,29 +24,30 @@ class RenderedChat:
     """Whether it ends inside the model's reasoning."""
 
 
-async def render_chat(call: RequestContext, chat: Conversation) -> RenderedChat:
-    facts = call.model.usable().facts
+async def render_chat(ctx: TextContext, chat: Conversation) -> RenderedChat:
     tools = [tool.model_dump(exclude_none=True) for tool in chat.offered_tools]
-    template = await call.runtime.chat_template(call.model, with_tools=bool(tools))
+    template = await ctx.runtime.chat_template(ctx.model, with_tools=bool(tools))
     variables = {
-        **facts.special_tokens,
+        **ctx.facts.special_tokens,
         "add_generation_prompt": chat.add_generation_prompt or chat.continue_final_message,
         "tools": tools or None,
         **chat.thinking_variables,
         **chat.chat_template_kwargs,
     }
     locations: list[str] = []
-    readable = _readable_parts(call, chat.messages)
+    readable = _readable_parts(ctx, chat.messages)
     messages = [
         _for_template(*each, locations) for each in zip(chat.messages, readable, strict=True)
     ]
-    system_prompt = call.model.spec.system_prompt
+    system_prompt = ctx.model.spec.system_prompt
     if system_prompt and not any(each.role in ("system", "developer") for each in chat.messages):
         messages.insert(0, {"role": "system", "content": system_prompt})
-    begun = _take_last_turn(messages) if chat.continue_final_message else None
+    partial_reply = _take_last_turn(messages) if chat.continue_final_message else {}
     job = Render(template.source, messages, variables, template.profile)
-    text = (await call.runtime.renderers.perform(job)).decode()
-    text, is_reasoning = _with_opening(text, template.profile, begun, chat.most_thinking == 0)
+    text = (await ctx.runtime.renderers.perform(job)).decode()
+    text, is_reasoning = _with_opening(
+        text, template.profile, partial_reply, chat.max_thinking_tokens == 0
+    )
     return RenderedChat(text, locations, template.profile, is_reasoning)
 
 
@@ -58,44 +59,46 @@ def _take_last_turn(messages: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _with_opening(
-    text: str, profile: TemplateProfile, begun: dict[str, Any] | None, never_reasons: bool
+    text: str, profile: TemplateProfile, partial_reply: dict[str, Any], skips_reasoning: bool
 ) -> tuple[str, bool]:
     """Add what the reply has to begin with, and say whether that leaves its reasoning open."""
     form = ReplyFormat(calls=profile.calls, reasoning=profile.reasoning)
     marks = form.reasoning_marks
     is_open = bool(marks and text.rstrip().endswith(marks.opener))
-    answer, thoughts = (begun["content"], begun.get("reasoning_content", "")) if begun else ("", "")
+    opener = marks.opener if marks and not is_open else ""
+    answer, reasoning = partial_reply.get("content", ""), partial_reply.get("reasoning_content", "")
     if marks and answer.lstrip().startswith(marks.opener):
-        thoughts, closed, answer = answer.lstrip()[len(marks.opener) :].partition(marks.closer)
-        text += marks.opener * (not is_open) + thoughts + closed + answer
+        reasoning, closed, answer = answer.lstrip()[len(marks.opener) :].partition(marks.closer)
+        text += opener + reasoning + closed + answer
         return text, not closed
-    if marks and thoughts:
-        text, is_open = text + marks.opener * (not is_open) + thoughts, True
-    if marks and is_open and (answer or never_reasons):
-        text, is_open = text + marks.closer + "\n\n" * (not form.in_channels), False
+    if marks and reasoning:
+        text, is_open = text + opener + reasoning, True
+    if marks and is_open and (answer or skips_reasoning):
+        text, is_open = text + marks.closer + ("" if form.in_channels else "\n\n"), False
     if answer:
         text += (FINAL_CHANNEL if form.in_channels else profile.around_text[0]) + answer
     return text, is_open
 
 
-def _readable_parts(call: RequestContext, messages: list[Message]) -> list[list[Part]]:
-    """A client sends its history again at every turn, so refusing that would end it for good."""
-    room = MAX_IMAGES if call.model.usable().facts.vision else 0
+def _readable_parts(ctx: TextContext, messages: list[Message]) -> list[list[Part]]:
+    """Refuse a part that the model cannot read if it is new, and replace it with a note if it is
+    history. Clients resend their history, so refusing that would end a chat for good."""
+    images_left = MAX_IMAGES if ctx.facts.vision else 0
     readable: list[list[Part]] = []
     for message in reversed(messages):
         parts: list[Part] = []
         for part in reversed(message.parts):
             is_image = isinstance(part, ImagePart)
-            room -= is_image
-            if isinstance(part, TextPart) or (is_image and room >= 0):
+            images_left -= is_image
+            if isinstance(part, TextPart) or (is_image and images_left >= 0):
                 parts.append(part)
             elif message is not messages[-1] or message.role != "user":
                 note = f"[Left out here, since the model cannot read it: {_KINDS[part.type]}]"
                 parts.append(TextPart(type="text", text=note))
-            elif is_image and call.model.usable().facts.vision:
+            elif is_image and ctx.facts.vision:
                 raise BadRequest(f"there are over {MAX_IMAGES} images in one message", "messages")
             else:
-                raise BadRequest(f"{call.model.name} cannot read {_KINDS[part.type]}", "messages")
+                raise BadRequest(f"{ctx.model.name} cannot read {_KINDS[part.type]}", "messages")
         readable.append(parts[::-1])
     return readable[::-1]
 
@@ -104,8 +107,9 @@ def _for_template(message: Message, parts: list[Part], locations: list[str]) -> 
     content, after_text = "", False
     for part in parts:
         if isinstance(part, TextPart):
+            content += "\n" if after_text else ""
             # A user's own text must not be able to name an image.
-            content += "\n" * after_text + part.text.replace(_IMAGE_TAG, "< ov_genai_image_")
+            content += part.text.replace(_IMAGE_TAG, "< ov_genai_image_")
         elif isinstance(part, ImagePart):
             content += f"{_IMAGE_TAG}{len(locations)}>"
             url = part.image_url

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from ovswap.chat.tokenizer import Tokenizer
 from ovswap.errors import BadRequest
 from ovswap.inference.prompting.prompts import too_long
-from ovswap.inference.request_context import RequestContext
+from ovswap.inference.request_context import TextContext
 
 T = TypeVar("T")
 
@@ -23,21 +22,20 @@ _ONE_AT_A_TIME = ThreadPoolExecutor(1, "tokenize")
 """For the longest texts, since tokenizing takes over a hundred times a text's size."""
 
 
-async def tokenize(call: RequestContext, text: str, *, add_special_tokens: bool) -> list[int]:
-    tokenizer, plan = await call.runtime.tokenizer(call.model), call.model.usable()
-    most, count = max(plan.facts.context_length, _ALWAYS_COUNTED_TOKENS), 0
-    encode = functools.partial(tokenizer.encode, add_special_tokens=add_special_tokens)
-    if len(text) * (1 if text.isascii() else 4) > most:  # A token has at least one byte.
+async def tokenize(ctx: TextContext, text: str, *, add_special_tokens: bool) -> list[int]:
+    limit, count = max(ctx.facts.context_length, _ALWAYS_COUNTED_TOKENS), 0
+    encode = functools.partial(ctx.tokenizer.encode, add_special_tokens=add_special_tokens)
+    if len(text) * (1 if text.isascii() else 4) > limit:  # A token has at least one byte.
         for start in range(0, len(text), SLICE):
             ids = await run_tokenizer(SLICE, functools.partial(encode, text[start : start + SLICE]))
             count += len(ids) - _TOKENS_ADDED_BY_A_CUT
-            if count > most or start > _MAX_PROMPT:
-                raise too_long(call, max(count, most), or_more=True)
+            if count > limit or start > _MAX_PROMPT:
+                raise too_long(ctx, max(count, limit), or_more=True)
     return await run_tokenizer(len(text), functools.partial(encode, text))
 
 
 async def tokenize_mixed(
-    call: RequestContext, parts: Sequence[str | int], field: str, *, add_special_tokens: bool
+    ctx: TextContext, parts: Sequence[str | int], field: str, *, add_special_tokens: bool
 ) -> list[int]:
     """Texts and token ids in a row. Only a text that comes first gets the opening tokens."""
     ids: list[int] = []
@@ -45,18 +43,15 @@ async def tokenize_mixed(
         if isinstance(part, int):
             ids.append(part)
             continue
-        ids += await tokenize(call, part, add_special_tokens=add_special_tokens and not at)
-        if len(ids) > max(call.model.usable().facts.context_length, _ALWAYS_COUNTED_TOKENS):
-            raise too_long(call, len(ids), or_more=True)
-    tokenizer = await call.runtime.tokenizer(call.model)
-    check_tokens(call, tokenizer, (part for part in parts if isinstance(part, int)), field)
+        ids += await tokenize(ctx, part, add_special_tokens=add_special_tokens and not at)
+        if len(ids) > max(ctx.facts.context_length, _ALWAYS_COUNTED_TOKENS):
+            raise too_long(ctx, len(ids), or_more=True)
+    check_tokens(ctx, (part for part in parts if isinstance(part, int)), field)
     return ids
 
 
-def check_tokens(
-    call: RequestContext, tokenizer: Tokenizer, ids: Iterable[int], field: str
-) -> None:
-    size = call.model.usable().facts.vocabulary_size or tokenizer.size
+def check_tokens(ctx: TextContext, ids: Iterable[int], field: str) -> None:
+    size = ctx.facts.vocabulary_size or ctx.tokenizer.size
     if (stray := next((token for token in ids if not 0 <= token < size), None)) is not None:
         raise BadRequest(f"{field}: token {stray} is outside the vocabulary of {size}", field)
 

@@ -47,9 +47,8 @@ class Invocation(Body):
     @pydantic.field_validator("arguments", mode="before")
     @classmethod
     def _as_text(cls, arguments: Any) -> Any:
-        return (
-            json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
-        )
+        is_object = isinstance(arguments, dict)
+        return json.dumps(arguments, ensure_ascii=False) if is_object else arguments
 
 
 class ToolCall(Body):
@@ -114,10 +113,9 @@ class SingleReplyFields(ConstrainedFields):
 
 
 class Conversation(ConstrainedFields):
-    synonyms = {
-        **ConstrainedFields.synonyms,
-        **dict.fromkeys(_BUDGET_NAMES, "thinking_budget"),
-    }
+    """A chat's messages, tools and reasoning settings, with its sampling fields."""
+
+    synonyms = {**ConstrainedFields.synonyms, **dict.fromkeys(_BUDGET_NAMES, "thinking_budget")}
     unsupported = {
         **ConstrainedFields.unsupported,
         **dict.fromkeys(("functions", "audio", "web_search_options", "chat_template"), ()),
@@ -144,9 +142,12 @@ class Conversation(ConstrainedFields):
     def translated(cls, fields: dict[str, Any]) -> dict[str, Any]:
         """OpenRouter's and Anthropic's ways to control reasoning, which clients send here too."""
         for name, budget in ("reasoning", "max_tokens"), ("thinking", "budget_tokens"):
-            if isinstance(wish := fields.get(name), dict):
-                is_off = wish.get("enabled") is False or wish.get("type") == "disabled"
-                own = {"reasoning_effort": wish.get("effort"), "thinking_budget": wish.get(budget)}
+            if isinstance(options := fields.get(name), dict):
+                is_off = options.get("enabled") is False or options.get("type") == "disabled"
+                own = {
+                    "reasoning_effort": options.get("effort"),
+                    "thinking_budget": options.get(budget),
+                }
                 own |= {"thinking_budget": 0} if is_off else {}
                 fields = {key: value for key, value in own.items() if value is not None} | fields
         if fields.get("top_logprobs"):
@@ -172,11 +173,11 @@ class Conversation(ConstrainedFields):
         return {each.name: each.parameters or {} for each in functions if each.strict}
 
     @property
-    def most_tokens(self) -> int | None:
+    def max_new_tokens(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
     @property
-    def most_thinking(self) -> int | None:
+    def max_thinking_tokens(self) -> int | None:
         if self.reasoning_effort == "none":
             return 0
         return self.thinking_budget if self.thinking_budget >= 0 else None
@@ -185,7 +186,7 @@ class Conversation(ConstrainedFields):
     def thinking_variables(self) -> dict[str, Any]:
         """What tells a template whether to reason, and how much."""
         effort = self.reasoning_effort
-        if self.most_thinking is None and not effort:
+        if self.max_thinking_tokens is None and not effort:
             return {}
-        thinks = self.most_thinking != 0 and effort != "minimal"
+        thinks = self.max_thinking_tokens != 0 and effort != "minimal"
         return {"enable_thinking": thinks} | ({"reasoning_effort": effort} if effort else {})

@@ -31,6 +31,8 @@ _MORE_STOPS = ("stop_sequences", "stop_strings")
 
 
 class SamplingFields(Body):
+    """How to sample and when to stop, under our names or any other server's."""
+
     synonyms = {
         **dict.fromkeys((*_NEWER_LIMITS, "n_predict", "num_predict"), "max_tokens"),
         **dict.fromkeys(_MORE_STOPS, "stop"),
@@ -82,11 +84,9 @@ class SamplingFields(Body):
         if limits := [fields[name] for name in _NEWER_LIMITS if name in fields]:
             fields["max_tokens"] = limits[-1]
         if len(stops := [fields[name] for name in ("stop", *_MORE_STOPS) if name in fields]) > 1:
-            lists = [each if isinstance(each, list) else [each] for each in stops]
-            fields["stop"] = [
-                *lists[0],
-                *(s for each in lists[1:] for s in each if s not in lists[0]),
-            ]
+            first, *others = [each if isinstance(each, list) else [each] for each in stops]
+            more = [stop for each in others for stop in each if stop not in first]
+            fields["stop"] = first + more
         if fields.get("do_sample") is False:
             fields["temperature"] = 0
         if fields.get("repeat_penalty") == fields.get("repetition_penalty") == 0:
@@ -122,16 +122,16 @@ class SamplingFields(Body):
         defaults: Mapping[str, Any],
         *,
         max_tokens: int,
-        stop_token_ids: tuple[int, ...],
-        logprobs: int | None,
-        choice: int,
-        constraint: Constraint | None,
+        stop_token_ids: tuple[int, ...] = (),
+        logprobs: int | None = None,
+        choice: int = 0,
+        constraint: Constraint | None = None,
     ) -> Sampling:
         """A field that the request leaves out comes from the model's generation_config.json."""
 
-        def chosen(name: str, usual: float) -> float:
+        def chosen(name: str, default: float) -> float:
             stated = (getattr(self, name), defaults.get(name))
-            return next((value for value in stated if isinstance(value, int | float)), usual)
+            return next((value for value in stated if isinstance(value, int | float)), default)
 
         temperature, top_p = chosen("temperature", 1), chosen("top_p", 1)
         greedy = temperature < LOWEST_TEMPERATURE or top_p < 1e-6

@@ -1,4 +1,4 @@
-"""Keep a slow reader from holding a model."""
+"""Buffer a stream, so that a slow client does not hold a model."""
 
 import asyncio
 import contextlib
@@ -11,12 +11,12 @@ T = TypeVar("T")
 MAX_BYTES = 32 << 20
 
 
-async def read_ahead(
+async def buffered(
     source: AsyncGenerator[T, None], size_of: Callable[[T], int]
 ) -> AsyncGenerator[T, None]:
-    """The source runs at its own pace until it is `MAX_BYTES` ahead."""
+    """The source runs freely until it is `MAX_BYTES` ahead."""
     unread: deque[T] = deque()
-    size, has_news, has_room = 0, asyncio.Event(), asyncio.Event()
+    size, has_items, has_capacity = 0, asyncio.Event(), asyncio.Event()
 
     async def fill() -> None:
         nonlocal size
@@ -24,22 +24,22 @@ async def read_ahead(
             async for item in source:
                 unread.append(item)
                 size += size_of(item)
-                has_news.set()
+                has_items.set()
                 while size > MAX_BYTES:
-                    has_room.clear()
-                    await has_room.wait()
+                    has_capacity.clear()
+                    await has_capacity.wait()
 
     filling = asyncio.create_task(fill())
-    filling.add_done_callback(lambda _: has_news.set())
+    filling.add_done_callback(lambda _: has_items.set())
     try:
         while unread or not filling.done():
             if unread:
                 size -= size_of(unread[0])
-                has_room.set()
+                has_capacity.set()
                 yield unread.popleft()
             else:
-                has_news.clear()
-                await has_news.wait()
+                has_items.clear()
+                await has_items.wait()
         filling.result()
     finally:
         filling.cancel()
