@@ -15,7 +15,7 @@ def resnet():
     folder = CACHE / "resnet18"
     with building(folder):
         if not folder.exists():
-            from ovswap.bench.suites.tensors import build_samples
+            from ovswap.bench.samples import build_samples
 
             shutil.rmtree(draft := CACHE / "resnet18.draft", ignore_errors=True)
             build_samples("resnet18", draft)

@@ -19,8 +19,8 @@ def test_conversations_and_habits_keep_the_names_that_they_were_stored_under():
     key = hashlib.sha256(b"one").hexdigest()[:32]
     scope = caller(ALICE, Policy(api_keys=("one",)), x_api_key="one").scope
     assert scope.owner == key
-    assert scope.habit_name == hashlib.sha256(f"{key} {ALICE}".encode()).hexdigest()[:8]
-    assert caller(HERE).scope.habit_name == hashlib.sha256(b" 127.0.0.1").hexdigest()[:8]
+    assert scope.history_name == hashlib.sha256(f"{key} {ALICE}".encode()).hexdigest()[:8]
+    assert caller(HERE).scope.history_name == hashlib.sha256(b" 127.0.0.1").hexdigest()[:8]
     for peer in HERE, "::1", "::ffff:127.0.0.1":
         assert caller(peer, host="localhost:8080", authorization="Bearer any").scope.owner == ""
 

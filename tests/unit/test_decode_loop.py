@@ -15,7 +15,7 @@ from support.models import scratch_folder
 from support.toy_model import VOCABULARY, ToyModel, logits_after
 
 from ovswap.protocol.base import JobFailed
-from ovswap.protocol.loading import Storage, Tuning
+from ovswap.protocol.loading import Storage, TextEngineOptions
 from ovswap.protocol.text import Generate, Sampling, Tokens
 from ovswap.worker.text.decoding.draft import DraftModel
 from ovswap.worker.text.decoding.long_rope import LongRope
@@ -47,7 +47,12 @@ class Worker:
         )
         speculator = speculation and Speculator(None, draft if speculation == "draft" else None)
         self.loop = DecodeLoop(
-            self.cache, Tuning(**tuning), new_sampler, rope, speculator, self.seconds_spent
+            self.cache,
+            TextEngineOptions(**tuning),
+            new_sampler,
+            rope,
+            speculator,
+            self.seconds_spent,
         )
 
     def seconds_spent(self):
@@ -99,7 +104,7 @@ def recomputed(job, rope=NO_ROPE):
     while not sampler.finish:
         tokens = job.prompt + sampler.generated
         logits = logits_after(tokens, rope.first_position(len(tokens)))
-        logprobs.append(logprob_of(sampler.choose(logits), logits, 0))
+        logprobs.append(logprob_of(sampler.sample(logits), logits, 0))
     return sampler.generated, logprobs
 
 
@@ -249,7 +254,7 @@ def test_blocks_that_are_moved_to_another_model_or_key_are_not_used(home):
         worker = Worker()
         storage = Storage(compiled="", view="", conversations=str(home / model))
         cache = PagedCache(worker.model, BlockFiles(storage, layout), min_stored=4)
-        worker.loop = DecodeLoop(cache, Tuning(), new_sampler, NO_ROPE, None)
+        worker.loop = DecodeLoop(cache, TextEngineOptions(), new_sampler, NO_ROPE, None)
         assert worker.ask([1] * 20, owner="first")[0].cached_tokens == 0
         shutil.copytree(home / "b", home / "a", dirs_exist_ok=True)
     assert Worker(home).ask([1] * 20, owner="first")[0].cached_tokens == 19
@@ -340,7 +345,7 @@ def test_a_search_with_a_beam_for_every_opening_finds_the_likeliest_replies():
 )
 def test_tokens_are_drawn_as_often_as_they_should_be(options, weights):
     sampler = new_sampler(Sampling(**{"max_tokens": 1, "temperature": 1, **options}), [])
-    counts = Counter(sampler.choose(np.log([1, 2, 3, 4], dtype=np.float32)) for _ in range(4000))
+    counts = Counter(sampler.sample(np.log([1, 2, 3, 4], dtype=np.float32)) for _ in range(4000))
     shares = [counts[token] / 4000 for token in range(4)]
     assert shares == pytest.approx(np.array(weights) / sum(weights), abs=0.025)
     assert [share > 0 for share in shares] == [weight > 0 for weight in weights]

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from ovswap.cli.upkeep import forget
+from ovswap.cli.maintenance import forget
 from ovswap.config.spec import Policy, ServedName, WorkerSpec
-from ovswap.protocol.storage import FilesChanged, RoomWanted
+from ovswap.protocol.storage import DiskSpaceRequest, FilesChanged
 from ovswap.runtime.disk_cache import DiskCache
 from ovswap.runtime.planning.storage import StorageKeys, conversations_of_name
 
@@ -57,7 +57,7 @@ class Front:
         )
 
         def ask(size):
-            receive(RoomWanted(size=size, for_conversation=True))
+            receive(DiskSpaceRequest(size=size, for_conversation=True))
             return answers.get()
 
         return ask, lambda *files: receive(FilesChanged(paths=list(map(str, files))))

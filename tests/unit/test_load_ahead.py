@@ -116,7 +116,9 @@ def test_loading_ahead_stops_where_it_keeps_failing():
 
 
 @pytest.mark.parametrize(
-    "rule", [{"prewarms": False}, {"ttl": 3}], ids=["a command", "a ttl shorter than the pause"]
+    "rule",
+    [{"may_load_unrequested": False}, {"ttl": 3}],
+    ids=["a command", "a ttl shorter than the pause"],
 )
 def test_some_models_are_never_loaded_ahead(rule):
     world = world_of(each={"b": rule})

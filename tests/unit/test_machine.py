@@ -12,7 +12,7 @@ import pytest
 
 from ovswap.config.spec import Policy, WorkerSpec
 from ovswap.errors import ModelUnavailable
-from ovswap.protocol.loading import Load, Tuning
+from ovswap.protocol.loading import Load, TextEngineOptions
 from ovswap.runtime.planning import storage
 from ovswap.runtime.planning.cache_key import CacheKey, TuningKey, load_fingerprint
 from ovswap.runtime.planning.machine import Device, Machine, list_devices
@@ -105,7 +105,7 @@ def test_auto_passes_on_only_the_properties_that_its_device_knows(plan):
     on_cpu = plan(device="AUTO", properties=given | {"MULTI_DEVICE_PRIORITIES": "CPU,GPU"})
     assert on_cpu.load.properties == {"INFERENCE_NUM_THREADS": 2}
     assert on_cpu.profile.parked_bytes
-    drafting = Tuning(draft_path="d", draft_device="AUTO")
+    drafting = TextEngineOptions(draft_path="d", draft_device="AUTO")
     assert plan(device="CPU", tuning=drafting).load.tuning.draft_device == "GPU.1"
 
 
@@ -201,7 +201,7 @@ def test_an_npu_gets_its_own_prefix_cache_for_plain_text(plan):
     assert setting() == setting(long | {"ENABLE_STARTUP_FALLBACK": False}, "AUTO:NPU") == "YES"
     assert setting(long | {name: "NO"}) == "NO"
     assert setting({}) is None  # It would prefill each prompt in one chunk, and reuse nothing.
-    assert setting(tuning=Tuning(prefix_caching=False)) is None
+    assert setting(tuning=TextEngineOptions(prefix_caching=False)) is None
     assert setting(facts=replace(SMOLLM, vision=True)) is None
 
 
@@ -284,7 +284,7 @@ def test_every_setting_of_a_load_is_in_its_key_or_left_out_on_purpose():
         "restore_latest_conversation",
     }
     assert set(Load.__struct_fields__) - set(CacheKey.__struct_fields__) == left_out
-    assert set(Tuning.__struct_fields__) == set(TuningKey.__struct_fields__)
+    assert set(TextEngineOptions.__struct_fields__) == set(TuningKey.__struct_fields__)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the keys below hold a POSIX path")
@@ -314,7 +314,7 @@ def test_conversations_stay_where_they_were_filed_whatever_the_driver(
 HOARDING = """
 import os, threading
 from ovswap.system import host
-host.stop_hoarding_memory()
+host.limit_malloc_caching()
 before, everyone = host.private_bytes(os.getpid()), threading.Barrier(4)
 def read_files():
     everyone.wait()

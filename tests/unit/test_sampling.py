@@ -51,4 +51,4 @@ def test_min_p_applies_after_top_p_as_in_transformers():
     # The other order would renormalise the first two, and top_p would then keep only the first.
     logits = np.log(np.array([0.45, 0.25, 0.1, 0.1, 0.1], np.float32))
     sampler = Sampler(Sampling(max_tokens=999, temperature=1, top_p=0.6, min_p=0.5), [], None)
-    assert {sampler.choose(logits) for _ in range(200)} == {0, 1}
+    assert {sampler.sample(logits) for _ in range(200)} == {0, 1}

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from ovswap.protocol.loading import Load, Storage, Tuning
+from ovswap.protocol.loading import Load, Storage, TextEngineOptions
 from ovswap.worker.text.decoding.cache import CacheScope
 from ovswap.worker.text.stored import segments
 from ovswap.worker.text.stored.block_files import Damaged
@@ -26,7 +26,7 @@ def write(home, name, tokens, version=1, parent=None, start=0):
 
 def restore(home, tokens, device="CPU", boundary=None, first_position=0):
     storage = Storage(compiled="", view="", conversations=str(home))
-    tuning = Tuning(max_batched_tokens=2)
+    tuning = TextEngineOptions(max_batched_tokens=2)
     order = Load(
         path="", engine="paged", device=device, kv_tokens=0, storage=storage, tuning=tuning
     )

@@ -2,8 +2,8 @@ from statistics import fmean
 
 import pytest
 
-from ovswap.bench.suites import traces
-from ovswap.bench.suites.simulator import with_foresight, with_lru, with_scheduler
+from ovswap.bench import traces
+from ovswap.bench.simulator import with_foresight, with_lru, with_scheduler
 from ovswap.scheduler.slot import ModelProfile
 
 

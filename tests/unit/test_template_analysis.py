@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.call_styles import STYLES, TEMPLATES, each_template
 from support.fuzzing import SCALE
 
-from ovswap.chat.analysis.analyze import learn
+from ovswap.chat.analysis.analyze import analyze_template
 from ovswap.chat.history import render_conversation
 from ovswap.chat.replies.events import Arguments, CallStart, Reasoning, Text
 from ovswap.chat.replies.named_parsers import HERMES, TOOL_PARSERS
@@ -55,7 +55,7 @@ CHATML = "{% for m in messages %}CHECK<|{{ m.role }}|>{{ m.content }}<|end|>{% e
 
 @functools.cache
 def profile_of(template, *tokens):
-    return learn(template, SPECIAL, tokens)
+    return analyze_template(template, SPECIAL, tokens)
 
 
 def turn(role, content, **fields):
@@ -100,7 +100,7 @@ def parse(template, pieces, **options):
         calls=profile.calls,
         tools=SCHEMAS,
         reasoning=profile.reasoning,
-        around_text=profile.around_text,
+        around_content=profile.around_content,
         **options,
     )
     parser = ReplyParser(form)
@@ -229,7 +229,7 @@ def test_a_template_that_knows_nothing_of_tools_is_told_and_any_known_syntax_is_
 
 
 def test_a_named_parser_overrides_what_was_detected():
-    profile = profile_of(STYLES["object"]).overridden("mistral", "none")
+    profile = profile_of(STYLES["object"]).with_parsers("mistral", "none")
     assert (profile.calls, profile.reasoning) == (TOOL_PARSERS["mistral"], None)
 
 

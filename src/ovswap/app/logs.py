@@ -6,7 +6,7 @@ from pathlib import Path
 from ovswap.config.secrets import secrets_in
 from ovswap.config.spec import Config
 from ovswap.errors import ConfigError
-from ovswap.runtime.monitoring.logbook import FORMAT, MODEL_OUTPUT, SECRETS
+from ovswap.runtime.monitoring.log_buffer import FORMAT, MODEL_OUTPUT, SECRETS
 
 
 def start_logging(config: Config, file: Path | None = None) -> None:

@@ -95,7 +95,7 @@ async def _serve(
 
     if hang_up := getattr(signal, "SIGHUP", None):
         asyncio.get_running_loop().add_signal_handler(
-            hang_up, lambda: runtime.in_background(reload())
+            hang_up, lambda: runtime.create_task(reload())
         )
     grpc_server = None
     if grpc_addresses:
@@ -104,10 +104,10 @@ async def _serve(
         grpc_server = await start_grpc(runtime, grpc_addresses)
     serving = asyncio.create_task(server.serve(listeners))
     async with runtime.running():
-        for task in serving, runtime.in_background(runtime.start_failed.wait()):
+        for task in serving, runtime.create_task(runtime.start_failed.wait()):
             task.add_done_callback(lambda _: server.stopping.set())
         await server.stopping.wait()
-        runtime.logbook.end()
+        runtime.log_buffer.end()
         if server.server_state.tasks:
             log.info("Finishing the running requests; press Ctrl-C again to cut them short")
         draining = [serving]

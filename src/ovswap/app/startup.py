@@ -25,7 +25,7 @@ def obtain_models(config: Config, essential: Sequence[ModelSpec] = ()) -> None:
 
 def _obtain(spec: ModelSpec, repository: Repository) -> None:
     has_pooling = isinstance(spec, WorkerSpec) and spec.options.pooling
-    if repository.lacks(spec) or (not has_pooling and repository.lacks_pooling(spec)):
+    if repository.needs_pull(spec) or (not has_pooling and repository.lacks_pooling(spec)):
         from ovswap.store.pulling import pull
 
         pull(spec, repository, beside=True)

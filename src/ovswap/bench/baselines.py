@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from ovswap.bench.server import Server, free_port, started
-from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.setting import Setting, announce
 from ovswap.bench.workloads import Prompt, fresh_prompt
 from ovswap.errors import OvswapError
 from ovswap.system import children, host

@@ -18,7 +18,7 @@ _SPELLINGS = (
 _CHANNEL_CALLS = {"<|call|>", "<|calls|>"}
 
 
-def spelled_end_tokens(tokenizer: Tokenizer) -> list[int]:
+def end_tokens_by_spelling(tokenizer: Tokenizer) -> list[int]:
     """A `<|...|>` token always counts, since some files list it as ordinary text by mistake. The
     others must be added tokens, since `</s>` can really be ordinary text."""
     found = {

@@ -6,9 +6,9 @@ process can be killed while it computes a huge power or string.
 
 import msgspec
 
-from ovswap.chat.analysis.analyze import learn
+from ovswap.chat.analysis.analyze import analyze_template
 from ovswap.chat.history import render_conversation
-from ovswap.chat.template_jobs import Learn, Render
+from ovswap.chat.template_jobs import Analyze, Render
 from ovswap.errors import BadRequest, OvswapError
 from ovswap.protocol.sandbox import Answer, answer_questions
 from ovswap.system import host
@@ -16,12 +16,12 @@ from ovswap.system import host
 _MAX_MEMORY = 1 << 30
 _MAX_CHARACTERS = 1 << 26
 
-_decode = msgspec.json.Decoder(Learn | Render).decode
+_decode = msgspec.json.Decoder(Analyze | Render).decode
 
 
-def _perform(job: Learn | Render) -> bytes:
-    if isinstance(job, Learn):
-        return msgspec.json.encode(learn(job.template, job.special_tokens, job.tags))
+def _perform(job: Analyze | Render) -> bytes:
+    if isinstance(job, Analyze):
+        return msgspec.json.encode(analyze_template(job.template, job.special_tokens, job.tags))
     text = render_conversation(job.template, job.messages, job.variables, job.profile)
     if len(text) > _MAX_CHARACTERS:
         raise BadRequest(f"the prompt would have more than {_MAX_CHARACTERS:,} characters")

@@ -7,7 +7,7 @@ import msgspec
 from ovswap.chat.template_profile import TemplateProfile
 
 
-class Learn(msgspec.Struct, frozen=True, tag=True):
+class Analyze(msgspec.Struct, frozen=True, tag=True):
     """Answered by `TemplateProfile`."""
 
     template: str

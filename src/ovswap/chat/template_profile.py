@@ -53,12 +53,12 @@ class TemplateProfile(msgspec.Struct, frozen=True, kw_only=True):
     calls_from: Literal["calls", "tags", "config", "nothing"] = "nothing"
     """The evidence: calls that it wrote, tags that it or its tokenizer has, or `toolParser`."""
     reasoning: ReasoningSyntax | None = None
-    around_text: tuple[str, str] = ("", "")
+    around_content: tuple[str, str] = ("", "")
     turn_end: str | None = None
     problem: str | None = None
     """Why the analysis failed."""
 
-    def overridden(self, tool_name: str | None, reasoning_name: str | None) -> "TemplateProfile":
+    def with_parsers(self, tool_name: str | None, reasoning_name: str | None) -> "TemplateProfile":
         """With the parsers that a model's config names."""
         profile = self
         if tool_name:

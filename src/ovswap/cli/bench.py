@@ -46,8 +46,8 @@ def bench(
 
     from ovswap.bench.baselines import has_native
     from ovswap.bench.figures import HEADINGS, Figure
+    from ovswap.bench.setting import Llama, Setting
     from ovswap.bench.suites.registry import SUITES
-    from ovswap.bench.suites.setting import Llama, Setting
     from ovswap.store.pulling import pull
     from ovswap.store.repository import Repository
 

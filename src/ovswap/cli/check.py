@@ -12,9 +12,9 @@ import typer
 from ovswap.chat.printable import printable
 from ovswap.cli.options import JsonOption, print_table
 from ovswap.config.spec import Config, RequestOptions, ServedName, WorkerOptions, WorkerSpec
-from ovswap.config.values import condensed
+from ovswap.config.values import merge_similar_warnings
 from ovswap.errors import OvswapError
-from ovswap.store.adapters import check_fits, inspect_adapter
+from ovswap.store.adapters import check_adapter_fits, inspect_adapter
 from ovswap.store.inspection import ModelFacts
 from ovswap.store.repository import Repository
 from ovswap.store.retrieval import check_retrieval
@@ -32,7 +32,7 @@ def check(
     from ovswap.config.formats import read_config
 
     read = read_config(file or config or Path("config.yaml"))
-    names = Repository.at(read.policy.repository).with_clashes_refused(read.models)
+    names = Repository.at(read.policy.repository).mark_format_conflicts(read.models)
     models = [_describe(spec, read) for spec in names]
     if as_json:
         print(json.dumps({"models": models, "warnings": read.warnings}, indent=2))
@@ -45,7 +45,7 @@ def check(
                 print(f"\n{model['id']}: chat template{suffix}")
                 for topic, finding in analysis.items():
                     print(printable(f"  {topic}: {finding}"))
-        for warning in condensed(read.warnings):
+        for warning in merge_similar_warnings(read.warnings):
             print(f"warning: {warning}")
         for model in models:
             if model["error"]:
@@ -65,7 +65,7 @@ def _describe(spec: ServedName, config: Config) -> dict[str, Any]:
     elif spec.base:
         how = f"the worker of {spec.base}"
         error = error or _adapter_problem(spec, repository)
-    elif not error and repository.lacks(worker):
+    elif not error and repository.needs_pull(worker):
         how = f"a worker, once {worker.source or worker.path} has been pulled"
     else:
         how = f"a worker, from {repository.locate(worker)}"
@@ -122,10 +122,10 @@ def _device_problem(worker: WorkerSpec) -> str | None:
 
 def _adapter_problem(spec: ServedName, repository: Repository) -> str | None:
     try:
-        if spec.adapter and not repository.lacks(spec.adapter):
+        if spec.adapter and not repository.needs_pull(spec.adapter):
             adapter = inspect_adapter(repository.locate(spec.adapter))
-            if not repository.lacks(spec.worker):
-                check_fits(adapter, spec.worker.name, repository.inspect(spec.worker))
+            if not repository.needs_pull(spec.worker):
+                check_adapter_fits(adapter, spec.worker.name, repository.inspect(spec.worker))
     except OvswapError as failure:
         return str(failure)
     return None

@@ -16,7 +16,7 @@ from ovswap.cli.connection import KeyOption, ServerOption, checked, connected
 from ovswap.cli.options import JsonOption, complete_model, print_table
 from ovswap.cli.piped_input import with_piped_input
 from ovswap.config.names import DEFAULT_ADDRESS
-from ovswap.config.quantities import show_size
+from ovswap.config.quantities import format_size
 from ovswap.errors import OvswapError
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def ps(
             f"{model['state']}, pinned" if model["pinned"] else model["state"],
             model["task"],
             model["device"],
-            show_size(model["memory_bytes"]) if model["memory_bytes"] else None,
+            format_size(model["memory_bytes"]) if model["memory_bytes"] else None,
             model["running"],
             model["waiting"],
             model["pid"],

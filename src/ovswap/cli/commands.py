@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ovswap import __version__
-from ovswap.cli import bench, check, client, models, run, serve, service, soak, upkeep
+from ovswap.cli import bench, check, client, maintenance, models, run, serve, service, soak
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(serve.serve)
@@ -16,9 +16,9 @@ app.command()(client.ps)
 app.command()(client.chat)
 app.command("rm")(models.remove)
 app.command()(check.check)
-app.command()(upkeep.doctor)
-app.command()(upkeep.prune)
-app.command()(upkeep.forget)
+app.command()(maintenance.doctor)
+app.command()(maintenance.prune)
+app.command()(maintenance.forget)
 app.add_typer(service.app, name="service")
 app.command()(bench.bench)
 app.command()(soak.soak)

@@ -8,7 +8,7 @@ from ovswap import __version__
 from ovswap.cli.launch import LaunchOptions, launch
 from ovswap.cli.options import CONFIG_POLL_SECONDS
 from ovswap.config.names import parse_address
-from ovswap.config.native.reader import read_swapfile
+from ovswap.config.native.reader import read_yaml_config
 from ovswap.config.overrides import Overrides
 from ovswap.errors import ConfigError
 
@@ -38,7 +38,7 @@ def run(arguments: Sequence[str]) -> None:
     overrides = Overrides(device=flags.device)
     launch(
         LaunchOptions(
-            read_config=lambda: overrides.apply(read_swapfile(file, flags.config_dir)),
+            read_config=lambda: overrides.apply(read_yaml_config(file, flags.config_dir)),
             addresses=[parse_address(flags.listen or (":8443" if flags.tls_key_file else ":8080"))],
             poll_seconds=CONFIG_POLL_SECONDS if flags.watch_config in ("true", "1") else 0,
             certificate=flags.tls_key_file and (flags.tls_cert_file, flags.tls_key_file),

@@ -11,7 +11,7 @@ import typer
 from ovswap.chat.printable import printable
 from ovswap.cli.options import JsonOption, TrustOption, WeightsOption, complete_model, print_table
 from ovswap.config.names import parse_model_argument
-from ovswap.config.quantities import show_size
+from ovswap.config.quantities import format_size
 from ovswap.config.spec import Conversion
 from ovswap.errors import ConfigError, StoreError
 from ovswap.protocol.base import Task
@@ -75,7 +75,7 @@ def list_models(as_json: JsonOption = False, repository: RepositoryOption = None
     if as_json:
         print(json.dumps({"models": models}, indent=2))
     else:
-        rows = [(m["id"], show_size(int(m["bytes"] or 0)), m["weight_format"]) for m in models]
+        rows = [(m["id"], format_size(int(m["bytes"] or 0)), m["weight_format"]) for m in models]
         print_table(("MODEL", "SIZE", "WEIGHTS"), rows)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import ovswap
 from ovswap.config.formats import read_config
-from ovswap.config.native.reader import read_swapfile
+from ovswap.config.native.reader import read_yaml_config
 from ovswap.config.spec import Config
 from ovswap.errors import EmptyConfig
 from ovswap.system import children
@@ -62,7 +62,7 @@ def _config_of(flags: Mapping[str, str], *, is_own_command: bool) -> Config:
     file, folder = flags.get("config") or flags.get("config_path"), flags.get("config-dir")
     with contextlib.suppress(EmptyConfig):
         if folder:
-            return read_swapfile(_absolute(file) if file else None, _absolute(folder))
+            return read_yaml_config(_absolute(file) if file else None, _absolute(folder))
         if file:
             return read_config(_absolute(file))
         is_ovms = any(flag.endswith("port") for flag in flags)

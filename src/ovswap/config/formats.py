@@ -22,7 +22,7 @@ def read_config(path: Path) -> Config:
         from ovswap.config.ovms.config_files import read_ovms_config
 
         return read_ovms_config(path)
-    from ovswap.config.native.reader import read_swapfile
+    from ovswap.config.native.reader import read_yaml_config
 
-    config = read_swapfile(None, path) if path.is_dir() else read_swapfile(path)
+    config = read_yaml_config(None, path) if path.is_dir() else read_yaml_config(path)
     return replace(config, serves_store=not config.models)

@@ -42,7 +42,7 @@ def gguf_folder() -> Path:
     return cache_folder() / "gguf"
 
 
-def habits_file() -> Path:
+def usage_history_file() -> Path:
     return cache_folder() / "habits.json"
 
 

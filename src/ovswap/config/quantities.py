@@ -28,5 +28,5 @@ def parse_seconds(text: str) -> float:
     return float(match[1]) * _SECONDS[match[2].lower()]
 
 
-def show_size(size: float) -> str:
+def format_size(size: float) -> str:
     return f"{size / (1 << 30):.1f} GiB" if size >= 1 << 30 else f"{size / (1 << 20):.0f} MiB"

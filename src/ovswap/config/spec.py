@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from ovswap.protocol.base import Property, Task
 from ovswap.protocol.engines import EngineName
-from ovswap.protocol.loading import Pooling, Tuning
+from ovswap.protocol.loading import Pooling, TextEngineOptions
 from ovswap.protocol.tensors import TensorOptions
 
 WeightFormat = Literal["int4", "int4-cw", "int8", "fp16"]
@@ -171,7 +171,7 @@ class WorkerSpec(ModelSpec):
     context_lengths: frozenset[int | None] = frozenset([None])
     """The `context_length` of each name that it serves."""
     mapped_weights: bool = True
-    tuning: Tuning = field(default_factory=Tuning)
+    tuning: TextEngineOptions = field(default_factory=TextEngineOptions)
     draft_source: str | None = None
     """The hub id of its draft model, if `tuning` does not give that as a folder."""
     properties: Mapping[str, Property] = field(default_factory=dict)
@@ -209,7 +209,7 @@ class ServedName:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Request fields, for requests that leave them out."""
     concurrency_limit: int | None = None
-    preload: Literal["never", "if there is room", "always"] = "never"
+    preload: Literal["never", "if it fits", "always"] = "never"
 
     aliases: tuple[str, ...] = ()
     listing: Listing = field(default_factory=Listing)

@@ -189,7 +189,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {folded[near[0]]!r}?" if near else ""
 
 
-def condensed(warnings: Iterable[str]) -> list[str]:
+def merge_similar_warnings(warnings: Iterable[str]) -> list[str]:
     """A warning about the same key in several entries is given once, at its first place."""
     groups = defaultdict[str, list[str]](list)
     for warning in warnings:

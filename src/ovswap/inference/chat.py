@@ -106,7 +106,7 @@ def _reply_format(chat: Conversation, rendered: RenderedChat, tokenizer: Tokeniz
         may_reason=not (is_off or has_reasoned or chat.continue_final_message),
         continues=chat.continue_final_message,
         has_one_call=not chat.parallel_tool_calls,
-        around_text=profile.around_text,
+        around_content=profile.around_content,
         control_tokens=tuple(tag for tag in tags if tokenizer.token_id(tag) is not None),
         streaming=chat.stream,
     )

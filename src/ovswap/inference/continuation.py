@@ -76,7 +76,7 @@ async def continue_with_handler(
         return [piece.text for piece in await generation.whole()]
     # What `preprocess` keeps is in one worker, so all three steps have to run there.
     async with (
-        ctx.runtime.keeping_worker(ctx.model, ctx.state),
+        ctx.runtime.same_worker(ctx.model, ctx.state),
         ctx.runtime.jobs(ctx.model, ctx.state) as jobs,
     ):
         request = jobs.submit(Preprocess(body=body))

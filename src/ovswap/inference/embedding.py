@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from ovswap.errors import BadRequest, ContextExceeded
 from ovswap.inference.request_context import RequestContext
 from ovswap.inference.token_rows import make_rows, special_tokens_around
-from ovswap.protocol.retrieval import Encode, TokenRow
-from ovswap.protocol.text import Numbers
+from ovswap.protocol.retrieval import Encode, Encoded, TokenRow
 from ovswap.store.retrieval import check_retrieval, pooling_of
 
 MAX_TEXTS = 10_000
@@ -70,7 +69,7 @@ async def embed(
             "prompt_name",
         )
     job = Encode(rows=rows, pooling=pooling, unpooled_tokens=unpooled)
-    vectors = [vector[:dimensions] for vector in (await ctx.run_job(job, Numbers)).rows]
+    vectors = [vector[:dimensions] for vector in (await ctx.run_job(job, Encoded)).rows]
     normalize = spec.options.normalize if normalize is None else normalize
     return list(map(normalized, vectors)) if normalize else vectors, sum(map(len, rows))
 

@@ -11,9 +11,9 @@ from ovswap.protocol.base import Job, Task
 from ovswap.runtime.client_scope import digest
 from ovswap.runtime.core import Runtime
 from ovswap.runtime.models.model import Model
-from ovswap.runtime.monitoring.record import Record
+from ovswap.runtime.monitoring.record import RequestRecord
 from ovswap.runtime.planning.planner import WorkerPlan
-from ovswap.runtime.processes.jobs import O
+from ovswap.runtime.processes.jobs import OutcomeT
 from ovswap.runtime.request_state import RequestState
 from ovswap.store.inspection import ModelFacts
 
@@ -48,13 +48,13 @@ class RequestContext:
     """What the client called. It is quoted in errors."""
 
     @property
-    def record(self) -> Record:
+    def record(self) -> RequestRecord:
         return self.state.record
 
     @property
     def plan(self) -> WorkerPlan:
         """Raises ModelUnavailable for a model that none of our workers can run."""
-        return self.model.usable()
+        return self.model.require_plan()
 
     @property
     def facts(self) -> ModelFacts:
@@ -96,7 +96,7 @@ class RequestContext:
             )
         return task
 
-    async def run_job(self, job: Job, outcome: type[O]) -> O:
+    async def run_job(self, job: Job, outcome: type[OutcomeT]) -> OutcomeT:
         """Run a job that has a single outcome."""
         async with self.runtime.jobs(self.model, self.state) as jobs:
             jobs.submit(job)

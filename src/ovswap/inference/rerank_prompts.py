@@ -81,7 +81,7 @@ async def _rendered(ctx: RequestContext, template: str, instruction: str) -> Rer
     messages = [{"role": role, "content": text} for role, text in texts.items() if text]
     variables = {**ctx.facts.special_tokens, "add_generation_prompt": True}
     job = Render(template, messages, variables, TemplateProfile())
-    parts = re.split(f"({_QUERY}|{_DOCUMENT})", (await ctx.runtime.renderers.perform(job)).decode())
+    parts = re.split(f"({_QUERY}|{_DOCUMENT})", (await ctx.runtime.renderers.run(job)).decode())
     if parts[1::2] != [_QUERY, _DOCUMENT]:
         raise ModelUnavailable(
             f"the template of {ctx.model.name} must show the query, then the document, once each"

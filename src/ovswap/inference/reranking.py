@@ -9,8 +9,7 @@ from ovswap.errors import BadRequest, ContextExceeded, ModelUnavailable
 from ovswap.inference.request_context import TextContext
 from ovswap.inference.rerank_prompts import RerankPrompt, prompt_of
 from ovswap.inference.token_rows import make_rows, special_tokens_around
-from ovswap.protocol.retrieval import Encode, TokenRow
-from ovswap.protocol.text import Numbers
+from ovswap.protocol.retrieval import Encode, Encoded, TokenRow
 from ovswap.store.retrieval import check_retrieval
 
 
@@ -74,7 +73,7 @@ async def score_documents(
             f"the documents make {len(rows)} chunks; the most is {max_chunks}", "documents"
         )
     job = Encode(rows=rows, answers=_answers(ctx))
-    scores = (score for (score,) in (await ctx.run_job(job, Numbers)).rows)
+    scores = (score for (score,) in (await ctx.run_job(job, Encoded)).rows)
     return [max(next(scores) for _ in chunks) for chunks in chunked], sum(map(len, rows))
 
 

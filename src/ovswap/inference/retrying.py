@@ -14,7 +14,7 @@ MAX_MODEL_CHANGES = 3
 async def with_retries(state: RequestState, attempt: Callable[[], Awaitable[T]]) -> T:
     """Start a request afresh if a reload replaces its model, and once if its worker crashes.
 
-    `attempt` must begin at `runtime.find`, since one model's prompt is wrong for another. It must
+    `attempt` must find the model again, since one model's prompt is wrong for another. It must
     set `state.has_sent_output` before it streams any of the model's output.
     """
     changes = 0

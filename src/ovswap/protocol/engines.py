@@ -82,7 +82,3 @@ ENGINES = {
     "images": EngineCapabilities("media.images.ImageEngine"),
     "tensors": EngineCapabilities("tensors.engine.TensorEngine", batches=True),
 }
-
-
-def capabilities_of(task: str, engine: str) -> EngineCapabilities:
-    return ENGINES[engine if task == "text" else task]

@@ -13,22 +13,22 @@ import msgspec
 from ovswap.protocol.base import Cancel, JobFailed, Message, Outcome, Progress
 from ovswap.protocol.handlers import Handling, Postprocess, Postprocessed, Preprocess, Preprocessed
 from ovswap.protocol.loading import (
-    Admit,
-    Admitted,
-    Evict,
     Fatal,
     Finish,
     Load,
     Loaded,
+    LoadShared,
     Open,
+    SharedLoaded,
     Started,
+    UnloadShared,
 )
 from ovswap.protocol.media import Draw, Files, Speak, Transcribe, Transcript
 from ovswap.protocol.parking import Awake, Spill, Spilled, SpillFailed, Wake
-from ovswap.protocol.retrieval import Encode
-from ovswap.protocol.storage import Allowance, FilesChanged, RoomWanted
+from ovswap.protocol.retrieval import Encode, Encoded
+from ovswap.protocol.storage import DiskSpaceReply, DiskSpaceRequest, FilesChanged
 from ovswap.protocol.tensors import Infer, Inferred
-from ovswap.protocol.text import Generate, Numbers, Tokens
+from ovswap.protocol.text import Generate, Tokens
 
 FRAME_HEADER = struct.Struct("<I")
 Order = (
@@ -43,8 +43,8 @@ Order = (
     | Infer
     | Preprocess
     | Postprocess
-    | Admit
-    | Evict
+    | LoadShared
+    | UnloadShared
     | Cancel
     | Spill
     | Wake
@@ -54,24 +54,24 @@ Report = (
     | Loaded
     | Progress
     | Tokens
-    | Numbers
+    | Encoded
     | Transcript
     | Files
     | Inferred
     | Handling
     | Preprocessed
     | Postprocessed
-    | Admitted
+    | SharedLoaded
     | Outcome
     | JobFailed
     | Awake
     | Spilled
     | SpillFailed
-    | RoomWanted
+    | DiskSpaceRequest
     | FilesChanged
     | Fatal
 )
-decode_order = msgspec.msgpack.Decoder(Order | Allowance).decode
+decode_order = msgspec.msgpack.Decoder(Order | DiskSpaceReply).decode
 decode_reports = msgspec.msgpack.Decoder(list[Report]).decode
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from ovswap.protocol.base import Job, Message, Outcome, Property, Task
-from ovswap.protocol.engines import EngineCapabilities, EngineName, capabilities_of
+from ovswap.protocol.engines import ENGINES, EngineCapabilities, EngineName
 from ovswap.protocol.tensors import Signature, TensorOptions
 
 Pooling = Literal["cls", "mean", "last"]
@@ -13,7 +13,7 @@ ADAPTER_CACHE_BYTES = 256 << 20
 """A worker keeps this much of the adapters that it used last, and always the very last."""
 
 
-class Tuning(msgspec.Struct, frozen=True, kw_only=True):
+class TextEngineOptions(msgspec.Struct, frozen=True, kw_only=True):
     """How a text engine batches and speculates."""
 
     prefix_caching: bool = True
@@ -59,7 +59,7 @@ class Load(Message, frozen=True, kw_only=True):
     """A key of `ENGINES`."""
     device: str
     kv_tokens: int
-    tuning: Tuning = Tuning()
+    tuning: TextEngineOptions = TextEngineOptions()
     properties: dict[str, Property] = {}
     maps_weights: bool = False
     """The native kernels read its quantized weights from their file."""
@@ -84,7 +84,7 @@ class Load(Message, frozen=True, kw_only=True):
 
     @property
     def capabilities(self) -> EngineCapabilities:
-        return capabilities_of(self.task, self.engine)
+        return ENGINES[self.engine]
 
     @property
     def uses_compile_cache(self) -> bool:
@@ -96,17 +96,17 @@ class Load(Message, frozen=True, kw_only=True):
         return self.capabilities.exports_own_blob or "CACHE_DIR" not in self.properties
 
 
-class Admit(Job, frozen=True, kw_only=True):
-    """Load a model beside a shared worker's others. Answered by `Admitted`."""
+class LoadShared(Job, frozen=True, kw_only=True):
+    """Load a model beside a shared worker's others. Answered by `SharedLoaded`."""
 
-    tenant: int
+    model_id: int
     load: Load
 
 
-class Evict(Job, frozen=True, kw_only=True):
+class UnloadShared(Job, frozen=True, kw_only=True):
     """Answered by a bare `Outcome`."""
 
-    tenant: int
+    model_id: int
 
 
 class Finish(Message, frozen=True, kw_only=True):
@@ -134,7 +134,7 @@ class Loaded(Message, frozen=True, kw_only=True):
     signature: Signature | None = None
 
 
-class Admitted(Outcome, frozen=True, kw_only=True):
+class SharedLoaded(Outcome, frozen=True, kw_only=True):
     loaded: Loaded
 
 

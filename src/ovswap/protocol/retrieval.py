@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from ovswap.protocol.base import Job
+from ovswap.protocol.base import Job, Outcome
 from ovswap.protocol.loading import Pooling
 
 
@@ -34,7 +34,7 @@ class TokenRow(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Encode(Job, frozen=True, kw_only=True):
-    """Answered by `Numbers`: for each row, an embedder's vector or a reranker's one score."""
+    """Answered by `Encoded`: for each row, an embedder's vector or a reranker's one score."""
 
     rows: list[TokenRow]
     pooling: Pooling | None = None
@@ -43,3 +43,7 @@ class Encode(Job, frozen=True, kw_only=True):
     """How many tokens at the start of each row the pooling leaves out."""
     answers: tuple[int, ...] = ()
     """For a language model that reranks: the tokens for no and yes, or for yes alone."""
+
+
+class Encoded(Outcome, frozen=True, kw_only=True):
+    rows: list[list[float]]

@@ -9,14 +9,14 @@ UNFINISHED = ".unfinished"
 """The suffix of a file or folder that is still being written."""
 
 
-class RoomWanted(Message, frozen=True, kw_only=True):
-    """Answered by `Allowance`. Space that is granted is held until `FilesChanged`."""
+class DiskSpaceRequest(Message, frozen=True, kw_only=True):
+    """Answered by `DiskSpaceReply`. Space that is granted is held until `FilesChanged`."""
 
     size: int
     for_conversation: bool
 
 
-class Allowance(Message, frozen=True, kw_only=True):
+class DiskSpaceReply(Message, frozen=True, kw_only=True):
     """The worker waits for this, and sets aside any orders that come first."""
 
     is_granted: bool

@@ -8,7 +8,7 @@ from ovswap.protocol.base import Job, Outcome
 
 EVERY_INPUT = ""
 OWN_MODEL = -1
-"""The tenant number of a model that has its worker to itself."""
+"""The `model_id` of a model that has its worker to itself."""
 NON_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 """JSON has no such numbers, so they are these strings, as in protobuf's JSON. Keyed by `str`."""
 
@@ -59,7 +59,7 @@ class Infer(Job, frozen=True, kw_only=True):
     binary: bool = False
     continues_sequence: bool = False
     """The client expects the state that its last request left in the model."""
-    tenant: int = OWN_MODEL
+    model_id: int = OWN_MODEL
     body: bytes = b""
     """The request's JSON, for the model's handler."""
 

@@ -1,4 +1,4 @@
-"""The job that generates text, and the outcomes of it and of encoding."""
+"""The job that generates text, and its outcome."""
 
 from typing import Literal
 
@@ -33,13 +33,13 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     beam_rank: int = 0
     """Which of a beam search's results to return; 0 is the best."""
     length_penalty: float = 1.0
-    draft_tokens: int | None = None
+    max_draft_tokens: int | None = None
     draft_confidence: float | None = None
     lookup_ngram_size: int = 3
     constraint: Constraint | None = None
 
     @property
-    def takes_the_likeliest(self) -> bool:
+    def is_greedy(self) -> bool:
         """Whether decoding is greedy, with nothing that changes the logits."""
         penalties = self.repetition_penalty - 1, self.presence_penalty, self.frequency_penalty
         is_steered = any(penalties) or self.logit_bias or self.constraint or self.min_tokens
@@ -92,7 +92,3 @@ class Tokens(Outcome, frozen=True, kw_only=True):
     @property
     def is_last(self) -> bool:
         return self.finish is not None
-
-
-class Numbers(Outcome, frozen=True, kw_only=True):
-    rows: list[list[float]]

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import cachetools
 import msgspec
 
-from ovswap.chat.analysis.fallback import unlearned
+from ovswap.chat.analysis.fallback import fallback_profile
 from ovswap.chat.replies.named_parsers import KNOWN_TAGS
-from ovswap.chat.template_jobs import Learn
+from ovswap.chat.template_jobs import Analyze
 from ovswap.chat.template_profile import TemplateProfile
 from ovswap.chat.tokenizer import Tokenizer
 from ovswap.config.spec import ServedName
@@ -54,7 +54,7 @@ class ChatTemplates:
         tags = [tag for tag in KNOWN_TAGS if tokenizer.token_id(tag) is not None]
         key = source, *facts.special_tokens.items(), *tags
         if key not in self._analyses:
-            job = Learn(source, dict(facts.special_tokens), tags)
+            job = Analyze(source, dict(facts.special_tokens), tags)
             self._analyses[key] = asyncio.create_task(self._analyze(spec.name, job))
         try:
             profile = await asyncio.shield(self._analyses[key])
@@ -62,13 +62,13 @@ class ChatTemplates:
             self._analyses.pop(key, None)
             raise
         parsers = spec.options.tool_parser, spec.options.reasoning_parser
-        return ChatTemplate(source, profile.overridden(*parsers))
+        return ChatTemplate(source, profile.with_parsers(*parsers))
 
-    async def _analyze(self, name: str, job: Learn) -> TemplateProfile:
+    async def _analyze(self, name: str, job: Analyze) -> TemplateProfile:
         try:
-            profile = msgspec.json.decode(await self._renderers.perform(job), type=TemplateProfile)
+            profile = msgspec.json.decode(await self._renderers.run(job), type=TemplateProfile)
         except BadRequest as error:
-            profile = unlearned(job.template, str(error))
+            profile = fallback_profile(job.template, str(error))
         if profile.problem:
             log.warning("%s: nothing was learned from its chat template: %s", name, profile.problem)
         return profile

@@ -46,7 +46,7 @@ class ClientScope:
         return digest(f"salt {client} {self.salt}".encode()) if self.salt else client
 
     @property
-    def habit_name(self) -> str:
+    def history_name(self) -> str:
         """Its name in the usage history. Two machines with one key each have their own."""
         name = f"{self.key_digest} {self.address}"
         return digest((f"{name} {self.salt}" if self.salt else name).encode())[:8]

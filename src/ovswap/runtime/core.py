@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from typing import Any
 
 from ovswap.chat.tokenizer import Tokenizer
-from ovswap.config.quantities import show_size
+from ovswap.config.quantities import format_size
 from ovswap.config.spec import Config, ModelSpec, Policy
 from ovswap.errors import BadRequest, ModelChanged, OvswapError, ShuttingDown, UnknownModel
 from ovswap.protocol.tensors import Signature
@@ -21,8 +21,14 @@ from ovswap.runtime.models.rollout import Rollout
 from ovswap.runtime.models.signatures import Signatures
 from ovswap.runtime.models.tokenizers import Tokenizers
 from ovswap.runtime.monitoring.activity import Activity
-from ovswap.runtime.monitoring.logbook import Logbook
-from ovswap.runtime.monitoring.status import ModelStatus, PoolStatus, pools_of, status_of
+from ovswap.runtime.monitoring.log_buffer import LogBuffer
+from ovswap.runtime.monitoring.status import (
+    ModelStatus,
+    PoolStatus,
+    loaded_engine,
+    pools_of,
+    status_of,
+)
 from ovswap.runtime.planning.machine import Machine, list_devices, thread_limit
 from ovswap.runtime.processes.backend import Backend
 from ovswap.runtime.processes.checking import Checkers
@@ -32,7 +38,7 @@ from ovswap.runtime.processes.shared_worker import SharedWorkerModel
 from ovswap.runtime.processes.worker import Worker
 from ovswap.runtime.request_state import RequestState
 from ovswap.scheduler.slot import HOST, State
-from ovswap.store.claims import claim
+from ovswap.store.claims import set_claims
 from ovswap.store.repository import Repository
 from ovswap.system import host
 
@@ -52,7 +58,7 @@ class Runtime:
         """`read_config` gives the config anew for a reload. With `poll_seconds`, a change to its
         files causes one."""
         self.machine = Machine(())
-        self.logbook = Logbook()
+        self.log_buffer = LogBuffer()
         self.activity = Activity()
         self.renderers = Renderers()
         self.checkers = Checkers()
@@ -60,7 +66,7 @@ class Runtime:
         self._dispatcher = Dispatcher(config.policy)
         self.timeline = self._dispatcher.supervisor.timeline
         self._configuration = Configuration(
-            config, read_config, self._dispatcher, self.in_background, self.activity
+            config, read_config, self._dispatcher, self.create_task, self.activity
         )
         self.reloads = self._configuration.reloads
         self._poll_seconds = poll_seconds
@@ -86,9 +92,9 @@ class Runtime:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Enters at once. Calls that need the machine's description wait for it."""
-        host.stop_hoarding_memory()
-        self.logbook.open()
-        self.in_background(self._run())
+        host.limit_malloc_caching()
+        self.log_buffer.open()
+        self.create_task(self._run())
         try:
             yield
         finally:
@@ -99,10 +105,10 @@ class Runtime:
                 self._dispatcher.close(), self.renderers.close(), self.checkers.close()
             )
             self._dispatcher.measurements.save()
-            claim([])
-            self.logbook.end()
+            set_claims([])
+            self.log_buffer.end()
 
-    def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+    def create_task(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._finished)
@@ -118,7 +124,7 @@ class Runtime:
         await self._until_ready()
         return [entry.served for entry in self._dispatcher.catalog.entries.values()]
 
-    async def find(self, name: str, version: str = "", *, starts_work: bool = True) -> Model:
+    async def find_model(self, name: str, version: str = "", *, starts_work: bool = True) -> Model:
         """The model that answers to this name or alias, with its files as they are now. Without
         `starts_work`, the store is not read and no pull is awaited."""
         await self._until_ready()
@@ -140,7 +146,7 @@ class Runtime:
             return versions[version]
         raise UnknownModel(f"{name} has no version {version[:20]}; it has {', '.join(versions)}")
 
-    def knows(self, name: str) -> bool:
+    def has_model(self, name: str) -> bool:
         return name in self._dispatcher.catalog.entries
 
     async def signature(self, model: Model) -> Signature:
@@ -156,7 +162,10 @@ class Runtime:
     def status(self, model: Model) -> ModelStatus:
         return status_of(model, self._dispatcher)
 
-    def pools(self) -> list[PoolStatus]:
+    def engine_of(self, model: Model) -> str:
+        return loaded_engine(model, self._dispatcher) or model.require_plan().load.engine
+
+    def memory_pools(self) -> list[PoolStatus]:
         return pools_of(self._dispatcher)
 
     @property
@@ -172,11 +181,11 @@ class Runtime:
         await self._until_ready()
         store, model = Repository.at(self.policy.repository), None
         with suppress(UnknownModel):
-            model = await self.find(name)
+            model = await self.find_model(name)
         if model and not model.spec.is_from_store:
             raise BadRequest(f"{model.name} is in the server's config; take it out of that first")
         model_id = store.id_of(model.spec.worker) if model else name
-        if model is None and not await asyncio.to_thread(store.holds, model_id):
+        if model is None and not await asyncio.to_thread(store.contains, model_id):
             raise UnknownModel(f"there is no model {name[:200]!r} in the store")
         await asyncio.to_thread(self._configuration.check_removable, store, model_id)
         if model:
@@ -188,7 +197,7 @@ class Runtime:
         await self._configuration.pin(model.spec.worker.name, pinned=pinned)
         try:
             if pinned:
-                await self.load(await self.find(model.name))
+                await self.load(await self.find_model(model.name))
         except OvswapError:
             await self._configuration.pin(model.spec.worker.name, pinned=was_pinned)
             raise
@@ -201,13 +210,13 @@ class Runtime:
         return await self._tokenizers.of(model)
 
     async def chat_template(self, model: Model, *, with_tools: bool) -> ChatTemplate:
-        facts, tokenizer = model.usable().facts, await self.tokenizer(model)
+        facts, tokenizer = model.require_plan().facts, await self.tokenizer(model)
         return await self._chat_templates.choose(
             model.spec, facts, tokenizer, with_tools=with_tools
         )
 
     @asynccontextmanager
-    async def keeping_worker(self, model: Model, state: RequestState) -> AsyncIterator[None]:
+    async def same_worker(self, model: Model, state: RequestState) -> AsyncIterator[None]:
         """Within the block, all of this request's `jobs` go to one worker, under one lease."""
         async with self._dispatcher.lease(model, state, for_job=True) as worker:
             self._kept_workers[state] = worker
@@ -223,15 +232,15 @@ class Runtime:
         async with lease as worker:
             assert isinstance(worker, Worker | SharedWorkerModel)
             try:
-                with worker.jobs() as jobs, state.stoppable(jobs.inbox.put_nowait):
-                    jobs.on_outcome = state.heard_output
+                with worker.jobs() as jobs, state.on_cancel(jobs.inbox.put_nowait):
+                    jobs.on_outcome = state.record.note_output
                     yield jobs
             except OvswapError as error:
                 if error.is_crash:  # Or a retry could be given the same dying worker.
                     await worker.ended()
                 raise
 
-    def holding(
+    def lease(
         self, model: Model, state: RequestState | None = None
     ) -> AbstractAsyncContextManager[object]:
         """Load the model, and keep it resident within the block."""
@@ -240,10 +249,10 @@ class Runtime:
     async def load(self, model: Model) -> None:
         """Whatever has replaced the model meanwhile is loaded in its place."""
         try:
-            async with self.holding(model):
+            async with self.lease(model):
                 pass
         except ModelChanged:
-            async with self.holding(await self.find(model.name)):
+            async with self.lease(await self.find_model(model.name)):
                 pass
 
     async def park(self, model: Model) -> None:
@@ -253,7 +262,7 @@ class Runtime:
         can_park = model.plan and model.plan.profile.parked_bytes is not None
         if can_park and self.status(model).state in (State.COLD, State.FAILED):
             await self.load(model)
-            model = await self.find(model.name)
+            model = await self.find_model(model.name)
         if model.slot is not None:
             await self._dispatcher.request_eviction(model.slot, unload=False)
 
@@ -290,11 +299,11 @@ class Runtime:
         finally:
             self._start_ended.set()
         if self._version_poll_seconds:
-            self.in_background(self._rollout.watch(self._version_poll_seconds).run())
-        self.in_background(self._configuration.watch_store().run())
+            self.create_task(self._rollout.watch(self._version_poll_seconds).run())
+        self.create_task(self._configuration.watch_store().run())
         if self._poll_seconds:
             check = self._configuration.reload_if_changed
-            self.in_background(repeat(check, self._poll_seconds, delay=self._poll_seconds))
+            self.create_task(repeat(check, self._poll_seconds, delay=self._poll_seconds))
         if any(map(_can_chat, await self.models())):
             await self.renderers.prepare()
         await asyncio.sleep(0)  # Let the preloads queue before idle work is chosen.
@@ -303,17 +312,17 @@ class Runtime:
     async def _prepare_for_prompts(self, model: Model) -> None:
         """Read the tokenizer and analyse the template before the first request needs them."""
         facts = model.files.facts
-        if facts and facts.reads_tokens and not self._tokenizers.was_read(model):
+        if facts and facts.has_tokenizer and not self._tokenizers.was_read(model):
             await self.tokenizer(model)
             if _can_chat(model):
-                self.in_background(self._analyze_template(model))
+                self.create_task(self._analyze_template(model))
 
     async def _analyze_template(self, model: Model) -> None:
         with suppress(OvswapError):  # A request will be told.
             await self.chat_template(model, with_tools=False)
 
     def _log_machine(self, kernels_problem: str | None) -> None:
-        budget = show_size(self._dispatcher.scheduler.limits.budgets[HOST])
+        budget = format_size(self._dispatcher.scheduler.limits.budgets[HOST])
         devices = ", ".join(device.name for device in self.machine.devices)
         log.info("Devices: %s. Memory budget: %s.", devices, budget)
         if self.machine.device_problem:

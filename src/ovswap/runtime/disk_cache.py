@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from ovswap.config import home
 from ovswap.config.spec import Policy, ServedName
-from ovswap.protocol.storage import FilesChanged, RoomWanted
+from ovswap.protocol.storage import DiskSpaceRequest, FilesChanged
 from ovswap.runtime.cache_files.cleaner import CacheCleaner
 from ovswap.runtime.cache_files.forgetting import forgotten_at
 from ovswap.runtime.cache_files.layout import COMPILED, CONVERSATIONS
@@ -41,7 +41,7 @@ class _Writer:
     has_seen_prompts: bool
     is_forgotten: bool = False
     """It holds conversations from before an `ovswap forget`, and so may store no more."""
-    reserved: RoomWanted | None = None
+    reserved: DiskSpaceRequest | None = None
 
 
 class DiskCache:
@@ -102,7 +102,7 @@ class DiskCache:
         allow: Callable[[bool], None],
         *,
         restore_latest_conversation: bool,
-    ) -> Callable[[RoomWanted | FilesChanged], None]:
+    ) -> Callable[[DiskSpaceRequest | FilesChanged], None]:
         """Gives the receiver of its reports. `allow` answers its requests for space."""
         writer = self._writers[slot] = _Writer(keys, allow, restore_latest_conversation)
         if self._served is not None and keys not in self._served:
@@ -187,9 +187,9 @@ class DiskCache:
         folders = (f for keys in served for f in (keys.compiled_folder, keys.conversations_folder))
         self._in_background(self._cleaner.serve, folders, self._policy.conversation_ttl)
 
-    def _receive(self, writer: _Writer, report: RoomWanted | FilesChanged) -> None:
+    def _receive(self, writer: _Writer, report: DiskSpaceRequest | FilesChanged) -> None:
         self.check_for_forget()
-        if isinstance(report, RoomWanted):
+        if isinstance(report, DiskSpaceRequest):
             self._answers.add(answer := asyncio.create_task(self._answer(writer, report)))
             answer.add_done_callback(self._answers.discard)
         else:
@@ -197,7 +197,7 @@ class DiskCache:
             self._in_background(self._cleaner.note, report.paths, is_forgotten=writer.is_forgotten)
             self.prune_soon()
 
-    async def _answer(self, writer: _Writer, wanted: RoomWanted) -> None:
+    async def _answer(self, writer: _Writer, wanted: DiskSpaceRequest) -> None:
         is_granted = False
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
@@ -209,7 +209,7 @@ class DiskCache:
                 writer.reserved = None
             writer.allow(is_granted)
 
-    async def _reserve(self, writer: _Writer, wanted: RoomWanted) -> bool:
+    async def _reserve(self, writer: _Writer, wanted: DiskSpaceRequest) -> bool:
         if not self._may_write(writer, wanted):
             return False
         kind = CONVERSATIONS if wanted.for_conversation else COMPILED
@@ -221,7 +221,7 @@ class DiskCache:
         writer.reserved = wanted
         return await self.prune() and self._may_write(writer, wanted)
 
-    def _may_write(self, writer: _Writer, wanted: RoomWanted) -> bool:
+    def _may_write(self, writer: _Writer, wanted: DiskSpaceRequest) -> bool:
         may_store = bool(self._policy.conversation_ttl) and not writer.is_forgotten
         return may_store or not wanted.for_conversation
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 import msgspec
 
 from ovswap.config import home
-from ovswap.config.quantities import show_size
+from ovswap.config.quantities import format_size
 from ovswap.config.spec import Policy
 from ovswap.errors import ModelChanged, ModelUnavailable, OvswapError, ShuttingDown, TooManyRequests
 from ovswap.protocol.loading import Loaded
@@ -48,7 +48,9 @@ class Dispatcher:
     def __init__(self, policy: Policy) -> None:
         self.measurements = Measurements(home.cache_folder() / "measurements.json")
         self.scheduler = Scheduler(Limits(budgets={}))
-        self.usage_history_file = UsageHistoryFile(home.habits_file(), self.scheduler.predictor)
+        self.usage_history_file = UsageHistoryFile(
+            home.usage_history_file(), self.scheduler.predictor
+        )
         planner = Planner(Machine(()), policy, self.measurements)
         self.models = ServedModels(self.scheduler, planner, self._decide)
         self.supervisor = Supervisor(self, parking=self.policy.parking)
@@ -166,7 +168,7 @@ class Dispatcher:
             self._job_tickets.add(ticket)
         self.scheduler.request(ticket, slot.id, arrival, state.client, state.keep_alive)
         try:
-            with state.stoppable(
+            with state.on_cancel(
                 lambda error: None if grant.done() else grant.set_exception(error)
             ):
                 self._decide()
@@ -247,7 +249,7 @@ class Dispatcher:
                     self.supervisor.timeline.note_outcome(model.name, was_right=command.was_right)
                 case commands.Prefetch():
                     # The page cache would otherwise push out the weights that are in use.
-                    if has_spare_memory(2 * model.usable().facts.weight_bytes):
+                    if has_spare_memory(2 * model.require_plan().facts.weight_bytes):
                         _prefetch(model)
                 case _:
                     self.supervisor.execute(command, model)
@@ -307,7 +309,7 @@ class Dispatcher:
         assert model.plan is not None
         is_new = self.measurements.get(model.plan.fingerprint) is None
         self.measurements.remember(model.plan.fingerprint, measurement)
-        if is_new and not (model.worker_plan and model.worker_plan.is_tenant):
+        if is_new and not (model.worker_plan and model.worker_plan.uses_shared_worker):
             asyncio.get_running_loop().run_in_executor(None, self.measurements.save)
 
     def spilled(self, slot: int, report: Spilled) -> None:
@@ -369,7 +371,7 @@ class Dispatcher:
         self.usage_history_file.refresh()
         for slot in (self.scheduler.slots[each] for each in slots):
             model = self.catalog.by_slot[slot.id]
-            if model.usable().facts.task != "text" and not slot.process.disk:
+            if model.require_plan().facts.task != "text" and not slot.process.disk:
                 continue
             log.info("%s: unloading, to forget its prompts", model.name)
             stays = slot.is_active and not slot.eviction_request and self.catalog.is_served(model)
@@ -403,8 +405,8 @@ class Dispatcher:
             case commands.Refusal.NEVER_FITS:
                 profile = self.scheduler.slots[refuse.slot].profile
                 return ModelUnavailable(
-                    f"{model.name} needs {show_size(profile.resident_bytes)}, which a budget "
-                    f"of {show_size(self.scheduler.limits.budgets[profile.pool])} does not leave "
+                    f"{model.name} needs {format_size(profile.resident_bytes)}, which a budget "
+                    f"of {format_size(self.scheduler.limits.budgets[profile.pool])} does not leave "
                     "beside the pinned models; raise memoryBudget or unpin one"
                 )
 
@@ -418,8 +420,9 @@ def _prefetch(model: Model) -> None:
 def _describe_load(model: Model, report: Loaded) -> str:
     timings = ", ".join(f"{name.replace('_', ' ')} {s:.2f}" for name, s in report.phases.items())
     if report.mapped_bytes:
-        timings += f"; {show_size(report.mapped_bytes)} of weights stay in their file"
+        timings += f"; {format_size(report.mapped_bytes)} of weights stay in their file"
     if not (model.worker_plan and model.worker_plan.facts.task == "text"):
         return f"({timings})"
     reason = report.fallback_cause or model.worker_plan.engine_reason
-    return f"({timings}); it uses the {report.engine} engine, because {reason}"
+    engine = model.worker_plan.public_engine_name(report.engine)
+    return f"({timings}); it uses the {engine} engine, because {reason}"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ovswap.errors import Cancelled, OvswapError
 from ovswap.runtime.client_scope import ClientScope
-from ovswap.runtime.monitoring.record import Record
+from ovswap.runtime.monitoring.record import RequestRecord
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Opening:
 class RequestState:
     """Decides whether a request is retried, restarted or stopped. It only writes to its record."""
 
-    record: Record = field(default_factory=Record)
+    record: RequestRecord = field(default_factory=RequestRecord)
     opening: Opening = field(default_factory=Opening)
     scope: ClientScope = field(default_factory=ClientScope)
     client: str = ""
@@ -52,18 +52,15 @@ class RequestState:
     _cancellation: Cancelled | None = None
 
     def set_scope(self, scope: ClientScope) -> None:
-        self.scope, self.client = scope, scope.habit_name
+        self.scope, self.client = scope, scope.history_name
         self.record.owner, self.record.client = scope.owner, self.client
-
-    def heard_output(self) -> None:
-        self.record.heard_output()
 
     def discard_output(self) -> None:
         """What the worker has sent so far is not for the client."""
         self.record.first_output_at = None
 
     @contextlib.contextmanager
-    def stoppable(self, stop: Callable[[OvswapError], object]) -> Iterator[None]:
+    def on_cancel(self, stop: Callable[[OvswapError], object]) -> Iterator[None]:
         """Within the block, cancelling the request calls `stop`."""
         if self._cancellation:
             raise self._cancellation

@@ -55,7 +55,7 @@ def _should_spill(step: Step, slot: Slot) -> bool:
 def _should_prewarm(slot: Slot) -> bool:
     fresh = slot.state is State.COLD and not slot.prewarm_tried and slot.retired_at is None
     is_worthwhile = slot.can_park or slot.profile.needs_compiling
-    return fresh and is_worthwhile and slot.profile.prewarms and not slot.profile.pinned
+    return fresh and is_worthwhile and slot.profile.may_load_unrequested and not slot.profile.pinned
 
 
 def _prewarm(step: Step, slot: Slot) -> bool:

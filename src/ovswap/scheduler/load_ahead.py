@@ -118,7 +118,7 @@ class LoadAhead:
 def _may_load_ahead(slot: Slot) -> bool:
     profile = slot.profile
     is_out = slot.state in (State.COLD, State.PARKED, State.PARKING) and slot.retired_at is None
-    is_allowed = profile.prewarms and not profile.pinned
+    is_allowed = profile.may_load_unrequested and not profile.pinned
     return is_out and is_allowed and not (slot.was_evicted_on_request or slot.has_expired)
 
 

@@ -59,7 +59,7 @@ class ModelProfile:
     load_seconds: float = 1
     ttl: float | None = None
     pinned: bool = False
-    prewarms: bool = True
+    may_load_unrequested: bool = True
     """Whether it may be loaded with no request for it."""
     max_running: int = 256
     coexistence: Coexistence = field(default_factory=Coexistence)

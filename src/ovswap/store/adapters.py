@@ -31,7 +31,7 @@ def with_adapter(base: ModelFacts, adapter: AdapterFiles) -> ModelFacts:
     return replace(base, chat_templates=adapter.chat_templates, special_tokens=special_tokens)
 
 
-def check_fits(adapter: AdapterFiles, base_name: str, base: ModelFacts) -> None:
+def check_adapter_fits(adapter: AdapterFiles, base_name: str, base: ModelFacts) -> None:
     """Refuse an adapter for another model. It compares shapes, since copies have other names."""
     if base.graph.is_rescaled:
         raise ModelUnavailable(

@@ -32,7 +32,7 @@ class _ClaimsFile(msgspec.Struct):
     claims: Sequence[Claim]
 
 
-def claim(claims: Sequence[Claim]) -> None:
+def set_claims(claims: Sequence[Claim]) -> None:
     """Replace this process's claims, and delete the files of servers that have ended."""
     own = _claims_file_of(psutil.Process())
     with contextlib.suppress(OSError, UnicodeError):  # A read-only home must not stop a server.
@@ -56,9 +56,9 @@ def claims_on(folder: Path) -> list[Claim]:
     return [each for each in claims if uses(each, folder)]
 
 
-def uses(claim: Claim, folder: Path) -> bool:
+def uses(set_claims: Claim, folder: Path) -> bool:
     """Whether either folder lies within the other, as a version does. Links are followed."""
-    claimed, real = Path(claim.folder).resolve(), folder.resolve()
+    claimed, real = Path(set_claims.folder).resolve(), folder.resolve()
     return claimed.is_relative_to(real) or real.is_relative_to(claimed)
 
 

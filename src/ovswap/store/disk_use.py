@@ -34,7 +34,7 @@ def disk_use() -> dict[str, Use]:
     }
     uses = {kind: Use(path, folder_bytes(path)) for kind, path in folders.items()}
     uses["models"] = Use(store.root, uses["models"].size - uses["unfinished pulls"].size)
-    uses["parked models"] = Use(home.spill_folder(), host.unnamed_bytes(home.spill_folder()))
+    uses["parked models"] = Use(home.spill_folder(), host.unlinked_file_bytes(home.spill_folder()))
     # The library's `repo_folder_name` raises for a folder whose name is no hub id.
     cached = {f"models--{hub_id_of(each).replace('/', '--')}" for each in store.model_ids()}
     originals = sum(folder_bytes(Path(HF_HUB_CACHE, name)) for name in cached)

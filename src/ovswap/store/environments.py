@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ovswap.config import home
-from ovswap.config.quantities import show_size
+from ovswap.config.quantities import format_size
 from ovswap.errors import StoreError
 from ovswap.store.files import folder_bytes, locked, read_optional_text, write_atomically
 from ovswap.store.progress import print_status
@@ -73,7 +73,7 @@ class Environment:
                         shutil.rmtree(folder, ignore_errors=True)
                         raise
                     write_atomically(folder / _RECORD_FILE, record)
-                    print_status(f"Installed {show_size(folder_bytes(Path(paths['purelib'])))}")
+                    print_status(f"Installed {format_size(folder_bytes(Path(paths['purelib'])))}")
         except (OSError, subprocess.CalledProcessError) as error:
             raise StoreError(f"cannot install {wanted} in {folder}: {error}") from error
         return layer

@@ -109,7 +109,7 @@ def file_identity(folder: Path) -> FileIdentity:
     return _identity(folder, found)
 
 
-def marks_in(identity: FileIdentity) -> str:
+def content_digests_in(identity: FileIdentity) -> str:
     """The digests of files that replaced others with the same size and time; see contents.py."""
     return "".join(name.partition(MARK)[2] for name, _, _ in identity)
 

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from ovswap.config.quantities import show_size
+from ovswap.config.quantities import format_size
 from ovswap.config.spec import WeightFormat
 from ovswap.errors import StoreError
 from ovswap.store.files import folder_bytes
@@ -29,14 +29,14 @@ def check_fit(
     peak = download + stored if weights or model.is_gguf else download
     if peak - folder_bytes(at) > (free := shutil.disk_usage(at).free):
         raise StoreError(
-            f"{model.id} needs {show_size(peak)} of disk while it is pulled, and {at} has "
-            f"{show_size(free)} free"
+            f"{model.id} needs {format_size(peak)} of disk while it is pulled, and {at} has "
+            f"{format_size(free)} free"
         )
     memory, budget = stored * 11 // 10 + _OVERHEAD_BYTES, default_budget()
     outcome = "fits" if memory <= budget else "will NOT fit"
     print_status(
-        f"{model.id}: {show_size(download)} to download. It needs about {show_size(memory)} of "
-        f"memory, which {outcome} this machine's default budget of {show_size(budget)}"
+        f"{model.id}: {format_size(download)} to download. It needs about {format_size(memory)} of "
+        f"memory, which {outcome} this machine's default budget of {format_size(budget)}"
     )
     if memory > budget:
         print_status(

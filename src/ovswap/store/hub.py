@@ -21,7 +21,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     parse_ratelimit_headers,
 )
 
-from ovswap.config.quantities import show_size
+from ovswap.config.quantities import format_size
 from ovswap.errors import ModelUnavailable, StoreError
 from ovswap.model_files.adapter_files import CONFIG_FILE
 from ovswap.store.gguf_files import choose_files, models_among
@@ -234,7 +234,7 @@ def _download_file(url: str, target: Path) -> None:
     metadata = huggingface_hub.get_hf_file_metadata(url, retry_on_errors=True)
     size = metadata.size or 0
     if not sys.stderr.isatty() and size > 1 << 20:  # A terminal gets a bar.
-        print_status(f"  {target.name}, {show_size(size)}")
+        print_status(f"  {target.name}, {format_size(size)}")
     partial = target.with_name(f"{target.name}.partial")
     partial.parent.mkdir(parents=True, exist_ok=True)
     is_huge = size > huggingface_hub.constants.MAX_HTTP_DOWNLOAD_SIZE

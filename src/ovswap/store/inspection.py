@@ -88,7 +88,7 @@ class ModelFacts:
         return self.is_language_model or self.pooling == "last"
 
     @property
-    def reads_tokens(self) -> bool:
+    def has_tokenizer(self) -> bool:
         return self.task in _TOKEN_TASKS
 
 

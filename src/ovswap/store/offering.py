@@ -46,12 +46,12 @@ def would_offer(config: Config, name: str) -> bool:
     """Whether `offered_models` may have this name. It reads no more than that model's folder."""
     store = Repository.at(config.policy.repository)
     model_id = name.removesuffix(":latest")
-    if not store.holds(model_id) or (store.folder(model_id) / ADAPTER_CONFIG).exists():
+    if not store.contains(model_id) or (store.folder(model_id) / ADAPTER_CONFIG).exists():
         return False
     return config.serves_store or model_id in _pulled_through(store).get(_server_id(config), [])
 
 
-def note_pulled_through(config: Config, model_id: str, *, is_kept: bool = True) -> None:
+def record_pulled_through(config: Config, model_id: str, *, is_kept: bool = True) -> None:
     """Add a model to those pulled through this server, or take it out unless `is_kept`."""
     store, server = Repository.at(config.policy.repository), _server_id(config)
     with locked(store.root / f"{_PULLED_FILE}.lock", "noting a pull"):

@@ -40,7 +40,7 @@ def pull(
 
     def is_stored() -> bool:
         is_first = repository.locate(spec) == repository.folder(model_id)
-        return not again and (beside or is_first) and not repository.lacks(spec)
+        return not again and (beside or is_first) and not repository.needs_pull(spec)
 
     if is_stored() and (beside or not wanted.revision):
         _fetch_missing_pooling(spec, repository)
@@ -63,7 +63,7 @@ def pull(
         record |= {"refs": [wanted.revision]} if wanted.revision else {}
         if beside and (wanted.revision or (wanted.weight_format and "weight_format" in record)):
             record["is_extra"] = True
-        if repository.holds(model_id):  # A copy that works is never lost to a bad one.
+        if repository.contains(model_id):  # A copy that works is never lost to a bad one.
             task = spec.task or _task_by_name(finished, model_id)
             check_usable(replace(spec, task=task), finished)
         folder = repository.publish(model_id, finished, record)

@@ -68,7 +68,7 @@ class Repository:
     def id_of(self, stored: ModelSpec) -> str:
         return stored.source or self._id_at(self.locate(stored))
 
-    def holds(self, model_id: str) -> bool:
+    def contains(self, model_id: str) -> bool:
         with contextlib.suppress(StoreError):
             return _holds_model(self.folder(model_id))
         return False
@@ -96,7 +96,7 @@ class Repository:
     def inspect(self, spec: ModelSpec) -> ModelFacts:
         return inspect_default_version(spec, self.locate(spec))
 
-    def lacks(self, spec: ModelSpec) -> bool:
+    def needs_pull(self, spec: ModelSpec) -> bool:
         """Whether it has to be pulled or converted before it can be served."""
         if self.stored_id(spec) is None:
             return False
@@ -112,7 +112,7 @@ class Repository:
             return False
         return lacks_embedder_files(self.locate(spec), spec.source)
 
-    def with_clashes_refused(self, names: Iterable[ServedName]) -> Iterator[ServedName]:
+    def mark_format_conflicts(self, names: Iterable[ServedName]) -> Iterator[ServedName]:
         """Give a problem to each name that wants ready-made IR or GGUF in a second format."""
         firsts: dict[Path, ModelSpec] = {}
         for served in names:

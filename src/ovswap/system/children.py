@@ -11,10 +11,10 @@ def command(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
-def inherited() -> dict[str, str]:
+def inherited_environment() -> dict[str, str]:
     """Our own environment, without the key that the commands send to the server."""
     return {name: value for name, value in os.environ.items() if name != "OVSWAP_API_KEY"}
 
 
 def environment(**defaults: str) -> dict[str, str]:
-    return {**defaults, **inherited(), **_NO_TELEMETRY, "PYTHONUTF8": "1"}
+    return {**defaults, **inherited_environment(), **_NO_TELEMETRY, "PYTHONUTF8": "1"}

@@ -11,12 +11,12 @@ _CAPACITY = "ONEDNN_PRIMITIVE_CACHE_CAPACITY"
 _IS_OURS = "OVSWAP_BOUNDED_KERNEL_CACHE"
 
 
-def bound() -> dict[str, str]:
+def limit_variables() -> dict[str, str]:
     """Variables for a worker that may be parked. A capacity that the user has set stays."""
     return {} if _CAPACITY in os.environ else {_CAPACITY: "16", _IS_OURS: "1"}
 
 
-def lift_bound() -> None:
-    """Undo `bound` in a worker that will not park. Call before it compiles anything."""
+def remove_limit() -> None:
+    """Undo `limit_variables` in a worker that will not park. Call before it compiles anything."""
     if os.environ.pop(_IS_OURS, None):
         del os.environ[_CAPACITY]

@@ -95,7 +95,7 @@ def kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def interrupt_group(pid: int) -> None:
+def terminate_group(pid: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGTERM)
 
@@ -118,7 +118,7 @@ def private_bytes(pid: int) -> int:
     return int(memory.rss - getattr(memory, "shared", 0))
 
 
-def unnamed_bytes(folder: Path) -> int:
+def unlinked_file_bytes(folder: Path) -> int:
     """The disk taken by files that processes hold open there, and that no listing shows."""
     sizes = {}
     for link in glob.iglob("/proc/[0-9]*/fd/*"):
@@ -177,7 +177,7 @@ def drop_from_page_cache(file: Path) -> None:
         os.posix_fadvise(content.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def stop_hoarding_memory() -> None:
+def limit_malloc_caching() -> None:
     """Make glibc return freed memory. By default, a thread keeps twice the largest size freed."""
     with contextlib.suppress(AttributeError):  # Only glibc has this.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)

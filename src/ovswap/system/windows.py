@@ -138,7 +138,7 @@ def process_group(pid: int) -> Iterator[None]:
         _kernel32.CloseHandle(job)
 
 
-def interrupt_group(pid: int) -> None:
+def terminate_group(pid: int) -> None:
     """Kills them, since Windows has no graceful signal that console programs agree on."""
     subprocess.run(["taskkill", "/f", "/t", "/pid", str(pid)], capture_output=True, check=False)
 
@@ -157,7 +157,7 @@ def private_bytes(pid: int) -> int:
     return int(min(memory.private, memory.rss))
 
 
-def unnamed_bytes(folder: Path) -> int:
+def unlinked_file_bytes(folder: Path) -> int:
     """Parked models are in the system's page file."""
     return 0
 
@@ -192,7 +192,7 @@ def drop_from_page_cache(file: Path) -> None:
     raise OSError("Windows has no call for this")
 
 
-def stop_hoarding_memory() -> None:
+def limit_malloc_caching() -> None:
     """Windows's heap gives large allocations back at once."""
 
 

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 
 from ovswap.protocol.frames import FRAME_HEADER, Order, Report, decode_order, frame
-from ovswap.protocol.storage import Allowance, RoomWanted
+from ovswap.protocol.storage import DiskSpaceReply, DiskSpaceRequest
 from ovswap.protocol.tensors import Infer
 from ovswap.system import host
 
@@ -28,19 +28,19 @@ class Channel:
 
     def receive(self) -> Order:
         order = self._deferred.popleft() if self._deferred else self._read_message()
-        assert not isinstance(order, Allowance)
+        assert not isinstance(order, DiskSpaceReply)
         return order
 
-    def ask_for_room(self, wanted: RoomWanted) -> Allowance:
+    def request_disk_space(self, wanted: DiskSpaceRequest) -> DiskSpaceReply:
         """Ask for disk space, and wait. Orders that come first are kept for `receive`."""
         self.send([wanted])
-        while not isinstance(message := self._read_message(), Allowance):
+        while not isinstance(message := self._read_message(), DiskSpaceReply):
             self._deferred.append(message)
         return message
 
-    def _read_message(self) -> Order | Allowance:
+    def _read_message(self) -> Order | DiskSpaceReply:
         (length,) = FRAME_HEADER.unpack(self._read(FRAME_HEADER.size))
-        order: Order | Allowance = decode_order(self._read(length))
+        order: Order | DiskSpaceReply = decode_order(self._read(length))
         if isinstance(order, Infer):
             order.buffers[:] = map(self._read, order.buffers)
         return order

@@ -13,18 +13,18 @@ import openvino_genai  # noqa: F401  So that a spare worker has done this slow i
 
 from ovswap.protocol.loading import Load, Loaded
 from ovswap.system import host, kernel_cache
+from ovswap.worker.cache_files.pipeline_files import pipeline_files
+from ovswap.worker.cache_files.writing import with_linked_view
 from ovswap.worker.engines.base import Engine
 from ovswap.worker.failures import plain_message
 from ovswap.worker.mapped.weights_file import mapped_weights
 from ovswap.worker.parking.spans import size_of
-from ovswap.worker.pipeline_files import pipeline_files
-from ovswap.worker.storage import through_view
 
 
 def load_engine(order: Load) -> tuple[Engine[Any], Loaded]:
     if order.device != "CPU":
-        kernel_cache.lift_bound()
-    order = through_view(order)
+        kernel_cache.remove_limit()
+    order = with_linked_view(order)
     causes: list[str] = []
     for fallback in order.fallbacks:
         try:

@@ -11,15 +11,15 @@ from ovswap.protocol.loading import Fatal, Finish, Load, Open
 from ovswap.protocol.parking import Spill, Spilled, SpillFailed, Wake
 from ovswap.protocol.text import Generate
 from ovswap.system import host
+from ovswap.worker.cache_files.disk_budget import DISK_BUDGET
 from ovswap.worker.channel import Channel
 from ovswap.worker.devices import open_device
-from ovswap.worker.disk_room import DISK_ROOM
+from ovswap.worker.handlers.text import TextHandler
 from ovswap.worker.loading import load_engine
 from ovswap.worker.mapped.weights_file import mapped_weights
 from ovswap.worker.parking import Parking, ParkingError
-from ovswap.worker.text_handler import TextHandler
-from ovswap.worker.waking import Waking
-from ovswap.worker.weights import WEIGHTS_CHANGED, WeightGuard
+from ovswap.worker.parking.wake_timer import WakeTimer
+from ovswap.worker.weights.guard import WEIGHTS_CHANGED, WeightGuard
 
 _QUIET_SECONDS = 1
 
@@ -31,12 +31,12 @@ class WorkerLoop:
         self._channel = channel
         self._parking = parking
         self._spill: Spill | None = None
-        self._waking: Waking | None = None
+        self._wake_timer: WakeTimer | None = None
         while isinstance(order := channel.receive(), Open):
             for device in order.devices:
                 open_device(device)
         assert isinstance(order, Load)
-        DISK_ROOM.connect(channel.ask_for_room, channel.send)
+        DISK_BUDGET.connect(channel.request_disk_space, channel.send)
         self._weights = WeightGuard(order)
         self._handler: TextHandler | None = None
         if order.handler and order.task == "text":
@@ -68,8 +68,8 @@ class WorkerLoop:
 
     def _send(self, reports: list[Report]) -> None:
         self._check_weights()
-        if (waking := self._waking) and any(isinstance(each, Outcome) for each in reports):
-            self._waking, reports = None, [waking.report(), *reports]
+        if (waking := self._wake_timer) and any(isinstance(each, Outcome) for each in reports):
+            self._wake_timer, reports = None, [waking.report(), *reports]
         self._channel.send(reports)
 
     def _check_weights(self) -> None:
@@ -99,7 +99,7 @@ class WorkerLoop:
             case Wake():
                 self._spill = None
                 if self._parking:
-                    self._waking = Waking(
+                    self._wake_timer = WakeTimer(
                         self._parking, everything=order.restore_latest_conversation
                     )
             case Finish():
@@ -119,7 +119,7 @@ class WorkerLoop:
             if not self._parking.spill_slice(order.disk_limit):
                 return Progress()
             if order.park:
-                self._parking.rest(mapped_weights(), is_memory_needed=order.is_memory_needed)
+                self._parking.park(mapped_weights(), is_memory_needed=order.is_memory_needed)
             report: Report = Spilled(
                 serial=order.serial,
                 private_bytes=host.private_bytes(os.getpid()),

@@ -12,7 +12,7 @@ from PIL import Image
 from support import models, tiny
 from support.server import Server, ask
 
-from ovswap.worker.media.sounds import encode_audio
+from ovswap.worker.media.audio_files import encode_audio
 
 SCALE = int(os.environ.get("OVSWAP_FUZZ_SCALE", "1"))
 TEXTS = st.lists(

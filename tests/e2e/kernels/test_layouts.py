@@ -14,7 +14,7 @@ from openvino.passes import ConstantFolding, Manager
 from ovswap.programs.gguf import weights
 from ovswap.programs.torch_imports import hide_broken_torchvision
 from ovswap.worker.devices import core
-from ovswap.worker.mapped.rewriting import WEIGHTS, map_weights
+from ovswap.worker.mapped.rewriting import WEIGHTS_INPUT, map_weights
 from ovswap.worker.mapped.weights_file import KERNEL_PROPERTIES, WeightsFile
 
 ROUNDING = 0.015
@@ -42,7 +42,7 @@ def compressed(width, mode, **options):
 def operations_after_comparing(model, folder):
     ov.save_model(model, file := folder / "model.xml", compress_to_fp16=False)
     mapped = WeightsFile(file.with_suffix(".bin"))
-    mapped.take_over(rewritten := mapped.read_model(file.read_bytes()))
+    mapped.use_native_kernels(rewritten := mapped.read_model(file.read_bytes()))
     ours = mapped.new_request(core().compile_model(rewritten, "CPU", KERNEL_PROPERTIES))
     # The plugin's own kernels cannot take every one of these layouts, so it is given floats.
     folding = Manager()
@@ -131,7 +131,7 @@ def test_what_the_gguf_converter_writes(tmp_path, kind):
 def test_a_file_that_is_shorter_than_its_graph_says_is_an_error(tmp_path):
     ov.save_model(compressed(64, "int8_asym"), file := tmp_path / "model.xml")
     mapped = WeightsFile(file.with_suffix(".bin"))
-    mapped.take_over(model := mapped.read_model(file.read_bytes()))
+    mapped.use_native_kernels(model := mapped.read_model(file.read_bytes()))
     cut = np.fromfile(file.with_suffix(".bin"), np.uint8)[:-2000]
     with pytest.raises(RuntimeError, match="shorter than its graph says"):
-        core().compile_model(model, "CPU", KERNEL_PROPERTIES)({"ids": [[1]], WEIGHTS: cut})
+        core().compile_model(model, "CPU", KERNEL_PROPERTIES)({"ids": [[1]], WEIGHTS_INPUT: cut})

@@ -37,7 +37,7 @@ def spill(limit=sys.maxsize):
 
 def evict():
     with mock.patch.dict(os.environ, OVSWAP_PAGE_OUT_PARKED="1"):
-        parking.rest([], is_memory_needed=True)
+        parking.park([], is_memory_needed=True)
 
 
 def private_bytes(address, size):

@@ -16,11 +16,11 @@ from support.precision import EXACT
 
 from ovswap.protocol.base import JobFailed
 from ovswap.protocol.constraints import Pattern
-from ovswap.protocol.loading import Load, Tuning
+from ovswap.protocol.loading import Load, TextEngineOptions
 from ovswap.protocol.text import Generate, Sampling, Tokens
+from ovswap.worker.cache_files.tokenizer_ir import folder_with_tokenizer
 from ovswap.worker.loading import load_engine
 from ovswap.worker.text.genai import batched
-from ovswap.worker.tokenizer_ir import folder_with_tokenizer
 
 KINDS = ["causal", "window", "prompt_window"]
 LONG = (TOKENS * 3)[:900]
@@ -149,7 +149,7 @@ def test_scopes_share_no_compiled_grammar(root, engine, monkeypatch):
 
 
 def test_speculation_is_given_up_where_paged_attention_would_lose_the_window(root):
-    fields = {"tuning": Tuning(prompt_lookup=True), "fallbacks": ("sequential",)}
+    fields = {"tuning": TextEngineOptions(prompt_lookup=True), "fallbacks": ("sequential",)}
     engine = load(root / "window", "batched", **fields)
     assert ids_of(reports_of(engine, request(TOKENS, 6))) == greedy("window", TOKENS, 6)
 

@@ -16,16 +16,16 @@ from support import tensor_models
 
 from ovswap.protocol.base import JobFailed, Outcome, Progress
 from ovswap.protocol.frames import FRAME_HEADER, decode_reports, frame_order
-from ovswap.protocol.loading import Admit, Evict, Fatal, Load, Loaded
+from ovswap.protocol.loading import Fatal, Load, Loaded, LoadShared, UnloadShared
 from ovswap.protocol.parking import Spill, Spilled
 from ovswap.protocol.tensors import OWN_MODEL, Infer
-from ovswap.worker.weights import WeightGuard
+from ovswap.worker.weights.guard import WeightGuard
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Windows refuses such a write")
 
 ON_A_NETWORK_VOLUME = """
-import ovswap.system.writers
-ovswap.system.writers.has_writer = lambda file: None
+from ovswap.system import host
+host.has_writer = lambda file: None
 """
 
 
@@ -80,8 +80,8 @@ class BareWorker:
         self.process.stdin.flush()
         return self.receive()
 
-    def look_up(self, tenant=OWN_MODEL):
-        job = Infer(job=next(self.numbers), form="columns", buffers=[b"[7]"], tenant=tenant)
+    def look_up(self, model_id=OWN_MODEL):
+        job = Infer(job=next(self.numbers), form="columns", buffers=[b"[7]"], model_id=model_id)
         report = self.ask(job)
         return getattr(report, "buffers", report)
 
@@ -145,14 +145,14 @@ def test_a_write_to_one_tenants_weights_harms_no_other(worker, home):
     orders = [table(home / name) for name in ("leased", "unleased", "untouched")]
     worker.ask(msgspec.structs.replace(orders[0], path=""))
     with (home / "unleased/model.bin").open("r+b") as file:
-        for tenant, order in enumerate(orders):
-            worker.ask(Admit(job=next(worker.numbers), tenant=tenant, load=order))
+        for model_id, order in enumerate(orders):
+            worker.ask(LoadShared(job=next(worker.numbers), model_id=model_id, load=order))
         expected = worker.look_up(0)
         file.truncate(0)
     overwrite(home / "leased/model.bin")
     assert isinstance(worker.look_up(1), JobFailed)
     assert worker.look_up(0) == worker.look_up(2) == expected and b"14" in expected[0]
-    assert worker.ask(Evict(job=99, tenant=2)) == Outcome(job=99)
+    assert worker.ask(UnloadShared(job=99, model_id=2)) == Outcome(job=99)
     os.close(
         os.open(home / "untouched/model.bin", os.O_WRONLY | os.O_NONBLOCK)
     )  # No lease is left.

@@ -13,7 +13,7 @@ from support.models import SMALL, pulled, scratch_folder, transformers
 from support.server import Server, eventually
 
 from ovswap.protocol.base import JobFailed
-from ovswap.protocol.loading import Load, Tuning
+from ovswap.protocol.loading import Load, TextEngineOptions
 from ovswap.protocol.text import Generate, Sampling, Tokens
 from ovswap.store.inspection import inspect_model
 from ovswap.worker.loading import build_engine
@@ -135,7 +135,7 @@ def hybrid_decoder(folder):
 
 def load(kv_tokens=4096, path=None, engine="batched", **tuning):
     facts = inspect_model(path or short_vocabulary_decoder())
-    settings = {"kv_tokens": kv_tokens, "tuning": Tuning(**tuning), "properties": EXACT}
+    settings = {"kv_tokens": kv_tokens, "tuning": TextEngineOptions(**tuning), "properties": EXACT}
     settings |= {"vision": facts.vision, "is_recurrent": facts.is_recurrent}
     return build_engine(Load(path=str(facts.folder), engine=engine, device="CPU", **settings))
 

@@ -11,8 +11,8 @@ from support import masked_decoder, tensor_models
 from support.masked_decoder import TOKENS
 from support.server import eventually
 
-from ovswap.protocol.loading import Load, Tuning
-from ovswap.worker.weights import WeightGuard
+from ovswap.protocol.loading import Load, TextEngineOptions
+from ovswap.worker.weights.guard import WeightGuard
 
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="it cannot tell of writers")
 
@@ -69,11 +69,11 @@ def test_a_model_answers_only_once_its_copy_is_finished(serve, home):
     ],
 )
 def test_every_kind_of_file_is_checked(home, monkeypatch, task, path, unfinished):
-    monkeypatch.setattr("ovswap.system.writers._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("ovswap.system.writers._WAIT_SECONDS", 0)
     (file := home / unfinished).parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(b"weights")
     fields = {"engine": "batched" if task == "text" else task, "device": "CPU", "kv_tokens": 1}
-    tuning = Tuning(draft_path=str(home / "draft/small"))
+    tuning = TextEngineOptions(draft_path=str(home / "draft/small"))
     order = Load(path=str(home / path), task=task, tuning=tuning, **fields)
     with being_copied(file), pytest.raises(OSError, match=f"{file.name} is still being written"):
         WeightGuard(order)
@@ -84,8 +84,8 @@ def test_every_kind_of_file_is_checked(home, monkeypatch, task, path, unfinished
 def test_where_writers_cannot_be_seen_a_new_file_with_a_blank_end_is_refused(home, monkeypatch):
     from ovswap.system import writers
 
-    monkeypatch.setattr(writers, "_PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(writers, "has_writer", lambda _: None)
+    monkeypatch.setattr(writers, "_WAIT_SECONDS", 0)
+    monkeypatch.setattr(writers.host, "has_writer", lambda _: None)
     (file := home / "model.bin").write_bytes(b"weights" * 50_000)
     with being_copied(file):
         with pytest.raises(OSError, match="its end is still blank"):

@@ -106,7 +106,7 @@ def test_affinity_streaming_cancellation_and_a_killed_replica(cluster):
     assert [bool(cached(salt)) for salt in "aab"] == [False, True, False]
     # Either replica may list its requests, and one of them has the salted ones on top.
     listed = eventually(lambda: cluster.get("/api/activity").json()["requests"])
-    assert listed[-1]["client"] == ClientScope(digest(b"key"), "127.0.0.1").habit_name
+    assert listed[-1]["client"] == ClientScope(digest(b"key"), "127.0.0.1").history_name
     assert (
         cluster.post("/v1/completions", json={}, headers={"Authorization": ""}).status_code == 401
     )

@@ -6,7 +6,7 @@ import openvino_genai
 import pytest
 from support.call_styles import STYLES, needs_samples, sample_templates
 
-from ovswap.chat.analysis.analyze import learn
+from ovswap.chat.analysis.analyze import analyze_template
 from ovswap.chat.replies.call_constraints import call_constraint
 from ovswap.chat.replies.events import Arguments, CallStart
 from ovswap.chat.replies.parser import ReplyFormat, ReplyParser
@@ -31,7 +31,7 @@ TOOLS = {
 def syntaxes(request):
     templates = STYLES if request.param == "made-up" else sample_templates()
     special = {"bos_token": "<s>", "eos_token": "</s>"}
-    return {learn(text, special, []).calls[0]: name for name, text in templates.items()}
+    return {analyze_template(text, special, []).calls[0]: name for name, text in templates.items()}
 
 
 def walk_with_xgrammar(folder, size):

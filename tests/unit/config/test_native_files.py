@@ -3,7 +3,7 @@ import pytest
 from ovswap.config.formats import read_config
 from ovswap.config.names import parse_address, parse_model_argument
 from ovswap.config.quantities import parse_size
-from ovswap.config.values import condensed
+from ovswap.config.values import merge_similar_warnings
 from ovswap.errors import ConfigError
 
 CONFIG = """\
@@ -148,7 +148,7 @@ def test_a_mistaken_base_is_named(tmp_path, entry, message):
 
 def test_a_warning_that_every_entry_causes_is_given_once(tmp_path):
     entries = "".join(f"  m{at}.1: {{path: x{at}, compat: 1, odd{at}: 1}}\n" for at in range(3))
-    first, *others = condensed(read(tmp_path, f"models:\n{entries}").warnings)
+    first, *others = merge_similar_warnings(read(tmp_path, f"models:\n{entries}").warnings)
     assert first.endswith("m0.1.compat: has no effect (and 2 more like it)") and len(others) == 3
 
 

@@ -48,7 +48,7 @@ async def health() -> Response:
 async def model_states(request: Request) -> Response:
     runtime = runtime_of(request)
     models = [runtime.status(model) for model in await runtime.models()]
-    use = {"pools": runtime.pools(), "disk_bytes": runtime.disk_bytes()}
+    use = {"pools": runtime.memory_pools(), "disk_bytes": runtime.disk_bytes()}
     return json_reply({"models": models, **use, "reload": runtime.reloads.last})
 
 
@@ -91,7 +91,7 @@ async def timeline(request: Request, after: int = 0) -> Response:
     """Recent loads, wakes and evictions whose `number` is above `after`."""
     history = runtime_of(request).timeline
     events = [event for event in history.events if event.number > after]
-    return json_reply({"now": time.time(), "events": events, "guesses": history.score})
+    return json_reply({"now": time.time(), "events": events, "guesses": history.load_ahead_totals})
 
 
 @router.get("/api/activity")
@@ -105,8 +105,8 @@ async def activity(request: Request, cache_salt: str = "") -> Response:
         is_own = caller.is_admin or record.owner == owner
         if is_own or caller.is_operator:
             cancellable = is_own and record.id in records.running
-            shown.append(record.shown(with_prompt=is_own) | {"cancellable": cancellable})
-    state = {"prompts": records.keeps_prompts, "admin": caller.is_admin}
+            shown.append(record.as_json(with_prompt=is_own) | {"cancellable": cancellable})
+    state = {"prompts": records.records_prompts, "admin": caller.is_admin}
     return json_reply({"requests": shown, **state})
 
 
@@ -132,7 +132,7 @@ async def record_prompts(request: Request) -> Response:
         )
     body = validate(RecordingRequest, await read_json(request))
     asked_by = f"an admin key at {caller.scope.address[:200]!r}"
-    runtime_of(request).activity.keep_prompts(body.prompts, asked_by)
+    runtime_of(request).activity.set_record_prompts(body.prompts, asked_by)
     return json_reply({"prompts": body.prompts})
 
 
@@ -140,17 +140,17 @@ async def record_prompts(request: Request) -> Response:
 @RouteDoc({"text": "", "last": 0})
 async def log_lines(request: Request, model: str = "", after: int = 0) -> Response:
     """The server's lines and its models' output. Give `last` as the next call's `after`, or 0 if
-    `logbook` has changed."""
+    `log_buffer` has changed."""
     caller_of(request).check_operator("the log")
-    logbook = runtime_of(request).logbook
-    text = logbook.history(lambda line: not model or line.is_about(model), after)
-    return json_reply({"text": text, "last": logbook.count, "logbook": logbook.id})
+    log_buffer = runtime_of(request).log_buffer
+    text = log_buffer.history(lambda line: not model or line.is_about(model), after)
+    return json_reply({"text": text, "last": log_buffer.count, "logbook": log_buffer.id})
 
 
 @router.get("/api/pulls")
 @RouteDoc({"pulls": [{"model": "", "state": "", "step": ""}]})
 async def pulls(request: Request) -> Response:
-    return json_reply({"pulls": [each.shown() for each in runtime_of(request).pulls]})
+    return json_reply({"pulls": [each.as_json() for each in runtime_of(request).pulls]})
 
 
 @router.post("/api/pulls", status_code=202)
@@ -158,7 +158,7 @@ async def pulls(request: Request) -> Response:
 async def pull(request: Request) -> Response:
     """Pull a model from the hub, and serve it from then on."""
     started = await start_pull(request, validate(PullRequest, await read_json(request)))
-    return json_reply(started.shown(), 202)
+    return json_reply(started.as_json(), 202)
 
 
 async def start_pull(request: Request, body: PullRequest) -> Pull:
@@ -180,5 +180,5 @@ async def _change(
     request: Request, name: str, change: Callable[[Runtime, Model], Awaitable[None]]
 ) -> Response:
     runtime = runtime_of(request)
-    await change(runtime, await runtime.find(name))
-    return json_reply(runtime.status(await runtime.find(name)))
+    await change(runtime, await runtime.find_model(name))
+    return json_reply(runtime.status(await runtime.find_model(name)))

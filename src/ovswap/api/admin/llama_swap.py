@@ -21,7 +21,7 @@ from ovswap.api.http.routing import CHOSEN_MODEL, add_model_route
 from ovswap.api.proxy.forwarding import ForwardedReply, Forwarding
 from ovswap.config.secrets import hide
 from ovswap.errors import BadRequest, UnknownModel
-from ovswap.runtime.monitoring.logbook import SECRETS, Line
+from ovswap.runtime.monitoring.log_buffer import SECRETS, Line
 
 _METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"]
 _OWN_PATHS = (
@@ -85,7 +85,7 @@ async def unload_all(request: Request) -> Response:
 async def logs(request: Request) -> Response:
     if "text/html" in request.headers.get("accept", ""):
         return RedirectResponse("/ui/", 302)
-    history = runtime_of(request).logbook.history(await _log_filter(request, ""))
+    history = runtime_of(request).log_buffer.history(await _log_filter(request, ""))
     return PlainTextResponse(history, headers=_LOG_HEADERS)
 
 
@@ -98,7 +98,7 @@ async def follow_logs(request: Request, source: str = "") -> Response:
     runtime = runtime_of(request)
 
     async def lines() -> AsyncIterator[str]:
-        async for text in runtime.logbook.follow(wanted, history=history):
+        async for text in runtime.log_buffer.follow(wanted, history=history):
             if not identify_http(request.scope, runtime.policy, may_be_local=True).is_operator:
                 return  # A reload has taken its key or its right away.
             yield text
@@ -115,7 +115,7 @@ async def _log_filter(request: Request, source: str) -> Callable[[Line], bool]:
         with_output = not source and runtime.policy.log_model_output
         return lambda line: with_output or line.model is None
     try:
-        name = (await runtime.find(source)).name
+        name = (await runtime.find_model(source)).name
     except UnknownModel as error:
         raise BadRequest(f"logs are 'proxy', 'upstream' or a model's, and {error}") from None
     return lambda line: line.model == name
@@ -130,7 +130,7 @@ async def upstream(request: Request) -> Response:
     depth = min(len(segments), 32)
     names = [unquote("/".join(segments[:length])) for length in range(1, depth + 1)]
     name = next((name for name in reversed(names) if name in known), names[-1])
-    model = await runtime.find(name)
+    model = await runtime.find_model(name)
     rest = segments[names.index(name) + 1 :]
     if not rest:
         target = f"{quote(request.scope['path'], safe='/:')}/?{request.url.query}".removesuffix("?")

@@ -15,7 +15,7 @@ from ovswap.api.http.context import caller_of
 from ovswap.api.http.route_docs import TEXT, RouteDoc
 from ovswap.runtime.core import Runtime
 from ovswap.runtime.models.model import Model
-from ovswap.runtime.monitoring.record import Record
+from ovswap.runtime.monitoring.record import RequestRecord
 
 router = APIRouter(tags=["Control"])
 
@@ -78,11 +78,14 @@ class Metrics(Collector):
         yield _series("ovswap_model_state", "1 for its state.", "model state", states)
         for field, (name, meaning) in _MODEL_GAUGES.items():
             yield _series(name, meaning, "model", {(s.id,): getattr(s, field) for s in statuses})
-        budgets = {(pool.name,): pool.budget_bytes for pool in self._runtime.pools()}
+        budgets = {(pool.name,): pool.budget_bytes for pool in self._runtime.memory_pools()}
         yield _series("ovswap_memory_budget_bytes", "By pool.", "pool", budgets)
         meaning, changes = "Loads, wakes, evictions and failures.", self._runtime.timeline.counts
         yield _series("ovswap_model_changes", meaning, "model change", changes, "counter")
-        meaning, outcomes = "Loads and wakes ahead of a request.", self._runtime.timeline.guesses
+        meaning, outcomes = (
+            "Loads and wakes ahead of a request.",
+            self._runtime.timeline.load_ahead_outcomes,
+        )
         yield _series("ovswap_guesses", meaning, "model outcome", outcomes, "counter")
         meaning, reloads = "Reloads of the config.", self._runtime.reloads
         yield _series("ovswap_config_reloads", meaning, "outcome", reloads.counts, "counter")
@@ -97,7 +100,7 @@ class Metrics(Collector):
             labels = "api interface method name version"
             yield _series(name, meaning, labels, self._ovms_counts[name], "unknown")
 
-    def _count(self, record: Record) -> None:
+    def _count(self, record: RequestRecord) -> None:
         model, version = record.model, str(record.version)
         self._requests.labels(model, record.status).inc()
         for kind in "prompt", "cached", "completion":
@@ -135,7 +138,7 @@ def _series(
     return metric
 
 
-def _ovms_route(record: Record) -> tuple[str, str]:
+def _ovms_route(record: RequestRecord) -> tuple[str, str]:
     if record.route.endswith(":predict"):
         return "TensorFlowServing", "Predict"
     if record.interface == "gRPC" or record.route.startswith("/v2/models/"):

@@ -7,7 +7,7 @@ from ovswap.api.http.callers import Caller
 from ovswap.inference.request_context import RequestContext
 from ovswap.runtime.core import Runtime
 from ovswap.runtime.models.model import Model
-from ovswap.runtime.monitoring.record import Record
+from ovswap.runtime.monitoring.record import RequestRecord
 from ovswap.runtime.request_state import RequestState
 
 # Keys in the ASGI scope.
@@ -31,7 +31,7 @@ def state_of(scope: Scope) -> RequestState:
     return scope.get(STATE) or RequestState()
 
 
-def record_of(scope: Scope) -> Record:
+def record_of(scope: Scope) -> RequestRecord:
     return state_of(scope).record
 
 
@@ -46,5 +46,5 @@ def why_not_ready(request: Request, model: Model) -> str | None:
 
 async def context_for(request: Request, name: str, version: str = "") -> RequestContext:
     runtime, scope = runtime_of(request), request.scope
-    model = await runtime.find(name, version, starts_work=caller_of(request).is_admitted)
+    model = await runtime.find_model(name, version, starts_work=caller_of(request).is_admitted)
     return RequestContext(runtime, model, name, state_of(scope), scope["path"])

@@ -9,7 +9,7 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ovswap.config.quantities import show_size
+from ovswap.config.quantities import format_size
 from ovswap.config.spec import Policy
 from ovswap.errors import BadRequest, OvswapError, TooLarge, TooManyRequests
 from ovswap.runtime.core import Runtime
@@ -54,7 +54,7 @@ class LimitBodies:
             if size and own > _SMALL_BODY_BYTES and self._held > _BODIES_AT_ONCE * limit:
                 # At once, or bodies that grow together could all be refused for each other's sake.
                 own, self._held = 0, self._held - own
-                total = show_size(_BODIES_AT_ONCE * limit)
+                total = format_size(_BODIES_AT_ONCE * limit)
                 raise TooManyRequests(f"the server already holds {total} of request bodies")
 
         if scope["type"] == "http":
@@ -109,13 +109,13 @@ def head_too_large() -> HeadTooLarge:
 
 
 def body_too_large(limit: int) -> TooLarge:
-    return TooLarge(f"the body is larger than {show_size(limit)} (maxBodySize)")
+    return TooLarge(f"the body is larger than {format_size(limit)} (maxBodySize)")
 
 
 def check_json_size(content: bytes) -> None:
     """Count values before parsing, since each can take a hundred bytes of memory afterwards."""
     if len(content) > MAX_JSON_BYTES:
-        raise TooLarge(f"the JSON is larger than {show_size(MAX_JSON_BYTES)}")
+        raise TooLarge(f"the JSON is larger than {format_size(MAX_JSON_BYTES)}")
     if _count_values(content) <= MAX_JSON_VALUES:
         return
     count = 0

@@ -86,7 +86,7 @@ class InferenceService:
                 return repository.SERVER_METADATA
             case "ModelReady":
                 with contextlib.suppress(UnknownModel):
-                    model = await runtime.find(
+                    model = await runtime.find_model(
                         request.model_name, request.model_version, starts_work=caller.is_admitted
                     )
                     return {"value": runtime.can_serve(model)}
@@ -103,7 +103,7 @@ class InferenceService:
         if method == "RepositoryModelLoad":
             await repository.load(runtime, name, parameters_of(request))
         else:
-            await runtime.unload(await runtime.find(name))
+            await runtime.unload(await runtime.find_model(name))
         return {"model_name": name, "done": True}
 
     async def _stream(self, requests: AsyncIterator[bytes], context: Context) -> None:
@@ -140,7 +140,7 @@ class InferenceService:
         return identify(_headers_of(context), address, self._runtime.policy)
 
     async def _context_for(self, request: Any, state: RequestState) -> RequestContext:
-        model = await self._runtime.find(request.model_name, request.model_version)
+        model = await self._runtime.find_model(request.model_name, request.model_version)
         if model.spec.worker.upstream:
             raise BadRequest(f"another server answers for {model.name}, and only over HTTP")
         return RequestContext(self._runtime, model, request.model_name, state, "ModelInfer")

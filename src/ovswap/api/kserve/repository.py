@@ -23,7 +23,7 @@ async def is_ready(runtime: Runtime) -> bool:
     if not models or any(map(runtime.can_serve, models)):
         return True
     # A pod that is not ready gets no requests, so it is the probe that must notice mended files.
-    found = [await runtime.find(model.name, starts_work=False) for model in models]
+    found = [await runtime.find_model(model.name, starts_work=False) for model in models]
     return any(map(runtime.can_serve, found))
 
 
@@ -57,8 +57,8 @@ async def load(runtime: Runtime, name: str, parameters: dict[str, Any]) -> None:
     if any(key == "config" or key.startswith("file:") for key in parameters):
         raise BadRequest("a load cannot override a model's config or files; change them on disk")
     try:
-        model = await runtime.find(name)
+        model = await runtime.find_model(name)
     except UnknownModel:
         await runtime.reload()
-        model = await runtime.find(name)
+        model = await runtime.find_model(name)
     await runtime.load(model)

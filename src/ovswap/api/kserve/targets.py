@@ -20,7 +20,7 @@ _VERSIONED = re.compile(r"(.+)/versions/([^/]*)", re.DOTALL)
 
 async def context_for_target(request: Request, target: str) -> RequestContext:
     match = _VERSIONED.fullmatch(target)
-    if match and not runtime_of(request).knows(target):
+    if match and not runtime_of(request).has_model(target):
         return await context_for(request, match[1], match[2])
     return await context_for(request, target)
 

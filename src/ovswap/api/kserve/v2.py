@@ -151,7 +151,7 @@ async def repository_load(request: Request, name: str) -> Response:
 async def repository_unload(request: Request, name: str) -> Response:
     """The model stays ready, since the next request loads it again."""
     runtime = runtime_of(request)
-    await runtime.unload(await runtime.find(name))
+    await runtime.unload(await runtime.find_model(name))
     return json_reply({"name": name, "unload": True})
 
 

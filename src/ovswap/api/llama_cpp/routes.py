@@ -142,5 +142,5 @@ async def _change(
     request: Request, change: Callable[[Runtime, Model], Awaitable[None]]
 ) -> Response:
     runtime, body = runtime_of(request), validate(ModelRequest, await read_json(request))
-    await change(runtime, await runtime.find(body.model))
+    await change(runtime, await runtime.find_model(body.model))
     return json_reply({"success": True})

@@ -9,7 +9,7 @@ import msgspec
 from ovswap.api.http.failures import plain_error_body
 from ovswap.api.http.replies import EventStream
 from ovswap.api.http.route_docs import LINES
-from ovswap.runtime.monitoring.record import Record
+from ovswap.runtime.monitoring.record import RequestRecord
 
 
 def line(content: Any) -> bytes:
@@ -28,7 +28,7 @@ def nanoseconds(seconds: float) -> int:
     return round(seconds * 1e9)
 
 
-def durations(record: Record) -> dict[str, int]:
+def durations(record: RequestRecord) -> dict[str, int]:
     return {
         "total_duration": nanoseconds(record.total_seconds),
         "load_duration": nanoseconds(record.switch_seconds),

@@ -98,7 +98,7 @@ async def _load_or_unload(ctx: RequestContext, body: TextRequest, content: Conte
         await ctx.runtime.unload(ctx.model)
     else:
         ctx.state.keep_alive = body.keep_alive
-        async with ctx.runtime.holding(ctx.model, ctx.state):
+        async with ctx.runtime.lease(ctx.model, ctx.state):
             pass
     ending = {"done": True, "done_reason": "unload" if body.keep_alive == 0 else "load"}
     return json_reply({**_head(ctx), **content(Piece(0)), **ending})

@@ -52,12 +52,12 @@ async def ollama_running(request: Request) -> Response:
 @RouteDoc({"capabilities": [""], "model_info": {}}, body=NamedModel)
 async def ollama_show(request: Request) -> Response:
     runtime = runtime_of(request)
-    model = await runtime.find(validate(NamedModel, await read_json(request)).model)
+    model = await runtime.find_model(validate(NamedModel, await read_json(request)).model)
     entry, template = _entry(model), ""
     family = entry["details"]["family"]
     info = {"general.architecture": family, "general.basename": model.name.rpartition("/")[2]}
     if not model.spec.worker.upstream:
-        plan = model.usable()
+        plan = model.require_plan()
         template = templates_of(model.spec, plan.facts).get("default", "")
         info[f"{family}.context_length"] = plan.context_length
         info[f"{family}.embedding_length"] = plan.facts.width
@@ -80,7 +80,7 @@ def _entry(model: Model) -> dict[str, Any]:
     identity = f"{model.name} {model.plan.fingerprint if model.plan else ''}"
     unknown = "parent_model", "parameter_size", "quantization_level"
     details: dict[str, Any] = dict.fromkeys(unknown, "")
-    if (plan := model.worker_plan) and plan.facts.reads_tokens:
+    if (plan := model.worker_plan) and plan.facts.has_tokenizer:
         details |= {"context_length": plan.context_length, "embedding_length": plan.facts.width}
     return {
         "name": name,
@@ -113,7 +113,7 @@ def mentions_thinking(template: str) -> bool:
 
 
 async def _capabilities(runtime: Runtime, model: Model) -> list[str]:
-    if model.spec.worker.upstream or (facts := model.usable().facts).task != "text":
+    if model.spec.worker.upstream or (facts := model.require_plan().facts).task != "text":
         return _listed_capabilities(model)
     able = {"completion": True, "vision": facts.vision}
     able["insert"] = infill_tokens(await runtime.tokenizer(model)) is not None

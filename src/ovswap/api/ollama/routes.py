@@ -56,7 +56,7 @@ async def _embed(
     ctx.state.keep_alive = body.keep_alive
     if texts:
         return await embed(ctx, texts, truncate=truncate, dimensions=dimensions)
-    async with ctx.runtime.holding(ctx.model, ctx.state):
+    async with ctx.runtime.lease(ctx.model, ctx.state):
         return [], 0
 
 

@@ -35,7 +35,7 @@ async def ollama_pull(request: Request) -> Response:
     body = validate(OllamaPullRequest, await read_json(request))
     name = _hub_id(body.model)
     with contextlib.suppress(UnknownModel):
-        if not (await runtime_of(request).find(name)).problem:
+        if not (await runtime_of(request).find_model(name)).problem:
             return json_reply(_SUCCESS)
     pull = await start_pull(request, PullRequest(model=name))
     if body.stream:
@@ -69,13 +69,13 @@ async def _progress(pull: Pull) -> AsyncGenerator[bytes, None]:
             yield line(last := step)
         await asyncio.sleep(_POLL_SECONDS)
     if pull.state == "failed":
-        raise StoreError(pull.shown()["step"])
+        raise StoreError(pull.as_json()["step"])
     yield line(_SUCCESS)
 
 
 def _step(pull: Pull) -> dict[str, Any]:
     """Ollama's command draws a bar for each digest, and a line for each other status."""
-    if (percent := pull.shown()["percent"]) is None:
+    if (percent := pull.as_json()["percent"]) is None:
         return {"status": f"pulling {pull.spec.name}"}
     digest = hashlib.sha256(pull.spec.name.encode()).hexdigest()
     bar = {"digest": f"sha256:{digest}", "total": 100, "completed": percent}

@@ -40,7 +40,7 @@ async def list_models(request: Request) -> Response:
 
 async def retrieve_model(request: Request, name: str) -> Response:
     runtime = runtime_of(request)
-    if name.endswith("/metadata") and not runtime.knows(name):
+    if name.endswith("/metadata") and not runtime.has_model(name):
         return await _signature(await context_for_target(request, name.removesuffix("/metadata")))
     model = (await context_for_target(request, name)).model
     readiness = {"name": model.name, "ready": runtime.can_serve(model)}
@@ -88,7 +88,7 @@ def _entry(request: Request, model: Model) -> dict[str, Any]:
 
 
 def _llama_cpp_sizes(model: Model) -> dict[str, int]:
-    if not ((plan := model.worker_plan) and plan.facts.reads_tokens):
+    if not ((plan := model.worker_plan) and plan.facts.has_tokenizer):
         return {}
     return {"n_ctx": plan.context_length, "n_ctx_train": plan.facts.context_length}
 

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from ovswap.api.http.callers import credentials_in
 from ovswap.config.spec import Launch, Policy
-from ovswap.system.children import inherited
+from ovswap.system.children import inherited_environment
 
 RawHeaders = list[tuple[bytes, bytes]]
 
@@ -23,7 +23,7 @@ def keys_to_withhold(policy: Policy, launch: Launch | None) -> list[str]:
     keys = [*policy.api_keys, *policy.admin_keys]
     if not (launch and keys):
         return keys
-    environment = inherited() | dict(launch.environment)
+    environment = inherited_environment() | dict(launch.environment)
     given = " ".join([*launch.arguments, *environment.values()])
     words = set(_SEPARATORS.split(given))
     return [key for key in keys if key not in words and key not in launch.arguments]

@@ -59,7 +59,7 @@ class Forwarding:
             content=self.content,
             extensions={"timeout": httpx.Timeout(None, connect=upstream.connect_timeout).as_dict()},
         )
-        async with ctx.runtime.holding(ctx.model, ctx.state):
+        async with ctx.runtime.lease(ctx.model, ctx.state):
             try:
                 async with asyncio.timeout(upstream.reply_timeout):
                     reply = await client_for(upstream.url).send(request, stream=True)
@@ -122,7 +122,7 @@ class ForwardedReply(Response):
             messages = buffered(self._messages(), lambda each: len(each.get("body", b"")) + 300)
             task = asyncio.current_task()
             assert task is not None
-            with self._forwarding.ctx.state.stoppable(lambda _: task.cancel()):
+            with self._forwarding.ctx.state.on_cancel(lambda _: task.cancel()):
                 async with contextlib.aclosing(messages):
                     async for message in messages:
                         begun = True
@@ -143,6 +143,6 @@ class ForwardedReply(Response):
                 headers.append((b"x-accel-buffering", b"no"))
             yield {"type": "http.response.start", "status": reply.status_code, "headers": headers}
             async for content in reply.aiter_raw():
-                self._forwarding.ctx.record.heard_output()
+                self._forwarding.ctx.record.note_output()
                 yield {"type": "http.response.body", "body": content, "more_body": True}
         yield {"type": "http.response.body"}

@@ -8,7 +8,7 @@ from pathlib import Path
 from ovswap.bench import workloads
 from ovswap.bench.figures import MB, Figure
 from ovswap.bench.server import Server, serving
-from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.setting import Setting, announce
 from ovswap.bench.workloads import fresh_prompt
 from ovswap.model_files.adapter_files import CONFIG_FILE, WEIGHTS_FILE
 from ovswap.store.files import folder_bytes

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ovswap.bench.baselines import native_switches
 from ovswap.bench.figures import Figure
 from ovswap.bench.server import Server, serving
-from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.setting import Setting, announce
 from ovswap.bench.workloads import fresh_prompt
 
 _LEARNING_ROUNDS = 5

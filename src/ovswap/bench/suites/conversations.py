@@ -17,7 +17,7 @@ import psutil
 
 from ovswap.bench.figures import Figure
 from ovswap.bench.server import Server, serving
-from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.setting import Setting, announce
 from ovswap.bench.workloads import fresh_prompt, long_prompt
 from ovswap.errors import OvswapError
 

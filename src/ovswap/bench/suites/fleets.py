@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterable, Iterator
 from statistics import fmean
 
+from ovswap.bench import traces
 from ovswap.bench.figures import Figure
-from ovswap.bench.suites import traces
-from ovswap.bench.suites.setting import Setting, announce
-from ovswap.bench.suites.simulator import with_foresight, with_lru, with_scheduler
+from ovswap.bench.setting import Setting, announce
+from ovswap.bench.simulator import with_foresight, with_lru, with_scheduler
 
 _SEEDS = "first", "second", "third"
 """The scheduler's constants were chosen on others."""

@@ -11,7 +11,7 @@ from ovswap.bench.figures import GB, MB, Figure
 from ovswap.bench.machine_speeds import memory_bandwidth
 from ovswap.bench.memory_samples import memory_samples
 from ovswap.bench.server import Reply, Server, serving
-from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.setting import Setting, announce
 
 OURS, PLAIN, PLUGIN, GENAI = "ovswap", "speculation: false", "mappedWeights: false", "GenAI"
 LLAMA, SPECULATING_LLAMA = "llama.cpp", "llama.cpp, speculating"

@@ -9,7 +9,7 @@ from ovswap.bench import workloads
 from ovswap.bench.figures import MB, Figure
 from ovswap.bench.memory_samples import memory_samples
 from ovswap.bench.server import serving
-from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.setting import Setting, announce
 from ovswap.bench.workloads import fresh_prompt
 from ovswap.errors import OvswapError
 from ovswap.system import children

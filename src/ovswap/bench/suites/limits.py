@@ -14,7 +14,7 @@ from ovswap.bench.figures import MB, Figure
 from ovswap.bench.memory_samples import memory_samples
 from ovswap.bench.samples import model_folders, silence
 from ovswap.bench.server import Server, serving
-from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.setting import Setting, announce
 from ovswap.bench.workloads import words
 from ovswap.errors import OvswapError
 

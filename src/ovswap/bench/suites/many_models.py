@@ -12,7 +12,7 @@ import psutil
 from ovswap.bench.figures import MB, Figure
 from ovswap.bench.samples import build_samples
 from ovswap.bench.server import Server, free_port, started
-from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.setting import Setting, announce
 from ovswap.store.inspection import inspect_model
 from ovswap.system import host
 

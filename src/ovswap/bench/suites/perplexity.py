@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ovswap.bench.figures import Figure
 from ovswap.bench.server import Server, serving
-from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.setting import Setting, announce
 from ovswap.config.text_files import read_text
 
 _PASSAGE_CHARACTERS = 2000

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from ovswap.bench.figures import Figure
+from ovswap.bench.setting import Setting
 from ovswap.bench.suites.adapters import adapters
 from ovswap.bench.suites.ahead import ahead
 from ovswap.bench.suites.conversations import conversations, full_store
@@ -14,7 +15,6 @@ from ovswap.bench.suites.many_models import idle, repository, store
 from ovswap.bench.suites.perplexity import perplexity
 from ovswap.bench.suites.reloading import reloading
 from ovswap.bench.suites.retrieval import retrieval
-from ovswap.bench.suites.setting import Setting
 from ovswap.bench.suites.shortage import shortage
 from ovswap.bench.suites.switching import switching
 from ovswap.bench.suites.tensors import tensors

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ovswap.bench.figures import Figure
 from ovswap.bench.samples import pulled
 from ovswap.bench.server import Server, serving
-from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.setting import Setting, announce
 from ovswap.bench.workloads import fresh_question, words
 
 _PASSAGES, _PASSAGE_WORDS = 16, 195

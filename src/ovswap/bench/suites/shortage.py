@@ -15,10 +15,10 @@ from ovswap.bench.figures import GB, Figure
 from ovswap.bench.machine_speeds import disk_speed
 from ovswap.bench.memory_cap import MemoryCap, memory_cap
 from ovswap.bench.server import Server, serving
+from ovswap.bench.setting import Setting, announce
 from ovswap.bench.suites.ahead import COPIES, waits_after_learning
-from ovswap.bench.suites.setting import Setting, announce
 from ovswap.bench.workloads import fresh_prompt
-from ovswap.config.quantities import show_size
+from ovswap.config.quantities import format_size
 from ovswap.errors import OvswapError
 from ovswap.store.inspection import inspect_model
 from ovswap.system import host
@@ -35,7 +35,7 @@ def shortage(setting: Setting) -> Iterator[Figure]:
     count = setting.count(100)
     try:
         with memory_cap(limit) as cap:
-            announce(f"{count} switches in {show_size(limit)}")
+            announce(f"{count} switches in {format_size(limit)}")
             with _serving(setting, copies, cap, limit, ahead=False) as server:
                 ours, disk_reads, lost = _alternate(server, cap, count)
                 causes = _warnings_in_log(server)
@@ -51,7 +51,7 @@ def shortage(setting: Setting) -> Iterator[Figure]:
     note = f"A cgroup capped memory at {limit >> 20} MiB."
     if not cap:
         note = "No cgroup could be made, so parked pages and native's files were evicted instead."
-    note += f" A switch read {show_size(disk_reads)} from the disk."
+    note += f" A switch read {format_size(disk_reads)} from the disk."
     if disk_reads < weight_bytes // (4 if cap else 2):
         note += " That is too little: memory was not really short, so this is not the headline."
     yield Figure("Switch when memory is short", "s", ours, "faster", 6, "native", native, note)

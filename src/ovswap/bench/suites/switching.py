@@ -16,7 +16,7 @@ from ovswap.bench.baselines import (
 )
 from ovswap.bench.figures import MB, Figure
 from ovswap.bench.server import Server, serving
-from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.setting import Setting, announce
 from ovswap.bench.workloads import Messages, Prompt, fresh_prompt, fresh_question, words
 from ovswap.store.inspection import inspect_model
 from ovswap.system import host

@@ -19,7 +19,7 @@ from ovswap.bench.baselines import baseline
 from ovswap.bench.figures import Figure
 from ovswap.bench.samples import build_samples
 from ovswap.bench.server import Server, free_port, serving
-from ovswap.bench.suites.setting import Setting, announce
+from ovswap.bench.setting import Setting, announce
 from ovswap.errors import OvswapError
 from ovswap.system import children
 

@@ -14,8 +14,8 @@ from ovswap.bench.baselines import (
 )
 from ovswap.bench.figures import Figure
 from ovswap.bench.server import serving
+from ovswap.bench.setting import Setting, announce
 from ovswap.bench.suites.reloading import application
-from ovswap.bench.suites.setting import Setting, announce
 from ovswap.bench.workloads import fresh_prompt
 
 _PAUSE_SECONDS = 2.5

@@ -5,7 +5,7 @@ from typing import Any
 
 from ovswap.chat.analysis.call_syntax import detect_call_syntax
 from ovswap.chat.analysis.content import detect_content_syntax
-from ovswap.chat.analysis.fallback import has_trigger, known_syntaxes_in, unlearned
+from ovswap.chat.analysis.fallback import fallback_profile, has_trigger, known_syntaxes_in
 from ovswap.chat.analysis.history_rules import detect_history_rules
 from ovswap.chat.analysis.probe import ASK, QUESTION, Probe
 from ovswap.chat.history import render_conversation
@@ -15,14 +15,16 @@ from ovswap.chat.template_profile import HistoryRules, TemplateProfile
 from ovswap.errors import OvswapError
 
 
-def learn(template: str, variables: Mapping[str, Any], tokens: Collection[str]) -> TemplateProfile:
+def analyze_template(
+    template: str, variables: Mapping[str, Any], tokens: Collection[str]
+) -> TemplateProfile:
     """`variables` has the special tokens. `tokens` are the known call tags in the vocabulary."""
     try:
         return _analyze(Probe(template, variables, HistoryRules()), tokens)
     except OvswapError as error:
-        return unlearned(template, str(error))
+        return fallback_profile(template, str(error))
     except Exception as error:  # An untrusted template can write anything at all.
-        return unlearned(template, f"its output was not understood ({error!r})")
+        return fallback_profile(template, f"its output was not understood ({error!r})")
 
 
 def _analyze(probe: Probe, tokens: Collection[str]) -> TemplateProfile:
@@ -30,7 +32,7 @@ def _analyze(probe: Probe, tokens: Collection[str]) -> TemplateProfile:
     if not probe.shows([ASK], QUESTION):
         # The probe hides the template's own error, if it has one. This raises it.
         render_conversation(template, [ASK], probe.variables, TemplateProfile())
-        return unlearned(template, "the template does not show a user's message")
+        return fallback_profile(template, "the template does not show a user's message")
     content = detect_content_syntax(probe)
     detected = detect_call_syntax(probe, content)
     instructed = known_syntaxes_in(probe.render([ASK]))
@@ -54,6 +56,6 @@ def _analyze(probe: Probe, tokens: Collection[str]) -> TemplateProfile:
         calls=tuple(each for each in dict.fromkeys(calls) if each is not HARMONY),
         calls_from="calls" if detected else "tags" if mentioned else "nothing",
         reasoning=content.reasoning,
-        around_text=content.around_text,
+        around_content=content.around_content,
         turn_end=turn_end[0] if turn_end and turn_end[0] not in call_tags else None,
     )

@@ -11,7 +11,7 @@ from ovswap.chat.replies.syntaxes import ReasoningSyntax
 
 class ContentSyntax(NamedTuple):
     reasoning: ReasoningSyntax | None
-    around_text: tuple[str, str] = ("", "")
+    around_content: tuple[str, str] = ("", "")
     ending: str = ""
     """All that the template puts after the content and its delimiters."""
 
@@ -36,7 +36,7 @@ def detect_content_syntax(probe: Probe) -> ContentSyntax:
         return content._replace(ending=after)
     ending = common_suffix(after, with_call) or after
     closer = after.removesuffix(ending).strip()
-    return content._replace(around_text=(before.strip(" "), closer), ending=ending)
+    return content._replace(around_content=(before.strip(" "), closer), ending=ending)
 
 
 def _rendered_reasoning(probe: Probe) -> ReasoningSyntax | None:

@@ -10,7 +10,7 @@ from ovswap.chat.template_profile import TemplateProfile
 _REASONING_CLOSER = re.compile(r"(?i)[<\[]/[\w:|]{0,20}(think|thought|reason)[\w|]{0,20}[>\]]")
 
 
-def unlearned(template: str, problem: str) -> TemplateProfile:
+def fallback_profile(template: str, problem: str) -> TemplateProfile:
     """The profile of a template whose analysis failed. It may still render, given its variables."""
     calls = [each for each in known_syntaxes_in(template) if each is not HARMONY]
     return TemplateProfile(

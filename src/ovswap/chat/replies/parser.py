@@ -31,7 +31,7 @@ class ReplyFormat:
     continues: bool = False
     """Whether it goes on from text that the client gave as the assistant's."""
     has_one_call: bool = False
-    around_text: tuple[str, str] = ("", "")
+    around_content: tuple[str, str] = ("", "")
     """Delimiters that the model puts around its content."""
     control_tokens: tuple[str, ...] = ()
     """Tags to drop from the content, since in a later prompt they would act as control tokens."""
@@ -42,11 +42,11 @@ class ReplyFormat:
         return any(syntax.in_channels for syntax in self.calls)
 
     @property
-    def reasoning_marks(self) -> ReasoningSyntax | None:
+    def reasoning_syntax(self) -> ReasoningSyntax | None:
         return _ANALYSIS if self.in_channels else self.reasoning
 
     @property
-    def marks(self) -> str:
+    def delimiters(self) -> str:
         """Every delimiter, in one string. Special tokens that occur in it must reach the parser."""
         calls = [syntax.write([("", {"": ""})]) for syntax in self.calls]
         ends = _MESSAGE_ENDS if self.in_channels else ()
@@ -55,7 +55,7 @@ class ReplyFormat:
     @property
     def content_delimiters(self) -> tuple[str, ...]:
         reasoning = (self.reasoning.opener, self.reasoning.closer) if self.reasoning else ()
-        return (*reasoning, *filter(TAG.fullmatch, self.around_text))
+        return (*reasoning, *filter(TAG.fullmatch, self.around_content))
 
 
 class ReplyParser:
@@ -97,7 +97,7 @@ class ReplyParser:
             out.markup()
         prefixes = [prefix for syntax in form.calls for prefix in call_prefixes(syntax)]
         yield from self._calls(each for each in prefixes if each.trigger is None)
-        if form.around_text[0] and (yield from reader.take(form.around_text[0])):
+        if form.around_content[0] and (yield from reader.take(form.around_content[0])):
             out.markup()
         triggers = {each.trigger for each in prefixes if each.trigger}
         markers = _shortest({*triggers, *form.content_delimiters, *form.control_tokens})

@@ -23,7 +23,7 @@ _NO_EFFECT = (
 _MIN_READY_TIMEOUT = 15
 
 
-def read_swapfile(file: Path | None, folder: Path | None = None) -> Config:
+def read_yaml_config(file: Path | None, folder: Path | None = None) -> Config:
     """The folder's files are merged in after the file."""
     files = [*filter(None, [file]), *(files_in(folder) if folder else ())]
     raw = read_documents(files)

@@ -91,7 +91,7 @@ def _scheduled(model: ServedName, groups: dict[str, str], *, swapping: bool) -> 
     """With an idle timeout, one group is in memory at a time. Without, all are if they fit."""
     group = groups.get(model.name)
     if not swapping:
-        return replace(model, preload="if there is room")
+        return replace(model, preload="if it fits")
     if group == _ALWAYS_LOADED:
         return model.with_worker(pin=True)
     others = (name for name, other in groups.items() if other not in (group, _ALWAYS_LOADED))

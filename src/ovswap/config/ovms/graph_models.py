@@ -13,7 +13,7 @@ from ovswap.config.text_files import resolve_path
 from ovswap.config.values import Section, Value, wrap
 from ovswap.errors import ConfigError
 from ovswap.protocol.base import Property, Task
-from ovswap.protocol.loading import Pooling, Tuning
+from ovswap.protocol.loading import Pooling, TextEngineOptions
 
 _OLD_PROPERTIES = {
     "CPU_THROUGHPUT_STREAMS": "NUM_STREAMS",
@@ -84,7 +84,7 @@ def _text(model: ServedName, options: Section, base: Path) -> ServedName:
     options.ignore("cache_eviction_config", "sparse_attention_config", "draft_eagle3_mode")
     options.ignore("draft_cache_size", "draft_block_size", "draft_dynamic_split_fuse")
     options.ignore("draft_max_num_seqs", "draft_max_num_batched_tokens")
-    tuning = Tuning(
+    tuning = TextEngineOptions(
         prefix_caching=options.read("enable_prefix_caching", Value.flag, True),
         max_sequences=options.read("max_num_seqs", Value.count, 256),
         max_batched_tokens=options.read("max_num_batched_tokens", Value.count, 256),

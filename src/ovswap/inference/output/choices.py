@@ -71,11 +71,11 @@ class Choice:
         self._calls = 0
         self._json = JsonCollector()
         self._is_raw = not fields.skip_special_tokens
-        self._parser = ReplyParser(reply) if reply and reply.marks else None
+        self._parser = ReplyParser(reply) if reply and reply.delimiters else None
         shows_ends = job.sampling.ignore_eos and self._is_raw
         self._hidden = set(fields.stop_token_ids if shows_ends else job.sampling.stop_token_ids)
         if fields.skip_special_tokens:
-            needed = " ".join([reply.marks if reply else "", *fields.stop_strings])
+            needed = " ".join([reply.delimiters if reply else "", *fields.stop_strings])
             self._hidden |= {
                 token for token, text in tokenizer.special_tokens.items() if text not in needed
             }

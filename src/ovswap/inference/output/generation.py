@@ -202,7 +202,7 @@ class Generation:
         fallen back to another engine."""
         if job.sampling.constraint:
             ctx = self._ctx
-            engine = ctx.runtime.status(ctx.model).engine or ctx.plan.load.engine
+            engine = ctx.runtime.engine_of(ctx.model)
             owner = ctx.state.scope.owner
             await ctx.runtime.checkers.try_constraint(job.sampling, ctx.plan, engine, owner)
 

@@ -49,7 +49,7 @@ def token_logprob(
         return token, tokenizer.token_bytes(token), logprob
 
     # GenAI reports the chosen token alone, which need not be the likeliest.
-    is_likeliest = sampling.takes_the_likeliest or reported.logprob >= math.log(0.5)
+    is_likeliest = sampling.is_greedy or reported.logprob >= math.log(0.5)
     known = reported.top or ([(token, reported.logprob)] if is_likeliest else [])
     top = tuple(TokenLogprob(*fields(*each)) for each in known[: sampling.top_logprobs])
     return TokenLogprob(*fields(token, reported.logprob), top, is_hidden)

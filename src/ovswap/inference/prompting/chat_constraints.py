@@ -20,9 +20,9 @@ def constrain(
     assert reply is not None
     stops = [text for token in stop_tokens(ctx, prompt) if (text := ctx.tokenizer.decode([token]))]
     answer = _answer_constraint(chat, reply, stops)
-    if chat.max_thinking_tokens is not None and reply.reasoning_marks:
+    if chat.max_thinking_tokens is not None and reply.reasoning_syntax:
         channel = FINAL_CHANNEL if answer is None else ""
-        closing = reply.reasoning_marks.closer + (channel if reply.in_channels else "\n\n")
+        closing = reply.reasoning_syntax.closer + (channel if reply.in_channels else "\n\n")
         prompt = replace(prompt, budget=ThinkingBudget(chat.max_thinking_tokens, closing, answer))
     return prompt, _after_reasoning(answer, chat, reply)
 
@@ -49,9 +49,9 @@ def _after_reasoning(
     answer: Constraint | None, chat: Conversation, reply: ReplyFormat
 ) -> Constraint | None:
     """The model is free until it ends its reasoning."""
-    if not (answer and (marks := reply.reasoning_marks)) or _describes_reasoning(chat, reply):
+    if not (answer and (syntax := reply.reasoning_syntax)) or _describes_reasoning(chat, reply):
         return answer
-    closer, header = marks.closer, ""
+    closer, header = syntax.closer, ""
     if reply.in_channels:
         closer, bracket, rest = closer.partition("<|start|>")
         header = bracket + rest
@@ -59,7 +59,7 @@ def _after_reasoning(
     if reply.starts_in_reasoning:
         return series(reasoning, answer)
     return (
-        series(one_of("", series(marks.opener, reasoning)), answer) if reply.may_reason else answer
+        series(one_of("", series(syntax.opener, reasoning)), answer) if reply.may_reason else answer
     )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ovswap.chat.end_tokens import spelled_end_tokens
+from ovswap.chat.end_tokens import end_tokens_by_spelling
 from ovswap.chat.replies.parser import ReplyFormat
 from ovswap.errors import BadRequest, ContextExceeded
 from ovswap.inference.request_context import TextContext
@@ -43,7 +43,7 @@ def stop_tokens(ctx: TextContext, prompt: Prompt) -> tuple[int, ...]:
     facts, tokenizer = ctx.facts, ctx.tokenizer
     end_token = tokenizer.token_id(facts.special_tokens.get("eos_token", ""))
     turn_end = tokenizer.token_id(prompt.turn_end or "")
-    spelled = spelled_end_tokens(tokenizer) if facts.is_from_gguf else ()
+    spelled = end_tokens_by_spelling(tokenizer) if facts.is_from_gguf else ()
     tokens = end_token, *facts.stop_token_ids, *spelled, turn_end, *prompt.extra_stop_tokens
     return tuple(dict.fromkeys(token for token in tokens if token is not None))
 

@@ -44,7 +44,7 @@ async def render_chat(ctx: TextContext, chat: Conversation) -> RenderedChat:
         messages.insert(0, {"role": "system", "content": system_prompt})
     partial_reply = _take_last_turn(messages) if chat.continue_final_message else {}
     job = Render(template.source, messages, variables, template.profile)
-    text = (await ctx.runtime.renderers.perform(job)).decode()
+    text = (await ctx.runtime.renderers.run(job)).decode()
     text, is_reasoning = _with_opening(
         text, template.profile, partial_reply, chat.max_thinking_tokens == 0
     )
@@ -63,20 +63,20 @@ def _with_opening(
 ) -> tuple[str, bool]:
     """Add what the reply has to begin with, and say whether that leaves its reasoning open."""
     form = ReplyFormat(calls=profile.calls, reasoning=profile.reasoning)
-    marks = form.reasoning_marks
-    is_open = bool(marks and text.rstrip().endswith(marks.opener))
-    opener = marks.opener if marks and not is_open else ""
+    syntax = form.reasoning_syntax
+    is_open = bool(syntax and text.rstrip().endswith(syntax.opener))
+    opener = syntax.opener if syntax and not is_open else ""
     answer, reasoning = partial_reply.get("content", ""), partial_reply.get("reasoning_content", "")
-    if marks and answer.lstrip().startswith(marks.opener):
-        reasoning, closed, answer = answer.lstrip()[len(marks.opener) :].partition(marks.closer)
+    if syntax and answer.lstrip().startswith(syntax.opener):
+        reasoning, closed, answer = answer.lstrip()[len(syntax.opener) :].partition(syntax.closer)
         text += opener + reasoning + closed + answer
         return text, not closed
-    if marks and reasoning:
+    if syntax and reasoning:
         text, is_open = text + opener + reasoning, True
-    if marks and is_open and (answer or skips_reasoning):
-        text, is_open = text + marks.closer + ("" if form.in_channels else "\n\n"), False
+    if syntax and is_open and (answer or skips_reasoning):
+        text, is_open = text + syntax.closer + ("" if form.in_channels else "\n\n"), False
     if answer:
-        text += (FINAL_CHANNEL if form.in_channels else profile.around_text[0]) + answer
+        text += (FINAL_CHANNEL if form.in_channels else profile.around_content[0]) + answer
     return text, is_open
 
 

@@ -161,7 +161,7 @@ class SamplingFields(Body):
             beams=self.best_of,
             beam_rank=choice if self.best_of > 1 else 0,
             length_penalty=self.length_penalty,
-            draft_tokens=self.num_assistant_tokens,
+            max_draft_tokens=self.num_assistant_tokens,
             draft_confidence=self.assistant_confidence_threshold,
             lookup_ngram_size=self.max_ngram_size,
         )

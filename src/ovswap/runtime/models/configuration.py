@@ -11,7 +11,7 @@ from ovswap.config.api_keys import check_keys_kept
 from ovswap.config.names import FIRST_MODEL
 from ovswap.config.secrets import secrets_in
 from ovswap.config.spec import Config, ModelSpec, ServedName
-from ovswap.config.values import condensed
+from ovswap.config.values import merge_similar_warnings
 from ovswap.errors import BadRequest, ConfigError, OvswapError, StoreError
 from ovswap.runtime.dispatcher import Dispatcher
 from ovswap.runtime.models.catalog import Entry
@@ -20,11 +20,11 @@ from ovswap.runtime.models.folder_watch import FolderWatch
 from ovswap.runtime.models.pulls import InBackground, Pull, Pulls
 from ovswap.runtime.models.served import read_disk
 from ovswap.runtime.monitoring.activity import Activity
-from ovswap.runtime.monitoring.logbook import SECRETS
+from ovswap.runtime.monitoring.log_buffer import SECRETS
 from ovswap.runtime.monitoring.reloads import Reloads
 from ovswap.runtime.planning.machine import Machine
-from ovswap.store.claims import Claim, claim, claims_on, uses
-from ovswap.store.offering import note_pulled_through, offered_models, would_offer
+from ovswap.store.claims import Claim, claims_on, set_claims, uses
+from ovswap.store.offering import offered_models, record_pulled_through, would_offer
 from ovswap.store.repository import Repository
 
 log = logging.getLogger("ovswap")
@@ -41,18 +41,18 @@ class Configuration:
         config: Config,
         read: Callable[[], Config] | None,
         dispatcher: Dispatcher,
-        in_background: InBackground,
+        create_task: InBackground,
         activity: Activity,
     ) -> None:
         self.removed_names: list[str] = []
         self._config = config
         self._read = read or (lambda: config)
         self._dispatcher = dispatcher
-        self._in_background = in_background
+        self._in_background = create_task
         self._activity = activity
         self._machine = Machine(())
         self._stamps = stamps_of(config.files)
-        self.pulls = Pulls(in_background)
+        self.pulls = Pulls(create_task)
         self._pins: dict[str, bool] = {}
         self._stored_models: tuple[ServedName, ...] = ()
         self._claims: list[Claim] = []
@@ -68,7 +68,7 @@ class Configuration:
     async def start(self, machine: Machine) -> None:
         self._machine = machine
         if self._config.policy.record_prompts:
-            self._activity.keep_prompts(True)
+            self._activity.set_record_prompts(True)
         await self._apply()
         if self._config.serves_store and not self._stored_models:
             log.info("No model has been pulled yet. To get one, run: ovswap pull %s", FIRST_MODEL)
@@ -117,7 +117,7 @@ class Configuration:
         """Pull a model, and then serve it beside the configured ones."""
 
         async def serve() -> None:
-            await asyncio.to_thread(note_pulled_through, self._config, spec.name)
+            await asyncio.to_thread(record_pulled_through, self._config, spec.name)
             await self._apply()
 
         self.pulls.check_limit(spec.name)
@@ -138,7 +138,7 @@ class Configuration:
 
     async def remove(self, store: Repository, model_id: str) -> None:
         await asyncio.to_thread(store.remove, model_id)
-        await asyncio.to_thread(note_pulled_through, self._config, model_id, is_kept=False)
+        await asyncio.to_thread(record_pulled_through, self._config, model_id, is_kept=False)
         await self.sync_with_store()
 
     async def _reread(self) -> list[str]:
@@ -161,7 +161,7 @@ class Configuration:
                 spec = last.spec
             specs.append(spec)
         if config.policy.record_prompts != self._config.policy.record_prompts:
-            self._activity.keep_prompts(config.policy.record_prompts)
+            self._activity.set_record_prompts(config.policy.record_prompts)
         self._config = replace(config, models=tuple(specs))
         for part in missing:
             self.pulls.start(Pull(part, beside=True), self._store, self._apply)
@@ -195,17 +195,19 @@ class Configuration:
         check_keys_kept(self._config.policy, config.policy)
         for spec in config.stored_parts:
             with contextlib.suppress(OvswapError, OSError):  # Its scan will name the cause.
-                missing += [spec] if Repository.at(config.policy.repository).lacks(spec) else []
+                missing += (
+                    [spec] if Repository.at(config.policy.repository).needs_pull(spec) else []
+                )
         return config, stamps_of(config.files), missing
 
     async def _apply(self) -> None:
         async with self._lock:
             config, store = self._config, self._store
-            listed = await read_disk(lambda: tuple(store.with_clashes_refused(config.models)))
+            listed = await read_disk(lambda: tuple(store.mark_format_conflicts(config.models)))
             stored_models = await read_disk(lambda: offered_models(config))
             config = replace(config, models=self._with_pins((*listed, *stored_models)))
             SECRETS.update(secrets_in(config))
-            for warning in (warnings := condensed(config.warnings)):
+            for warning in (warnings := merge_similar_warnings(config.warnings)):
                 if warning not in self._warned:
                     log.warning("%s", warning)
             self._warned.update(warnings)
@@ -213,7 +215,7 @@ class Configuration:
             self._dispatcher.configure(config.policy, self._machine, scans)
             self._stored_models = stored_models
             self._claims = await read_disk(lambda: _claims_of(config))
-            await read_disk(lambda: claim(self._claims))
+            await read_disk(lambda: set_claims(self._claims))
 
     def _with_pins(self, models: tuple[ServedName, ...]) -> tuple[ServedName, ...]:
         if not self._pins:
@@ -233,7 +235,7 @@ class Configuration:
                 continue
             model, spec = entry.newest, entry.newest.spec
             is_wanted = spec.worker.pin or spec.preload != "never" or entry.served is not model
-            is_optional = at_start and spec.preload == "if there is room" and not spec.worker.pin
+            is_optional = at_start and spec.preload == "if it fits" and not spec.worker.pin
             if model.slot is not None and is_wanted:
                 await dispatcher.preload(model, may_evict=not is_optional)
                 entry = dispatcher.catalog.entries.get(name)

@@ -46,7 +46,7 @@ class Model:
     def worker_plan(self) -> WorkerPlan | None:
         return self.plan if isinstance(self.plan, WorkerPlan) else None
 
-    def usable(self) -> WorkerPlan:
+    def require_plan(self) -> WorkerPlan:
         if self.worker_plan is None:
             raise self.unavailable()
         return self.worker_plan

@@ -10,7 +10,7 @@ from typing import Any
 
 from ovswap.config.spec import ModelSpec
 from ovswap.errors import TooManyRequests
-from ovswap.runtime.monitoring.logbook import relay_output
+from ovswap.runtime.monitoring.log_buffer import relay_output
 from ovswap.runtime.processes.spawning import spawn
 from ovswap.store.repository import Repository
 from ovswap.system import host
@@ -35,7 +35,7 @@ class Pull:
     state: str = "pulling"
     last_line: deque[str] = field(default_factory=lambda: deque(maxlen=1))
 
-    def shown(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         line = "".join(self.last_line).strip()
         bar = _BAR.match(line) if self.state == "pulling" else None
         return {
@@ -88,10 +88,10 @@ class Pull:
 class Pulls:
     """The pulls that are running, at most one for a name, and the latest that have finished."""
 
-    def __init__(self, in_background: InBackground) -> None:
+    def __init__(self, create_task: InBackground) -> None:
         self.by_name: dict[str, Pull] = {}
         self._running: dict[str, asyncio.Task[Any]] = {}
-        self._in_background = in_background
+        self._in_background = create_task
 
     def running(self, names: Iterable[str]) -> list[asyncio.Task[Any]]:
         return [self._running[name] for name in names if name in self._running]

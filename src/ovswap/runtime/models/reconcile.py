@@ -21,8 +21,8 @@ from ovswap.runtime.models.model import Model
 from ovswap.runtime.models.scan import ModelFiles, Scan, cause_of
 from ovswap.runtime.planning.planner import Plan, Planner, WorkerPlan
 from ovswap.scheduler.slot import HOST, ModelProfile, Slot, State
-from ovswap.store.adapters import check_fits, with_adapter
-from ovswap.store.files import marks_in
+from ovswap.store.adapters import check_adapter_fits, with_adapter
+from ovswap.store.files import content_digests_in
 from ovswap.store.retrieval import check_retrieval
 
 
@@ -208,7 +208,7 @@ class _CatalogBuilder:
     def _assign_slot(self, model: Model, *, is_served: bool) -> None:
         if model.plan and model.slot is not None:
             self._by_slot[model.slot] = model
-            on_standby = replace(model.plan.profile, pinned=False, prewarms=False)
+            on_standby = replace(model.plan.profile, pinned=False, may_load_unrequested=False)
             self._profiles[model.slot] = model.plan.profile if is_served else on_standby
 
     def _reserve_if_pinned(self, model: Model) -> None:
@@ -224,7 +224,7 @@ class _CatalogBuilder:
 def _plan_for(served: ServedName, plan: WorkerPlan) -> WorkerPlan:
     """A worker's plan as one of its names uses it. A parser's wrong name fails here, early."""
     check_retrieval(served.worker.options, plan.facts)
-    TemplateProfile().overridden(served.options.tool_parser, served.options.reasoning_parser)
+    TemplateProfile().with_parsers(served.options.tool_parser, served.options.reasoning_parser)
     return replace(plan, context_cap=served.context_length)
 
 
@@ -251,11 +251,13 @@ def _derived_model(scan: Scan, base: Model) -> Model:
                 f"an adapter needs the paged engine, which {base.name} does not use because {why}"
             )
         if own.adapter:
-            check_fits(own.adapter, base.name, plan.facts)
+            check_adapter_fits(own.adapter, base.name, plan.facts)
             plan = replace(plan, facts=with_adapter(plan.facts, own.adapter))
     except OvswapError as error:
         return Model(spec, base.files, problem=str(error))
-    adapter = own.adapter and Adapter(str(own.folder), own.adapter.stamp + marks_in(own.identity))
+    adapter = own.adapter and Adapter(
+        str(own.folder), own.adapter.stamp + content_digests_in(own.identity)
+    )
     return replace(base, spec=spec, plan=plan, adapter=adapter)
 
 

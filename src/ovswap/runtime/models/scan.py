@@ -8,7 +8,7 @@ from pathlib import Path
 from ovswap.config.spec import ModelSpec, Policy, ServedName, WorkerSpec
 from ovswap.errors import ModelUnavailable, OvswapError
 from ovswap.model_files.adapter_files import AdapterFiles
-from ovswap.runtime.planning.storage import DiskFacts, surroundings_of
+from ovswap.runtime.planning.storage import DiskFacts, read_disk_facts
 from ovswap.store.adapters import inspect_adapter
 from ovswap.store.files import FileIdentity, file_identity
 from ovswap.store.inspection import ModelFacts, inspect_as_configured, inspect_draft
@@ -73,13 +73,13 @@ def scan_model(
     try:
         if spec.problem or spec.worker.upstream:
             files = ModelFiles(problem=spec.problem)
-            return Scan(spec, {1: files}, disk_facts=surroundings_of(spec.worker))
+            return Scan(spec, {1: files}, disk_facts=read_disk_facts(spec.worker))
         repository = Repository.at(policy.repository)
         if spec.base:
             files = _inspect(spec.adapter, repository) if spec.adapter else ModelFiles()
             return Scan(spec, {1: files}, intact=(files,))
         _check_handler(spec.worker, repository)
-        disk_facts = surroundings_of(spec.worker, _draft_facts(spec.worker, repository))
+        disk_facts = read_disk_facts(spec.worker, _draft_facts(spec.worker, repository))
         folder = repository.locate(spec.worker)
         folders = {1: folder}
         if (numbers := served_versions(folder, spec.worker.versions)) is not None:

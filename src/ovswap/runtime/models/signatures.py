@@ -19,7 +19,7 @@ class Signatures:
         self._lock = asyncio.Lock()
 
     async def of(self, model: Model, seconds: float) -> Signature:
-        if (fingerprint := model.usable().fingerprint) not in self._cache:
+        if (fingerprint := model.require_plan().fingerprint) not in self._cache:
             async with self._lock:
                 if fingerprint not in self._cache:
                     self._cache[fingerprint] = await _describe(model, seconds)
@@ -27,7 +27,7 @@ class Signatures:
 
 
 async def _describe(model: Model, seconds: float) -> Signature:
-    order = msgspec.json.encode(model.usable().load)
+    order = msgspec.json.encode(model.require_plan().load)
     try:
         answer = await run_probe("ovswap.worker.tensors.describe", seconds, order)
     except ProbeFailed as failure:

@@ -17,10 +17,10 @@ class Tokenizers:
         self._digests = cachetools.LRUCache[str, bytes](4096)
 
     def was_read(self, model: Model) -> bool:
-        return model.usable().fingerprint in self._digests
+        return model.require_plan().fingerprint in self._digests
 
     async def of(self, model: Model) -> Tokenizer:
-        fingerprint = model.usable().fingerprint
+        fingerprint = model.require_plan().fingerprint
         known = self._digests.get(fingerprint)
         if (tokenizer := self._cache.find(known)) is None:
             digest, tokenizer = await asyncio.to_thread(self._read, model, known)
@@ -28,7 +28,7 @@ class Tokenizers:
         return tokenizer
 
     def _read(self, model: Model, known: bytes | None) -> tuple[bytes, Tokenizer]:
-        digest, tokenizer = self._cache.load(model.usable().facts.folder)
+        digest, tokenizer = self._cache.load(model.require_plan().facts.folder)
         if digest != known and model.files.has_changed():
             raise ModelChanged(f"the files of {model.name} have changed since it was loaded")
         return digest, tokenizer

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from ovswap.errors import Cancelled
-from ovswap.runtime.monitoring.record import Record
+from ovswap.runtime.monitoring.record import RequestRecord
 from ovswap.runtime.request_state import RequestState
 
 log = logging.getLogger("ovswap")
@@ -30,15 +30,15 @@ class Activity:
 
     def __init__(self) -> None:
         self.running: dict[int, RequestState] = {}
-        self.finished: deque[Record] = deque(maxlen=_MAX_RECORDS)
-        self.listeners: list[Callable[[Record], None]] = []
-        self.keeps_prompts = False
+        self.finished: deque[RequestRecord] = deque(maxlen=_MAX_RECORDS)
+        self.listeners: list[Callable[[RequestRecord], None]] = []
+        self.records_prompts = False
         self._ids = itertools.count(1)
 
     @contextlib.contextmanager
     def tracking(self, interface: str, route: str, own_id: str) -> Iterator[RequestState]:
         """The request is listed only once `note_model` has been called."""
-        record = Record(route[:200], interface, own_id)
+        record = RequestRecord(route[:200], interface, own_id)
         try:
             yield RequestState(record)
         finally:
@@ -55,17 +55,17 @@ class Activity:
         record.model, record.version, record.task = name, version, task
         self.running[record.id] = state
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[RequestRecord]:
         return [*(state.record for state in self.running.values()), *self.finished]
 
-    def note_prompt(self, record: Record, text: Callable[[], str]) -> None:
-        if self.keeps_prompts:
+    def note_prompt(self, record: RequestRecord, text: Callable[[], str]) -> None:
+        if self.records_prompts:
             record.prompt = text()[-_MAX_CHARACTERS:]
 
-    def keep_prompts(self, wanted: bool, asked_by: str = "the config") -> None:
-        if wanted != self.keeps_prompts:
+    def set_record_prompts(self, wanted: bool, asked_by: str = "the config") -> None:
+        if wanted != self.records_prompts:
             change = "started" if wanted else "stopped"
             log.warning("The recording of prompts was %s by %s", change, asked_by)
-        self.keeps_prompts = wanted
+        self.records_prompts = wanted
         for record in () if wanted else self.records():
             record.prompt = None

@@ -10,7 +10,7 @@ from ovswap.errors import Cancelled, OvswapError
 
 
 @dataclass(eq=False)
-class Record:
+class RequestRecord:
     """One request's times, token counts and outcome. Fields that end in `_at` are monotonic."""
 
     route: str = ""
@@ -80,7 +80,7 @@ class Record:
             self.granted_at += seconds
             self.switch_seconds += seconds
 
-    def heard_output(self) -> None:
+    def note_output(self) -> None:
         self.last_output_at = time.monotonic()
         self.first_output_at = self.first_output_at or self.last_output_at
 
@@ -92,7 +92,7 @@ class Record:
     def stalled(self) -> None:
         self.failed(Cancelled("the client stopped reading"))
 
-    def shown(self, *, with_prompt: bool) -> dict[str, Any]:
+    def as_json(self, *, with_prompt: bool) -> dict[str, Any]:
         stage = "done" if self.ended_at else "running" if self.granted_at else "waiting"
         derived = ("prompt_seconds", "generation_seconds", "total_seconds", "tokens_per_second")
         stored = [name for name in vars(self) if not name.endswith("_at") and name != "owner"]
@@ -128,7 +128,7 @@ class Contention:
         """By a request that had held the model all along."""
 
     @contextlib.contextmanager
-    def measuring(self, record: Record) -> Iterator[None]:
+    def measuring(self, record: RequestRecord) -> Iterator[None]:
         before = self._count(+1)
         try:
             yield

@@ -64,7 +64,6 @@ def status_of(model: Model, dispatcher: Dispatcher) -> ModelStatus:
     )
     if slot is None:
         return status(state="remote" if model.is_remote else State.FAILED, error=model.problem)
-    planned_engine = plan.load.engine if plan else "command"
     entry = dispatcher.catalog.entries.get(spec.name)
     reload_problem = (
         entry and entry.served is not entry.newest and dispatcher.models.problem_of(entry)
@@ -85,12 +84,18 @@ def status_of(model: Model, dispatcher: Dispatcher) -> ModelStatus:
         version=model.version,
         task=plan.facts.task if plan else None,
         device=plan.load.device if plan else None,
-        engine=last_load.load.engine if backend and last_load.load else planned_engine,
+        engine=plan.public_engine_name(loaded_engine(model, dispatcher)) if plan else "command",
         vision=bool(plan and plan.facts.vision),
         load_phases=last_load.load.phases if last_load.load else None,
-        context_length=plan.context_length if plan and plan.facts.reads_tokens else None,
+        context_length=plan.context_length if plan and plan.facts.has_tokenizer else None,
         error=last_load.failure if slot.state is State.FAILED else reload_problem or None,
     )
+
+
+def loaded_engine(model: Model, dispatcher: Dispatcher) -> str | None:
+    """The engine that the model's worker runs now, which may be a fallback."""
+    slot, load = dispatcher.models.slot_of(model), dispatcher.models.last_load_of(model).load
+    return load.engine if load and slot and slot.id in dispatcher.supervisor.backends else None
 
 
 def _seconds_left(slot: Slot) -> float | None:

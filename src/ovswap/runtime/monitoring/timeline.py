@@ -32,15 +32,15 @@ class Timeline:
     def __init__(self) -> None:
         self.events: deque[Event] = deque(maxlen=_MAX_EVENTS)
         self.counts: Counter[tuple[str, Change]] = Counter()
-        self.guesses: Counter[tuple[str, Literal["right", "wrong"]]] = Counter()
+        self.load_ahead_outcomes: Counter[tuple[str, Literal["right", "wrong"]]] = Counter()
         self._numbers = itertools.count(1)
         self._victims: dict[str, list[str]] = {}
 
     @property
-    def score(self) -> dict[str, int]:
+    def load_ahead_totals(self) -> dict[str, int]:
         """How many loads ahead were right and wrong, over all models."""
         totals = {"right": 0, "wrong": 0}
-        for (_, outcome), count in self.guesses.items():
+        for (_, outcome), count in self.load_ahead_outcomes.items():
             totals[outcome] += count
         return totals
 
@@ -62,9 +62,9 @@ class Timeline:
         log.info("%s: %s%s", model, message, f", in place of {victims}" if victims else "")
 
     def note_outcome(self, model: str, *, was_right: bool) -> None:
-        self.guesses[model, "right" if was_right else "wrong"] += 1
+        self.load_ahead_outcomes[model, "right" if was_right else "wrong"] += 1
         message = "was asked for, as guessed" if was_right else "left before it was asked for"
-        right, total = self.score["right"], self.guesses.total()
+        right, total = self.load_ahead_totals["right"], self.load_ahead_outcomes.total()
         log.info("%s: %s; %d of %d guesses have been right", model, message, right, total)
 
     def note_eviction(self, model: str, pid: int | None, command: Park | Stop) -> None:

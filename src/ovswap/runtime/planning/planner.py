@@ -7,7 +7,7 @@ import msgspec
 
 from ovswap.config.spec import Launch, Policy, WorkerSpec
 from ovswap.protocol.engines import ENGINES, EngineName
-from ovswap.protocol.loading import HandlerFile, Load, Tuning
+from ovswap.protocol.loading import HandlerFile, Load, TextEngineOptions
 from ovswap.runtime.planning import engine_choice, sizing
 from ovswap.runtime.planning.cache_key import fingerprint_of, load_fingerprint
 from ovswap.runtime.planning.device_properties import (
@@ -46,7 +46,7 @@ class WorkerPlan(Plan):
     load: Load
     storage: StorageKeys
     chosen_engine: engine_choice.EngineChoice
-    is_tenant: bool = False
+    uses_shared_worker: bool = False
     """Whether it runs in the worker that small tensor models share."""
     context_cap: int | None = None
     """The `context_length` of the name that the plan is used under."""
@@ -147,7 +147,7 @@ class Planner:
         )
         footprint = sizing.estimate(facts, actual, placement.main, private_bytes, disk.draft)
         capacity = _capacity(placement, load, budgets)
-        if is_tenant := sizing.can_share(spec, facts, device):
+        if uses_shared_worker := sizing.can_share(spec, facts, device):
             kv_tokens, can_park = 0, False
         elif facts.task != "text":
             kv_tokens = 0
@@ -159,7 +159,7 @@ class Planner:
             if device == "NPU":
                 kv_tokens = _npu_context(load)
         size = footprint.resident_bytes(kv_tokens)
-        if is_tenant:
+        if uses_shared_worker:
             size = sizing.shared_model_bytes(facts, private_bytes)
         keys = storage_keys(spec.name, filed_under, placement, maps_weights=load.maps_weights)
         is_mapped = load.maps_weights and actual.capabilities.maps_weights
@@ -183,7 +183,7 @@ class Planner:
             storage=keys,
             profile=profile,
             chosen_engine=choice,
-            is_tenant=is_tenant,
+            uses_shared_worker=uses_shared_worker,
         )
 
     def plan_command(self, spec: WorkerSpec, launch: Launch, budget: int, disk: DiskFacts) -> Plan:
@@ -196,13 +196,13 @@ class Planner:
             _profile(spec),
             resident_bytes=min(size, budget) if launch.memory is None else launch.memory,
             load_seconds=measured.load_seconds if measured else 10,
-            prewarms=False,
+            may_load_unrequested=False,
             max_running=self.policy.max_queue,
             address=spec.upstream.url if spec.upstream else None,
         )
         return Plan(fingerprint=fingerprint, profile=profile)
 
-    def _tuning(self, spec: WorkerSpec, draft: ModelFacts | None) -> Tuning:
+    def _tuning(self, spec: WorkerSpec, draft: ModelFacts | None) -> TextEngineOptions:
         device = spec.tuning.draft_device
         if device:
             device = place(self.machine, replace(spec, device=device), "text").name

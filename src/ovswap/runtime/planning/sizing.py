@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ovswap.config.quantities import show_size
+from ovswap.config.quantities import format_size
 from ovswap.config.spec import WorkerSpec
 from ovswap.errors import ModelUnavailable
 from ovswap.protocol.loading import ADAPTER_CACHE_BYTES, Load
@@ -123,6 +123,6 @@ def never_fits(needed: int, capacity: Capacity) -> ModelUnavailable:
     limit = f"the memory of {capacity.device}" if capacity.device else "the memory budget"
     remedy = "choose another device" if capacity.device else "raise memoryBudget"
     return ModelUnavailable(
-        f"it needs {show_size(needed)}, but {limit} leaves it "
-        f"{show_size(max(0, capacity.size))}; {remedy} or use a smaller weight format"
+        f"it needs {format_size(needed)}, but {limit} leaves it "
+        f"{format_size(max(0, capacity.size))}; {remedy} or use a smaller weight format"
     )

@@ -52,7 +52,7 @@ def storage_keys(
     )
 
 
-def surroundings_of(spec: WorkerSpec, draft: ModelFacts | None = None) -> DiskFacts:
+def read_disk_facts(spec: WorkerSpec, draft: ModelFacts | None = None) -> DiskFacts:
     compiled = home.compiled_folder()
     blobs = _blobs_of(spec.name)
     arguments = spec.launch.arguments[1:] if spec.launch else ()

@@ -9,7 +9,7 @@ from cachetools import LRUCache
 from ovswap.config import home
 from ovswap.errors import BadRequest
 from ovswap.protocol.checks import Check, CheckJson, TryLlguidance, TryXgrammar
-from ovswap.protocol.engines import capabilities_of
+from ovswap.protocol.engines import ENGINES
 from ovswap.protocol.text import Sampling
 from ovswap.runtime.planning.planner import WorkerPlan
 from ovswap.runtime.processes.sandbox import SandboxDied, Sandboxes, SandboxTooSlow
@@ -50,9 +50,7 @@ class Checkers:
         """With the library of `engine`, which is the one that the model's worker really runs."""
         constraint = sampling.constraint
         assert constraint is not None
-        uses_genai = capabilities_of("text", engine).needs_tokenizer_ir
-        # Idefics has our own sampler, whatever its engine is called.
-        if uses_genai and plan.facts.model_type != "idefics3":
+        if ENGINES[engine].needs_tokenizer_ir:  # GenAI's engines, which use xgrammar.
             folder = str(home.compiled_folder() / plan.storage.compiled)
             trial = TryXgrammar(constraint, sampling.stop_token_ids, plan.load, folder)
             await self._check_once(trial, client)

@@ -11,7 +11,7 @@ import psutil
 from ovswap.config.secrets import hide
 from ovswap.config.spec import PROCESS_ID, Launch
 from ovswap.protocol.loading import Loaded
-from ovswap.runtime.monitoring.logbook import SECRETS, relay_output
+from ovswap.runtime.monitoring.log_buffer import SECRETS, relay_output
 from ovswap.runtime.processes.backend import Backend, Observer
 from ovswap.runtime.processes.spawning import spawn_command
 from ovswap.runtime.processes.upstream_client import is_ready
@@ -114,7 +114,7 @@ class ExternalServer(Backend):
                     return
             except (OSError, ValueError, TimeoutError) as error:
                 log.warning("%s: its stop command failed: %r", self._name, error)
-        host.interrupt_group(pid)
+        host.terminate_group(pid)
 
     def _memory(self) -> int:
         """Includes mapped files, since that is how most servers hold their weights."""

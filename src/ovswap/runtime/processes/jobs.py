@@ -8,7 +8,7 @@ from ovswap.errors import BadRequest, OvswapError, WorkerFailed
 from ovswap.protocol.base import Job, JobFailed, Outcome
 
 Inbox = asyncio.Queue[Outcome | OvswapError]
-O = TypeVar("O", bound=Outcome)  # noqa: E741
+OutcomeT = TypeVar("OutcomeT", bound=Outcome)
 
 
 class JobRunner(Protocol):
@@ -41,7 +41,7 @@ class Jobs:
         self.open.discard(job)
         self._runner.cancel(job)
 
-    async def next(self, kind: type[O]) -> O:
+    async def next(self, kind: type[OutcomeT]) -> OutcomeT:
         """Call only while some job is open."""
         while True:
             report = await self.inbox.get()

@@ -1,6 +1,6 @@
 """The processes that render chat templates; see chat/renderer.py."""
 
-from ovswap.chat.template_jobs import Learn, Render
+from ovswap.chat.template_jobs import Analyze, Render
 from ovswap.errors import BadRequest, ModelUnavailable
 from ovswap.runtime.processes.sandbox import SandboxDied, Sandboxes, SandboxTooSlow
 
@@ -13,7 +13,7 @@ class Renderers(Sandboxes):
     def __init__(self) -> None:
         super().__init__("ovswap.chat.renderer", max_seconds=MAX_SECONDS)
 
-    async def perform(self, job: Learn | Render) -> bytes:
+    async def run(self, job: Analyze | Render) -> bytes:
         """Raises BadRequest if the template refuses or spins."""
         try:
             status, content = await self.ask(job, job.template)

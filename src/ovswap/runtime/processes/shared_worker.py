@@ -10,7 +10,7 @@ import msgspec
 from ovswap.config.spec import Policy
 from ovswap.errors import WorkerFailed
 from ovswap.protocol.base import Job, Outcome
-from ovswap.protocol.loading import Admit, Admitted, Evict, Load, Loaded
+from ovswap.protocol.loading import Load, Loaded, LoadShared, SharedLoaded, UnloadShared
 from ovswap.protocol.parking import Spilled
 from ovswap.protocol.tensors import Infer
 from ovswap.runtime.processes.backend import Backend, Observer
@@ -27,7 +27,7 @@ class SharedWorker:
         self.worker = worker
         self.models: set[SharedWorkerModel] = set()
         self.numbers = itertools.count()
-        empty = Load(path="", task="tensors", engine="batched", device="CPU", kv_tokens=0)
+        empty = Load(path="", task="tensors", engine="tensors", device="CPU", kv_tokens=0)
         worker.assign(-1, _NAME, empty, policy, self)
 
     def exited(self, slot: int, cause: str) -> None:
@@ -69,7 +69,9 @@ class SharedWorkerModel(Backend):
         assert isinstance(job, Infer)
         if self._cause:
             raise self._failure()
-        return self._shared.worker.submit(msgspec.structs.replace(job, tenant=self._number), inbox)
+        return self._shared.worker.submit(
+            msgspec.structs.replace(job, model_id=self._number), inbox
+        )
 
     def cancel(self, job: int) -> None:
         self._shared.worker.cancel(job)
@@ -98,13 +100,13 @@ class SharedWorkerModel(Backend):
         worker = self._shared.worker
         try:
             with worker.jobs() as jobs:
-                jobs.submit(Admit(tenant=self._number, load=self._load))
-                admitted = await jobs.next(Admitted)
+                jobs.submit(LoadShared(model_id=self._number, load=self._load))
+                admitted = await jobs.next(SharedLoaded)
                 self._is_loading, self.pid = False, worker.pid
                 if not self._cause:
                     self._observer.loaded(self._slot, admitted.loaded)
                 await self._leaving.wait()
-                jobs.submit(Evict(tenant=self._number))
+                jobs.submit(UnloadShared(model_id=self._number))
                 await jobs.next(Outcome)
             self.end(self._cause or "it was unloaded")
         except WorkerFailed as failure:

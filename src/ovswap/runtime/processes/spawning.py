@@ -35,7 +35,7 @@ async def spawn(
 
 async def spawn_command(arguments: Sequence[str], variables: Mapping[str, str]) -> Process:
     """Another program, with all of its output on `stdout`."""
-    environment = {**children.inherited(), **variables}
+    environment = {**children.inherited_environment(), **variables}
     return await _start(arguments, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, env=environment)
 
 

@@ -57,7 +57,7 @@ class Supervisor:
                 restore_latest_conversation=bool(command.ahead_reason),
                 job_follows=job_follows,
             )
-            if plan.is_tenant and plan.fingerprint not in self._needs_own_worker:
+            if plan.uses_shared_worker and plan.fingerprint not in self._needs_own_worker:
                 if not (self._shared and self._shared.worker.is_alive):
                     self._shared = SharedWorker(self._take_spare(), policy)
                 backend = SharedWorkerModel(slot, name, load, self._shared, self._observer)
@@ -92,7 +92,7 @@ class Supervisor:
     def remove(self, slot: int, model: Model) -> Backend:
         backend = self.backends.pop(slot)
         if isinstance(backend, SharedWorkerModel) and backend.crashed_while_loading:
-            self._needs_own_worker.add(model.usable().fingerprint)
+            self._needs_own_worker.add(model.require_plan().fingerprint)
         return backend
 
     def watch(self) -> None:

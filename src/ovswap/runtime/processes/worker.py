@@ -15,14 +15,14 @@ from ovswap.config import home
 from ovswap.config.spec import Policy
 from ovswap.errors import WorkerFailed
 from ovswap.protocol.base import Cancel, Job, Message, Outcome
-from ovswap.protocol.engines import capabilities_of
+from ovswap.protocol.engines import ENGINES
 from ovswap.protocol.frames import FRAME_HEADER, Report, decode_reports, frame, frame_order
 from ovswap.protocol.handlers import Handling
 from ovswap.protocol.loading import Fatal, Finish, Load, Loaded, Open, Started
 from ovswap.protocol.parking import Awake, Spill, Spilled, SpillFailed, Wake
-from ovswap.protocol.storage import Allowance, FilesChanged, RoomWanted
+from ovswap.protocol.storage import DiskSpaceReply, DiskSpaceRequest, FilesChanged
 from ovswap.protocol.text import Generate
-from ovswap.runtime.monitoring.logbook import relay_output
+from ovswap.runtime.monitoring.log_buffer import relay_output
 from ovswap.runtime.processes.backend import Backend, Observer
 from ovswap.runtime.processes.jobs import Inbox, Jobs
 from ovswap.runtime.processes.spawning import spawn
@@ -50,8 +50,8 @@ class Worker(Backend):
     def __init__(self, devices: Sequence[str] = (), *, may_park: bool = False) -> None:
         super().__init__("spare worker")
         self.may_park = may_park
-        self.on_disk_report: Callable[[RoomWanted | FilesChanged], None] | None = None
-        """Set with the load. Whoever gets a `RoomWanted` has to call `allow`."""
+        self.on_disk_report: Callable[[DiskSpaceRequest | FilesChanged], None] | None = None
+        """Set with the load. Whoever gets a `DiskSpaceRequest` has to call `allow`."""
         self._stores_conversations = False
         self.started: asyncio.Future[Started] = asyncio.get_running_loop().create_future()
         self._slot = -1
@@ -64,7 +64,7 @@ class Worker(Backend):
         self._awaited_spill: int | None = None
         self._wake_listeners: list[Callable[[float], None]] | None = None
         self._loading = self._frozen = self._has_answered = False
-        self._on_cpu, self._task = True, "text"
+        self._on_cpu = True
         self._watchdog = Watchdog()
         self._has_handler = self._is_handler_stuck = False
         self._handled_job: int | None = None
@@ -83,7 +83,7 @@ class Worker(Backend):
 
     def assign(self, slot: int, name: str, load: Load, policy: Policy, observer: Observer) -> None:
         self._slot, self._name, self._policy, self._observer = slot, name, policy, observer
-        self._loading, self._on_cpu, self._task = True, load.device == "CPU", load.task
+        self._loading, self._on_cpu = True, load.device == "CPU"
         self._has_handler = load.handler is not None
         self.began = time.monotonic()
         self._send(load)
@@ -127,9 +127,9 @@ class Worker(Backend):
             self._wake_listeners.append(listener)
 
     def allow(self, is_granted: bool) -> None:
-        """Answer a `RoomWanted`, even after `retire`, since that is when a worker stores most."""
+        """Answer a `DiskSpaceRequest`, even after `retire`, when a worker stores most."""
         if self._process and (pipe := self._process.stdin) and not pipe.is_closing():
-            pipe.write(frame(Allowance(is_granted=is_granted)))
+            pipe.write(frame(DiskSpaceReply(is_granted=is_granted)))
 
     def freeze(self, *, frozen: bool) -> None:
         self._frozen = frozen
@@ -209,7 +209,7 @@ class Worker(Backend):
 
     async def _run(self) -> None:
         folder = str(home.spill_folder())
-        environment = _ENVIRONMENT | (kernel_cache.bound() if self.may_park else {})
+        environment = _ENVIRONMENT | (kernel_cache.limit_variables() if self.may_park else {})
         self._process = process = await spawn("ovswap.worker", folder, environment=environment)
         assert process.stdin and process.stdout and process.stderr
         self.pid = process.pid
@@ -249,9 +249,9 @@ class Worker(Backend):
                 for listener in self._wake_listeners or ():
                     listener(report.seconds)
                 self._wake_listeners = None
-            case RoomWanted() | FilesChanged() if self.on_disk_report:
+            case DiskSpaceRequest() | FilesChanged() if self.on_disk_report:
                 self.on_disk_report(report)
-            case RoomWanted():
+            case DiskSpaceRequest():
                 self.allow(False)
             case Started():
                 self.started.set_result(report)
@@ -259,8 +259,7 @@ class Worker(Backend):
                 self.stop(report.cause)
             case Loaded() if self._observer:
                 self._loading = False
-                capabilities = capabilities_of(self._task, report.engine)
-                self._stores_conversations = capabilities.stores_conversations
+                self._stores_conversations = ENGINES[report.engine].stores_conversations
                 self._observer.loaded(self._slot, report)
             case Spilled() if self._observer and report.serial == self._awaited_spill:
                 self._awaited_spill = None

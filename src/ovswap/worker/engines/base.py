@@ -46,7 +46,7 @@ class Engine(ABC, Generic[J]):
         """Do a short piece of work. An empty result means that nothing moved."""
 
     @abstractmethod
-    def trial_job(self, *, thorough: bool) -> J | None:
+    def warm_up_job(self, *, thorough: bool) -> J | None:
         """A small job to warm up with."""
 
     @property
@@ -76,7 +76,7 @@ class Engine(ABC, Generic[J]):
 
     def warm_up(self, *, thorough: bool) -> None:
         """The first inference builds kernels, and the CPU plugin repacks its weights."""
-        job = self.trial_job(thorough=thorough)
+        job = self.warm_up_job(thorough=thorough)
         reports = self.submit(job) if job else []
         while self.busy:
             reports += self.step()

@@ -26,7 +26,7 @@ class ThreadedEngine(Engine[J]):
     def perform(self, job: J) -> Report:
         """Runs in the thread. Raises BadJob for the caller's mistakes."""
 
-    def carry_on(self, job: J, report: Report | None = None) -> bool:
+    def report_progress(self, job: J, report: Report | None = None) -> bool:
         """Show progress, and learn whether the job is still wanted."""
         self._events.put(report or Progress())
         return job.job in self._active

@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 
 from ovswap.protocol.base import Property
+from ovswap.worker.cache_files.writing import atomic_write
 from ovswap.worker.parking.spans import Span
-from ovswap.worker.storage import published
 
 VERSION = 1
 """Raise this when the rewriting of a graph changes, or the native operations' attributes do."""
@@ -32,5 +32,5 @@ def read_notes(blob: Path) -> BlobNotes:
 
 def write_notes(blob: Path, multiplied: list[Span], properties: dict[str, Property]) -> None:
     notes = BlobNotes(version=VERSION, multiplied=multiplied, default_properties=properties)
-    with published(blob.with_suffix(".json")) as temporary:
+    with atomic_write(blob.with_suffix(".json")) as temporary:
         temporary.write_bytes(msgspec.json.encode(notes))

@@ -9,15 +9,15 @@ import openvino.opset13 as ops
 from ovswap.worker.mapped.layouts import Locate, Matrix, match_matrix
 from ovswap.worker.mapped.library import node_factory
 
-WEIGHTS = "mapped_weights"
+WEIGHTS_INPUT = "mapped_weights"
 """The input that takes the whole file, so that a compiled graph holds only offsets into it."""
 _HEAD_SIZES = ("num_k_heads", "k_head_size", "num_v_heads", "v_head_size")
 
 
 def map_weights(model: ov.Model, locate: Locate) -> list[Matrix]:
     """Rewrite the graph, and return its MatMuls' matrices. Other layouts stay with the plugin."""
-    file = ops.parameter([-1], np.uint8, name=WEIGHTS)
-    file.output(0).set_names({WEIGHTS})
+    file = ops.parameter([-1], np.uint8, name=WEIGHTS_INPUT)
+    file.output(0).set_names({WEIGHTS_INPUT})
     # The projections of one input become one operation, which quantizes that input once.
     siblings: dict[object, list[tuple[ov.Node, Matrix]]] = defaultdict(list)
     for node in model.get_ordered_ops():

@@ -12,7 +12,7 @@ import openvino as ov
 from ovswap.protocol.base import Property
 from ovswap.system import host
 from ovswap.worker.devices import core
-from ovswap.worker.mapped.rewriting import WEIGHTS, map_weights
+from ovswap.worker.mapped.rewriting import WEIGHTS_INPUT, map_weights
 from ovswap.worker.parking.spans import Span, joined
 
 KERNEL_PROPERTIES: dict[str, Property] = {"INFERENCE_PRECISION_HINT": "f32"}
@@ -39,7 +39,7 @@ class WeightsFile:
     def read_model(self, xml: bytes) -> ov.Model:
         return core().read_model(xml, self._tensor)
 
-    def take_over(self, model: ov.Model) -> None:
+    def use_native_kernels(self, model: ov.Model) -> None:
         """Make a model from `read_model` use the native kernels."""
         tables = [table for each in map_weights(model, self._offset_of) for table in each.tables]
         spans = sorted(Span(each.offset, each.offset + each.size) for each in tables if each.size)
@@ -47,8 +47,8 @@ class WeightsFile:
 
     def new_request(self, compiled: Any) -> Any:
         request = compiled.create_infer_request()
-        if any(WEIGHTS in port.get_names() for port in compiled.inputs):
-            request.set_tensor(WEIGHTS, self._tensor)
+        if any(WEIGHTS_INPUT in port.get_names() for port in compiled.inputs):
+            request.set_tensor(WEIGHTS_INPUT, self._tensor)
         return request
 
     def pages(self) -> list[Span]:

@@ -12,8 +12,8 @@ from ovswap.protocol.loading import Load
 from ovswap.protocol.media import Draw, Files
 from ovswap.worker.engines.base import BadJob
 from ovswap.worker.engines.threaded import ThreadedEngine
-from ovswap.worker.media.pictures import as_tensor, open_image
-from ovswap.worker.text.genai.settings import refusal
+from ovswap.worker.failures import last_line
+from ovswap.worker.media.image_files import as_tensor, open_image
 
 _SIZE_STEP = 16
 _PIPELINES = {
@@ -66,7 +66,7 @@ class ImageEngine(ThreadedEngine[Draw]):
         pipeline.compile(order.device, **properties)
         return pipeline
 
-    def trial_job(self, *, thorough: bool) -> Draw | None:
+    def warm_up_job(self, *, thorough: bool) -> Draw | None:
         if "make images" not in self._pipelines:
             return None
         size = {} if self._static else {"width": 64, "height": 64}
@@ -87,20 +87,20 @@ class ImageEngine(ThreadedEngine[Draw]):
         def should_stop(*_: object) -> bool:
             nonlocal steps
             steps += 1
-            return not self.carry_on(job)
+            return not self.report_progress(job)
 
         try:
             pipeline, inputs = self._prepare(job, settings)
             batches = [
                 pipeline.generate(job.prompt, *inputs, callback=should_stop, **settings).data.copy()
                 for _ in range(rounds)
-                if self.carry_on(job)
+                if self.report_progress(job)
             ]
         except RuntimeError as error:
             if steps or "image_generation" not in str(error):  # Not one of GenAI's own checks.
                 raise
-            raise BadJob(refusal(error)) from None
-        images = [each for batch in batches for each in batch] if self.carry_on(job) else []
+            raise BadJob(last_line(error)) from None
+        images = [each for batch in batches for each in batch] if self.report_progress(job) else []
         return Files(job=job.job, contents=[_encode(each, job.image_format) for each in images])
 
     def _pipeline(self, use: str) -> Any:

@@ -15,7 +15,7 @@ from ovswap.protocol.loading import Load
 from ovswap.protocol.media import Files, Speak
 from ovswap.worker.engines.base import BadJob
 from ovswap.worker.engines.threaded import ThreadedEngine
-from ovswap.worker.media.sounds import change_tempo, encode_audio
+from ovswap.worker.media.audio_files import change_tempo, encode_audio
 
 _PASSAGE_CHARACTERS = 400
 """SpeechT5 reads 600 at most, and a job can only be cancelled between passages."""
@@ -27,7 +27,7 @@ class SpeechEngine(ThreadedEngine[Speak]):
         self._pipeline = genai.Text2SpeechPipeline(order.path, order.device, **order.properties)
         self._warm_up_voice = next(map(str, Path(order.path).glob("voices/*.bin")), None)
 
-    def trial_job(self, *, thorough: bool) -> Speak:
+    def warm_up_job(self, *, thorough: bool) -> Speak:
         return Speak(text="Hi.", voice_file=self._warm_up_voice)
 
     def perform(self, job: Speak) -> Report:
@@ -38,7 +38,7 @@ class SpeechEngine(ThreadedEngine[Speak]):
             result = self._pipeline.generate(passage, voice, **settings)
             pieces.append(result.speeches[0].data.reshape(-1).copy())
             rate = result.output_sample_rate
-            if not self.carry_on(job):
+            if not self.report_progress(job):
                 break
         samples = np.concatenate(pieces)
         if job.speed != 1:

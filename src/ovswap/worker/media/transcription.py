@@ -11,7 +11,7 @@ from ovswap.protocol.loading import Load
 from ovswap.protocol.media import Segment, Transcribe, Transcript, Utterance
 from ovswap.worker.engines.base import BadJob
 from ovswap.worker.engines.threaded import ThreadedEngine, TokenWatcher
-from ovswap.worker.media.sounds import decode_audio
+from ovswap.worker.media.audio_files import decode_audio
 
 _MAX_PROMPT_TOKENS = 200
 """The prompt and the transcript of a window share 448."""
@@ -32,7 +32,7 @@ class TranscriptionEngine(ThreadedEngine[Transcribe]):
             order.path, order.device, **order.properties, **words
         )
 
-    def trial_job(self, *, thorough: bool) -> None:
+    def warm_up_job(self, *, thorough: bool) -> None:
         return None
 
     def warm_up(self, *, thorough: bool) -> None:
@@ -51,7 +51,7 @@ class TranscriptionEngine(ThreadedEngine[Transcribe]):
         def note_window(tokens: list[int]) -> bool:
             """With timestamps on, GenAI streams all of a window's text tokens at once."""
             windows.append(tokens)
-            return self.carry_on(job)
+            return self.report_progress(job)
 
         result = self._pipeline.generate(samples, config, TokenWatcher(note_window))
 

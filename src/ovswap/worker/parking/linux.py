@@ -73,7 +73,7 @@ class LinuxParking:
         self._mismatches = 0
         return done
 
-    def rest(self, mapped_weights: list[Span], *, is_memory_needed: bool) -> None:
+    def park(self, mapped_weights: list[Span], *, is_memory_needed: bool) -> None:
         libc.trim_heap()
         # Otherwise the kernel, short of memory, drops the waking model's new pages before these.
         # It slows the next wake by a few milliseconds, so it is not done with memory to spare.
@@ -96,7 +96,7 @@ class LinuxParking:
     def _is_present(self, chunks: list[Span]) -> bool:
         return all(self._memory.is_present((start + end) // 2) for start, end in chunks)
 
-    def read_back_at(self) -> float | None:
+    def prefetch_ended_at(self) -> float | None:
         return self._prefetcher.ended_at()
 
     def _scan(self) -> tuple[list[Span], list[Span]]:

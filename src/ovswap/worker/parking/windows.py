@@ -37,7 +37,7 @@ class WindowsParking:
     def spill_slice(self, disk_limit: int) -> bool:
         return True
 
-    def rest(self, mapped_weights: list[Span], *, is_memory_needed: bool) -> None:
+    def park(self, mapped_weights: list[Span], *, is_memory_needed: bool) -> None:
         if not _kernel32.K32EmptyWorkingSet(_THIS_PROCESS):
             raise ParkingError(str(ctypes.WinError(ctypes.get_last_error())))
 
@@ -54,7 +54,7 @@ class WindowsParking:
         entries = (c_size_t * len(ranges))(*ranges)
         _kernel32.PrefetchVirtualMemory(_THIS_PROCESS, c_size_t(len(ranges) // 2), entries, 0)
 
-    def read_back_at(self) -> float | None:
+    def prefetch_ended_at(self) -> float | None:
         return 0  # Windows does not say when its prefetch ends.
 
     def disk_bytes(self) -> int:

@@ -9,8 +9,7 @@ from typing import ClassVar
 from ovswap.protocol.base import JobFailed, Progress
 from ovswap.protocol.frames import Report
 from ovswap.protocol.loading import Load
-from ovswap.protocol.retrieval import Encode, TokenRow
-from ovswap.protocol.text import Numbers
+from ovswap.protocol.retrieval import Encode, Encoded, TokenRow
 from ovswap.worker.engines.base import Engine
 from ovswap.worker.retrieval.models import CrossEncoder, Embedder
 
@@ -45,8 +44,8 @@ class _EncoderEngine(Engine[Encode]):
     def _compile(self) -> Embedder | CrossEncoder:
         return self.model_class(self._order, self._properties, is_static=self._is_static)
 
-    def trial_job(self, *, thorough: bool) -> Encode:
-        return self._model.trial_job(TokenRow.of([1, 2, 3]))
+    def warm_up_job(self, *, thorough: bool) -> Encode:
+        return self._model.warm_up_job(TokenRow.of([1, 2, 3]))
 
     @property
     def busy(self) -> bool:
@@ -114,6 +113,6 @@ def _is_finite(result: list[float]) -> bool:
 def _outcome(state: _JobState) -> Report:
     rows = [result for _, result in sorted(state.results.items())]
     if all(map(_is_finite, rows)):
-        return Numbers(job=state.job.job, rows=rows)
+        return Encoded(job=state.job.job, rows=rows)
     cause = f"the model's output is not finite; if it overflowed, set {_PRECISION} to f32"
     return JobFailed(job=state.job.job, cause=cause)

@@ -41,7 +41,7 @@ class _Encoder:
                 {name: [1] if name == "beam_idx" else [1, fixed_length] for name in self._inputs}
             )
         if self._weights:
-            self._weights.take_over(self.graph)
+            self._weights.use_native_kernels(self.graph)
             compiled = core().compile_model(self.graph, "CPU", KERNEL_PROPERTIES | properties)
             self._request = self._weights.new_request(compiled)
         else:
@@ -97,7 +97,7 @@ class Embedder:
             properties, fixed_length = _npu_decoder_properties(fixed_length) | properties, None
         self._model.compile(properties, fixed_length)
 
-    def trial_job(self, row: TokenRow) -> Encode:
+    def warm_up_job(self, row: TokenRow) -> Encode:
         return Encode(rows=[row], pooling="mean" if self._pooled_output is None else None)
 
     def encode(self, batch: list[tuple[Encode, TokenRow]]) -> list[list[float]]:
@@ -148,7 +148,7 @@ class CrossEncoder:
         self._pads_left = self._is_language_model or order.pooling == "last"
         self._model.compile(properties, order.max_length if is_static else None)
 
-    def trial_job(self, row: TokenRow) -> Encode:
+    def warm_up_job(self, row: TokenRow) -> Encode:
         return Encode(rows=[row], answers=(0,))
 
     def encode(self, batch: list[tuple[Encode, TokenRow]]) -> list[list[float]]:

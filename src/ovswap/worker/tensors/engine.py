@@ -8,17 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from ovswap.protocol.base import JobFailed, Outcome, Progress
 from ovswap.protocol.frames import Report
 from ovswap.protocol.handlers import Handling
-from ovswap.protocol.loading import Admit, Admitted, Evict, Fatal, Load, Loaded
+from ovswap.protocol.loading import Fatal, Load, Loaded, LoadShared, SharedLoaded, UnloadShared
 from ovswap.protocol.tensors import OWN_MODEL, Infer, Signature
 from ovswap.system import host
+from ovswap.worker.cache_files.writing import with_linked_view
 from ovswap.worker.engines.base import BadJob, Engine
 from ovswap.worker.failures import plain_message
-from ovswap.worker.handler import HandlerFailed
-from ovswap.worker.storage import through_view
+from ovswap.worker.handlers.script import HandlerFailed
 from ovswap.worker.tensors.model import TensorModel
-from ovswap.worker.weights import WEIGHTS_CHANGED, WeightGuard
+from ovswap.worker.weights.guard import WEIGHTS_CHANGED, WeightGuard
 
-TensorJob = Infer | Admit | Evict
+TensorJob = Infer | LoadShared | UnloadShared
 
 
 class TensorEngine(Engine[TensorJob]):
@@ -47,7 +47,7 @@ class TensorEngine(Engine[TensorJob]):
         own = self._models.get(OWN_MODEL)
         return own.graph.signature if own else None
 
-    def trial_job(self, *, thorough: bool) -> None:
+    def warm_up_job(self, *, thorough: bool) -> None:
         return None
 
     def warm_up(self, *, thorough: bool) -> None:
@@ -55,7 +55,7 @@ class TensorEngine(Engine[TensorJob]):
             model.warm_up()
 
     def submit(self, job: TensorJob) -> list[Report]:
-        threads = self._models[job.tenant].threads if isinstance(job, Infer) else self._loader
+        threads = self._models[job.model_id].threads if isinstance(job, Infer) else self._loader
         self._unfinished[job.job] = job
         threads.submit(self._run_job, job.job)
         return []
@@ -90,9 +90,9 @@ class TensorEngine(Engine[TensorJob]):
             match job:
                 case Infer():
                     return self._infer(job)
-                case Admit():
+                case LoadShared():
                     return self._admit(job)
-                case Evict():
+                case UnloadShared():
                     return self._evict(job)
         except BadJob as error:
             return JobFailed(job=number, cause=str(error), caller_at_fault=True)
@@ -102,37 +102,37 @@ class TensorEngine(Engine[TensorJob]):
             return JobFailed(job=number, cause="the request needs more memory than there is")
 
     def _infer(self, job: Infer) -> Outcome:
-        if self._models[job.tenant].handler:
+        if self._models[job.model_id].handler:
             self.send([Handling(job=job.job)])
-        guard = self._guards.get(job.tenant)  # The loop guards the worker's own model.
+        guard = self._guards.get(job.model_id)  # The loop guards the worker's own model.
         if not guard or guard.is_intact():
-            outcome = self._models[job.tenant].infer(job)
+            outcome = self._models[job.model_id].infer(job)
             if not guard or guard.is_intact():
                 return outcome
         return JobFailed(job=job.job, cause=WEIGHTS_CHANGED)
 
-    def _admit(self, job: Admit) -> Outcome:
+    def _admit(self, job: LoadShared) -> Outcome:
         before, began = host.private_bytes(os.getpid()), time.perf_counter()
         try:
             with (guard := WeightGuard(job.load)).loading():
-                model = TensorModel(through_view(job.load))
+                model = TensorModel(with_linked_view(job.load))
                 built = time.perf_counter()
                 model.warm_up()
         except Exception as error:  # One model's failure must not end the shared worker.
             return JobFailed(job=job.job, cause=plain_message(error))
-        self._models[job.tenant], self._guards[job.tenant] = model, guard
+        self._models[job.model_id], self._guards[job.model_id] = model, guard
         loaded = Loaded(
             private_bytes=max(0, host.private_bytes(os.getpid()) - before),
             phases={"compile": built - began, "warm_up": time.perf_counter() - built},
             engine=job.load.engine,
             signature=model.graph.signature,
         )
-        return Admitted(job=job.job, loaded=loaded)
+        return SharedLoaded(job=job.job, loaded=loaded)
 
-    def _evict(self, job: Evict) -> Outcome:
-        if job.tenant in self._models:
-            self._models[job.tenant].threads.shutdown()  # Its queued jobs still look it up.
-            with self._guards.pop(job.tenant).unloading():
-                del self._models[job.tenant]
+    def _evict(self, job: UnloadShared) -> Outcome:
+        if job.model_id in self._models:
+            self._models[job.model_id].threads.shutdown()  # Its queued jobs still look it up.
+            with self._guards.pop(job.model_id).unloading():
+                del self._models[job.model_id]
             host.return_free_memory()
         return Outcome(job=job.job)

@@ -12,7 +12,7 @@ import openvino as ov
 from ovswap.protocol.byte_strings import split_strings
 from ovswap.protocol.tensors import NON_FINITE, Infer, TensorData
 from ovswap.worker.engines.base import BadJob
-from ovswap.worker.handler import HandlerFailed
+from ovswap.worker.handlers.script import HandlerFailed
 from ovswap.worker.tensors.datatypes import Array, dtype_of, from_numbers
 from ovswap.worker.tensors.images import decode_images, takes_images
 from ovswap.worker.tensors.reading import Port

@@ -15,7 +15,7 @@ from ovswap.protocol.tensors import Infer, Inferred, TensorOptions
 from ovswap.worker.devices import core
 from ovswap.worker.engines.base import BadJob
 from ovswap.worker.failures import plain_message
-from ovswap.worker.handler import Handler, decode_body
+from ovswap.worker.handlers.script import Handler, decode_body
 from ovswap.worker.tensors.datatypes import Array, as_array, as_tensor, dtype_of, to_numbers
 from ovswap.worker.tensors.inputs import check_32_bit_range, convert_handler_inputs, read_inputs
 from ovswap.worker.tensors.outputs import wanted_outputs, write_outputs

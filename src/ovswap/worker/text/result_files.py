@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
-from ovswap.worker.storage import make_private, published
+from ovswap.worker.cache_files.writing import atomic_write, make_private_folder
 
 
 class Versioned(msgspec.Struct, frozen=True):
@@ -29,6 +29,6 @@ def read_result(file: Path | None, kind: type[V], version: int) -> V | None:
 def write_result(file: Path | None, result: Versioned) -> None:
     with contextlib.suppress(OSError):  # Then the next worker checks again.
         if file:
-            make_private(file.parent)
-            with published(file) as unfinished:
+            make_private_folder(file.parent)
+            with atomic_write(file) as unfinished:
                 unfinished.write_bytes(msgspec.json.encode(result))

@@ -17,12 +17,13 @@ from ovswap.protocol.constraints import (
     Series,
     Unenforceable,
 )
+from ovswap.worker.cache_files.tokenizer_ir import folder_with_tokenizer
 from ovswap.worker.engines.threaded import TokenWatcher
+from ovswap.worker.failures import last_line
 from ovswap.worker.text.checks.llguidance_trial import try_llguidance
 from ovswap.worker.text.genai.grammar_check import read_ir, uniform_pipeline
-from ovswap.worker.text.genai.settings import prompt_tensor, refusal
+from ovswap.worker.text.genai.settings import prompt_tensor
 from ovswap.worker.text.genai.structural_tags import structured_output
-from ovswap.worker.tokenizer_ir import folder_with_tokenizer
 
 _WALK_TOKENS = 128
 _WALK_SECONDS = 2
@@ -61,7 +62,7 @@ def _walk(pipeline: genai.LLMPipeline, trial: TryXgrammar, tokens: int) -> list[
     try:
         pipeline.generate(prompt_tensor([0]), config, TokenWatcher(watch))
     except RuntimeError as error:
-        raise Unenforceable(refusal(error)) from None
+        raise Unenforceable(last_line(error)) from None
     costs: list[float] = np.diff(times).tolist()
     return costs
 

@@ -13,13 +13,13 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from ovswap.protocol.loading import Load
+from ovswap.worker.cache_files.disk_budget import DISK_BUDGET
+from ovswap.worker.cache_files.writing import atomic_write, discard, make_private_folder
 from ovswap.worker.devices import core
-from ovswap.worker.disk_room import DISK_ROOM
 from ovswap.worker.mapped.blob_notes import read_notes, write_notes
 from ovswap.worker.mapped.rewriting import carries_head_sizes
 from ovswap.worker.mapped.weights_file import KERNEL_PROPERTIES, WeightsFile
 from ovswap.worker.parking.spans import size_of
-from ovswap.worker.storage import discard, make_private, published
 from ovswap.worker.text.attention.check import AttentionCheck
 from ovswap.worker.text.decoding.long_rope import with_precise_angles
 from ovswap.worker.text.defaults import device_properties
@@ -92,15 +92,15 @@ class CachedModel:
             size = self._file.with_suffix(".bin").stat().st_size * 21 // 20 - size_of(mapped)
             # Any blob under the plain name is an earlier release's, perhaps of a wrong graph.
             discard(self._blob.with_name(self._blob_name))
-            with DISK_ROOM.reserved(size) as is_granted:
+            with DISK_BUDGET.reserve(size) as is_granted:
                 if not is_granted:
                     return
-                make_private(self._blob.parent)
+                make_private_folder(self._blob.parent)
                 if self._weights:
                     given = self._order.properties
                     chosen = {k: v for k, v in self._properties.items() if k not in given}
                     write_notes(self._blob, mapped, chosen)
-                with published(self._blob) as unfinished, unfinished.open("wb") as file:
+                with atomic_write(self._blob) as unfinished, unfinished.open("wb") as file:
                     if exported:
                         file.write(exported.getbuffer())
                     else:
@@ -111,7 +111,7 @@ class CachedModel:
     def _compile(self) -> Any:
         model = self.read()
         if self._weights:
-            self._weights.take_over(model)
+            self._weights.use_native_kernels(model)
         compiled = core().compile_model(model, self._order.device, self._properties)
         if not carries_head_sizes(model):
             return compiled

@@ -40,7 +40,7 @@ class DecodingEngine(Engine[Generate]):
     def restore_latest(self) -> None:
         self._cache.restore_latest()
 
-    def trial_job(self, *, thorough: bool) -> Generate:
+    def warm_up_job(self, *, thorough: bool) -> Generate:
         job = warm_up_generation(thorough=thorough, vision=False)
         return msgspec.structs.replace(job, owner="the warm-up")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ovswap.protocol.base import JobFailed, Progress
 from ovswap.protocol.frames import Report
-from ovswap.protocol.loading import Tuning
+from ovswap.protocol.loading import TextEngineOptions
 from ovswap.protocol.text import Adapter, FinishReason, Generate, Logprob, Sampling, Tokens
 from ovswap.worker.engines.base import BadJob
 from ovswap.worker.text.decoding.beams import BeamSearch
@@ -28,7 +28,7 @@ class DecodeLoop:
     def __init__(
         self,
         cache: KVCache[Any],
-        tuning: Tuning,
+        tuning: TextEngineOptions,
         new_sampler: Callable[[Sampling, list[int]], Sampler],
         rope: LongRope,
         speculator: Speculator | None,
@@ -148,7 +148,9 @@ class DecodeLoop:
         limit = sampling.max_tokens - len(sequence.sampler.generated) - 1
         if self._rope.boundary and length <= self._rope.boundary:
             limit = min(limit, self._rope.boundary - length)
-        return 0 if sequence.needs_prompt_logprobs else min(limit, sampling.draft_tokens or limit)
+        return (
+            0 if sequence.needs_prompt_logprobs else min(limit, sampling.max_draft_tokens or limit)
+        )
 
     def _entry(self, sequence: Sequence, count: int, draft_tokens: list[int]) -> BatchEntry[Any]:
         handle, start = sequence.handle, sequence.num_computed_tokens
@@ -180,7 +182,7 @@ class DecodeLoop:
         ids, logprobs = list[int](), list[Logprob]()
         while not sampler.finish and len(ids) < len(logits) and ids == draft_tokens[: len(ids)]:
             own = logits[len(ids)]
-            ids.append(token := sampler.choose(own))
+            ids.append(token := sampler.sample(own))
             if sampling.logprobs:
                 logprobs.append(logprob_of(token, own, sampling.top_logprobs))
             if sequence.lookup:

@@ -38,7 +38,7 @@ class Sampler:
             return "stop"
         return "length" if len(generated) >= sampling.max_tokens else None
 
-    def choose(self, logits: Logits) -> int:
+    def sample(self, logits: Logits) -> int:
         scores = self.adjusted(logits)
         token = self._draw(scores) if self._sampling.temperature else int(scores.argmax())
         self.accept(token)

@@ -14,9 +14,10 @@ from ovswap.protocol.base import JobFailed, Progress
 from ovswap.protocol.frames import Report
 from ovswap.protocol.loading import Load
 from ovswap.protocol.text import Generate, Logprob, Tokens
+from ovswap.worker.cache_files.pipeline_files import pipeline_files
 from ovswap.worker.engines.base import BadJob, Engine
-from ovswap.worker.media.pictures import image_tensor
-from ovswap.worker.pipeline_files import pipeline_files
+from ovswap.worker.failures import last_line
+from ovswap.worker.media.image_files import image_tensor
 from ovswap.worker.text.attention.check import PagedCheck, paging_refusal
 from ovswap.worker.text.defaults import warm_up_generation
 from ovswap.worker.text.genai import settings
@@ -162,7 +163,7 @@ class BatchedEngine(Engine[Generate]):
         has_jobs = bool(self._running or self._queued) or self._check_grammar.busy
         return has_jobs or self._pipeline.has_non_finished_requests()
 
-    def trial_job(self, *, thorough: bool) -> Generate:
+    def warm_up_job(self, *, thorough: bool) -> Generate:
         job = warm_up_generation(thorough=thorough, vision=self._vision)
         # The lowest tokens open many models' chats, which would all get this prompt as their root.
         return msgspec.structs.replace(job, prompt=[token + 10 for token in job.prompt])
@@ -171,7 +172,7 @@ class BatchedEngine(Engine[Generate]):
         try:
             config = settings.generation_config(with_own_grammar(job), self._tuning)
         except RuntimeError as error:
-            return [JobFailed(job=job.job, cause=settings.refusal(error), caller_at_fault=True)]
+            return [JobFailed(job=job.job, cause=last_line(error), caller_at_fault=True)]
         self._queued[job.job] = _Sequence(job, config, self._check_grammar.start(config))
         self._recent_scopes.note(job, time.monotonic())
         return []
@@ -319,7 +320,7 @@ class BatchedEngine(Engine[Generate]):
             sequence.handle = self._add_request(sequence)
         except RuntimeError as error:
             if _FAILED_GENAI_CHECK.search(str(error)):
-                raise BadJob(settings.refusal(error)) from None
+                raise BadJob(last_line(error)) from None
             raise
         self._running[sequence.job.job] = sequence
         sequence.decode_steps = 0

@@ -17,7 +17,8 @@ import openvino_genai as genai
 
 from ovswap.protocol.constraints import Unenforceable
 from ovswap.worker.engines.base import BadJob
-from ovswap.worker.text.genai.settings import prompt_tensor, refusal
+from ovswap.worker.failures import last_line
+from ovswap.worker.text.genai.settings import prompt_tensor
 
 _POLL_SECONDS = 0.01
 
@@ -40,7 +41,7 @@ class GrammarCheck:
             self._pipeline.generate(prompt_tensor([0]), trial)
         except RuntimeError as error:
             del self._pipeline  # Its state is spoiled too.
-            raise BadJob(str(Unenforceable(refusal(error)))) from None
+            raise BadJob(str(Unenforceable(last_line(error)))) from None
 
     def start(self, config: genai.GenerationConfig) -> Future[None] | None:
         """In a thread, so that other replies go on meanwhile. None if there is no grammar."""

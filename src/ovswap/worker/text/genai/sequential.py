@@ -9,10 +9,11 @@ import openvino_genai as genai
 from ovswap.protocol.frames import Report
 from ovswap.protocol.loading import Load
 from ovswap.protocol.text import Generate, Tokens
+from ovswap.worker.cache_files.pipeline_files import pipeline_files
 from ovswap.worker.engines.base import BadJob
 from ovswap.worker.engines.threaded import ThreadedEngine, TokenWatcher
-from ovswap.worker.media.pictures import image_tensor
-from ovswap.worker.pipeline_files import pipeline_files
+from ovswap.worker.failures import last_line
+from ovswap.worker.media.image_files import image_tensor
 from ovswap.worker.text.attention.check import PagedCheck, StatefulCheck, paging_refusal
 from ovswap.worker.text.defaults import warm_up_generation
 from ovswap.worker.text.genai import settings
@@ -80,7 +81,7 @@ class SequentialEngine(ThreadedEngine[Generate]):
         super().warm_up(thorough=thorough)
         self._cached_scope = None  # Its prompt is nobody's secret.
 
-    def trial_job(self, *, thorough: bool) -> Generate:
+    def warm_up_job(self, *, thorough: bool) -> Generate:
         return warm_up_generation(thorough=thorough, vision=self._order.vision)
 
     def perform(self, job: Generate) -> Report:
@@ -94,14 +95,14 @@ class SequentialEngine(ThreadedEngine[Generate]):
         try:
             config = settings.generation_config(sampling, self._order.tuning)
         except RuntimeError as error:
-            raise BadJob(settings.refusal(error)) from None
+            raise BadJob(last_line(error)) from None
         self._check_grammar(config)
         generated: list[int] = []
 
         def watch(ids: list[int]) -> bool:
             ids = ids[: sampling.max_tokens - len(generated)]
             generated.extend(ids)
-            is_wanted = self.carry_on(job, Tokens(job=job.job, ids=ids))
+            is_wanted = self.report_progress(job, Tokens(job=job.job, ids=ids))
             return is_wanted and not (job.images and len(generated) == sampling.max_tokens)
 
         counted = None

@@ -8,7 +8,7 @@ import numpy as np
 import openvino as ov
 import openvino_genai as genai
 
-from ovswap.protocol.loading import Load, Tuning
+from ovswap.protocol.loading import Load, TextEngineOptions
 from ovswap.protocol.text import FinishReason, Sampling
 from ovswap.worker.text.defaults import device_properties
 from ovswap.worker.text.genai.structural_tags import structured_output
@@ -36,7 +36,7 @@ def prompt_tensor(prompt: list[int]) -> ov.Tensor:
     return ov.Tensor(np.array([prompt], dtype=np.int64))
 
 
-def generation_config(sampling: Sampling, tuning: Tuning) -> genai.GenerationConfig:
+def generation_config(sampling: Sampling, tuning: TextEngineOptions) -> genai.GenerationConfig:
     """Raises RuntimeError for a combination that GenAI refuses."""
     if field := _unsupported(sampling):
         raise RuntimeError(f"{field} cannot be had from OpenVINO GenAI, which runs this model")
@@ -65,7 +65,7 @@ def generation_config(sampling: Sampling, tuning: Tuning) -> genai.GenerationCon
     if tuning.draft_path and sampling.draft_confidence:
         config.assistant_confidence_threshold = sampling.draft_confidence
     elif tuning.draft_path or tuning.prompt_lookup:
-        config.num_assistant_tokens = sampling.draft_tokens or _DEFAULT_DRAFT_TOKENS
+        config.num_assistant_tokens = sampling.max_draft_tokens or _DEFAULT_DRAFT_TOKENS
     if tuning.prompt_lookup:
         config.max_ngram_size = sampling.lookup_ngram_size
     if sampling.constraint:
@@ -107,8 +107,3 @@ def is_too_long(error: RuntimeError) -> bool:
 def finish_reason(generated: list[int], sampling: Sampling) -> FinishReason:
     ended_itself = not sampling.ignore_eos and set(generated[-1:]) & set(sampling.stop_token_ids)
     return "length" if len(generated) >= sampling.max_tokens and not ended_itself else "stop"
-
-
-def refusal(error: Exception) -> str:
-    """The last line of a failed check is its explanation."""
-    return str(error).strip().splitlines()[-1]

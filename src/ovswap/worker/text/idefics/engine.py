@@ -16,11 +16,11 @@ from ovswap.protocol.base import Progress
 from ovswap.protocol.frames import Report
 from ovswap.protocol.loading import Load
 from ovswap.protocol.text import Generate, Tokens
+from ovswap.worker.cache_files.pipeline_files import compile_cache
 from ovswap.worker.devices import core
 from ovswap.worker.engines.base import BadJob
 from ovswap.worker.engines.threaded import ThreadedEngine
-from ovswap.worker.media.pictures import image_tensor, open_image
-from ovswap.worker.pipeline_files import compile_cache
+from ovswap.worker.media.image_files import image_tensor, open_image
 from ovswap.worker.text.decoding.sampler import Samplers, logprob_of
 from ovswap.worker.text.defaults import device_properties, warm_up_generation
 from ovswap.worker.text.idefics.tiles import IMAGE_TOKEN, Tiler
@@ -55,7 +55,7 @@ class IdeficsEngine(ThreadedEngine[Generate]):
         self._tokenizer.no_padding()
         self._new_sampler = Samplers(order.path)
 
-    def trial_job(self, *, thorough: bool) -> Generate:
+    def warm_up_job(self, *, thorough: bool) -> Generate:
         return warm_up_generation(thorough=thorough, vision=False)
 
     def perform(self, job: Generate) -> Report:
@@ -76,16 +76,16 @@ class IdeficsEngine(ThreadedEngine[Generate]):
         for features in self._tile_features(job.images):
             states[0, picture_positions[: len(features)]] = features
             del picture_positions[: len(features)]
-            if not self.carry_on(job):
+            if not self.report_progress(job):
                 return Progress()
         self._language.reset_state()
         chunk = self._order.tuning.max_batched_tokens
         for start in range(0, len(prompt), chunk):
             logits = self._extend(states[:, start : start + chunk], start)
-            if not self.carry_on(job):
+            if not self.report_progress(job):
                 return Progress()
         while True:
-            token = sampler.choose(logits)
+            token = sampler.sample(logits)
             length = len(prompt) + len(sampler.generated)
             finish = sampler.finish or ("length" if length >= context else None)
             num_top = sampling.top_logprobs
@@ -99,7 +99,7 @@ class IdeficsEngine(ThreadedEngine[Generate]):
             )
             if finish:
                 return report
-            if not self.carry_on(job, report):
+            if not self.report_progress(job, report):
                 return Progress()
             logits = self._extend(self._embedded([token]), length - 1)
 

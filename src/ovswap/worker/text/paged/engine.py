@@ -4,7 +4,7 @@ import time
 
 import msgspec
 
-from ovswap.protocol.loading import Load, Tuning
+from ovswap.protocol.loading import Load, TextEngineOptions
 from ovswap.worker.text.attention.check import PagedCheck
 from ovswap.worker.text.decoding.draft import DraftModel
 from ovswap.worker.text.decoding.engine import DecodingEngine
@@ -71,7 +71,12 @@ def _draft(order: Load) -> DraftModel | None:
     device = order.tuning.draft_device or order.device
     properties = order.properties if device == order.device else {}
     own = msgspec.structs.replace(
-        order, path=path, device=device, properties=properties, storage=None, tuning=Tuning()
+        order,
+        path=path,
+        device=device,
+        properties=properties,
+        storage=None,
+        tuning=TextEngineOptions(),
     )
     maps_weights = order.maps_weights and device == "CPU"
     own = msgspec.structs.replace(own, maps_weights=maps_weights, short_rope_length=None)

@@ -8,7 +8,7 @@ import numpy as np
 import openvino as ov
 from numpy.typing import NDArray
 
-from ovswap.worker.mapped.rewriting import WEIGHTS
+from ovswap.worker.mapped.rewriting import WEIGHTS_INPUT
 from ovswap.worker.text.decoding.compiling import SCORED
 from ovswap.worker.text.stored.segments import Halves
 
@@ -35,7 +35,9 @@ class Context:
         self.first_position = 0
         """Not zero under LongRoPE's long scaling. A state suits only the one it was made with."""
         self._replace_request()
-        ports = [each for each in self._request.model_inputs if WEIGHTS not in each.get_names()]
+        ports = [
+            each for each in self._request.model_inputs if WEIGHTS_INPUT not in each.get_names()
+        ]
         self._inputs = {name for each in ports for name in each.get_names()}
         self._inputs &= _REQUIRED_INPUTS | _OPTIONAL_INPUTS
         if not self._states or len(self._inputs) < len(ports):

@@ -24,8 +24,8 @@ import msgspec
 
 from ovswap.protocol.loading import Storage
 from ovswap.system import host
-from ovswap.worker.disk_room import DISK_ROOM
-from ovswap.worker.storage import discard, make_private, mark_used, published
+from ovswap.worker.cache_files.disk_budget import DISK_BUDGET
+from ovswap.worker.cache_files.writing import atomic_write, discard, make_private_folder, mark_used
 from ovswap.worker.text.decoding.cache import CacheScope, common_length
 from ovswap.worker.text.stored import recent
 from ovswap.worker.text.stored.identity import Key, key_of, root_key
@@ -140,11 +140,11 @@ class BlockFiles:
         new = {file: each for file, each in files.items() if not mark_used(file)}
         size = sum(map(_max_bytes_of, new.values())) + recent.MAX_BYTES * (len(files) + 1)
         try:
-            with DISK_ROOM.reserved(size, for_conversation=True) as is_granted:
+            with DISK_BUDGET.reserve(size, for_conversation=True) as is_granted:
                 if not is_granted:
                     return
                 if new:
-                    make_private(self._folder)  # The store may have been cleared.
+                    make_private_folder(self._folder)  # The store may have been cleared.
                     _write_files(new, parts_of([each.number for each in new.values()]))
                 for file, block in files.items():
                     self._list_first(file, block, is_new=file in new)
@@ -233,7 +233,7 @@ def _write_files(blocks: dict[Path, NewBlock], parts: Iterable[list[memoryview]]
         for file, block in blocks.items():
             for folder in file.parent.parent, file.parent:
                 folder.mkdir(mode=host.PRIVATE_SUBFOLDER_MODE, exist_ok=True)
-            output = stack.enter_context(stack.enter_context(published(file)).open("wb"))
+            output = stack.enter_context(stack.enter_context(atomic_write(file)).open("wb"))
             header = _Header(FORMAT_VERSION, block.parent, block.tokens, block.part_sizes)
             encoded = msgspec.msgpack.encode(header)
             output.write(_WORD.pack(len(encoded)) + encoded + _WORD.pack(zlib.crc32(encoded)))

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import msgspec
 
-from ovswap.worker.storage import mark_used, published
+from ovswap.worker.cache_files.writing import atomic_write, mark_used
 
 SUFFIX = ".recent"
 MAX_NAMES = 8
@@ -36,5 +36,5 @@ def put_first(file: Path, name: str, listed: list[str]) -> None:
     """Make `name` the newest, ahead of those of `listed`, which `read_recent` gave."""
     if listed[:1] != [name] or not mark_used(file):
         names = [name, *(each for each in listed if each != name)][:MAX_NAMES]
-        with published(file) as unfinished:
+        with atomic_write(file) as unfinished:
             unfinished.write_bytes(msgspec.msgpack.encode(_List(_VERSION, names)))

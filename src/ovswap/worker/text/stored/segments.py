@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ovswap.protocol.loading import Load
-from ovswap.worker.storage import discard
+from ovswap.worker.cache_files.writing import discard
 from ovswap.worker.text.decoding.cache import CacheScope, common_length
 from ovswap.worker.text.stored.block_files import Damaged, read_checked
 

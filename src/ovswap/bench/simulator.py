@@ -10,7 +10,7 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from ovswap.bench.suites.traces import GIB, Fleet
+from ovswap.bench.traces import GIB, Fleet
 from ovswap.runtime.planning.sizing import PARKED_BYTES
 from ovswap.scheduler import commands
 from ovswap.scheduler.core import Scheduler

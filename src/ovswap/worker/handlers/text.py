@@ -11,7 +11,7 @@ import msgspec
 from ovswap.protocol.frames import Report
 from ovswap.protocol.handlers import Handling, Postprocess, Postprocessed, Preprocess, Preprocessed
 from ovswap.protocol.loading import HandlerFile
-from ovswap.worker.handler import Handler, HandlerFailed, Script, decode_body, to_builtin
+from ovswap.worker.handlers.script import Handler, HandlerFailed, Script, decode_body, to_builtin
 
 _Generated = Future[Postprocess | None]
 """The model's output for a request's prompts, or None if the request was cancelled."""

@@ -10,9 +10,9 @@ import msgspec
 
 from ovswap.protocol.loading import Load
 from ovswap.protocol.storage import UNFINISHED
-from ovswap.worker.disk_room import DISK_ROOM
-from ovswap.worker.storage import make_private
-from ovswap.worker.tokenizer_ir import folder_with_tokenizer
+from ovswap.worker.cache_files.disk_budget import DISK_BUDGET
+from ovswap.worker.cache_files.tokenizer_ir import folder_with_tokenizer
+from ovswap.worker.cache_files.writing import make_private_folder
 
 
 @contextlib.contextmanager
@@ -40,8 +40,8 @@ def compile_cache(order: Load) -> Iterator[Load]:
                 for blob in blobs:
                     os.utime(blob)
                 cache = folder
-            elif stack.enter_context(DISK_ROOM.reserved(order.storage.blob_bytes)):
-                make_private(folder.parent)
+            elif stack.enter_context(DISK_BUDGET.reserve(order.storage.blob_bytes)):
+                make_private_folder(folder.parent)
                 (temporary := folder.with_name(f"{os.getpid()}{UNFINISHED}")).mkdir(exist_ok=True)
                 cache = temporary
         if not cache:
@@ -58,4 +58,4 @@ def compile_cache(order: Load) -> Iterator[Load]:
                 shutil.rmtree(folder, ignore_errors=True)
                 cache.rename(folder)
                 for blob in folder.iterdir():
-                    DISK_ROOM.note_change(blob)
+                    DISK_BUDGET.note_change(blob)

@@ -43,7 +43,7 @@ class Line(NamedTuple):
         return self.text.split(maxsplit=2)[-1].startswith((f"{model}: ", f"{model} "))
 
 
-class Logbook(logging.Handler):
+class LogBuffer(logging.Handler):
     """Buffers the latest lines of the server and of its models, for the log routes."""
 
     def __init__(self) -> None:

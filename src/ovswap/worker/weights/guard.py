@@ -12,7 +12,7 @@ from ovswap.system.writers import refuse_unfinished
 from ovswap.worker.parking.base import REMAPPING
 
 if sys.platform == "linux":
-    from ovswap.worker.file_leases import lease_mapped
+    from ovswap.worker.weights.leases import lease_mapped
 
 WEIGHTS_CHANGED = "its weights were written to while it was using them"
 

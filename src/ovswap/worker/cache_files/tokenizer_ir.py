@@ -11,7 +11,7 @@ from pathlib import Path
 from ovswap.model_files.tokenizer_files import tokenizer_folder
 from ovswap.protocol.loading import Load
 from ovswap.system import children, host
-from ovswap.worker.storage import make_private, published
+from ovswap.worker.cache_files.writing import atomic_write, make_private_folder
 
 _FILES = [
     f"openvino_{name}.{end}" for name in ("detokenizer", "tokenizer") for end in ("bin", "xml")
@@ -57,9 +57,9 @@ def _convert(source: Path, target: Path) -> None:
 
 def _save_to_cache(view: Path, cache: Path) -> None:
     with contextlib.suppress(OSError):  # Without a cache, loads are only slower.
-        make_private(cache)
+        make_private_folder(cache)
         for file in _FILES:
-            with published(cache / file) as temporary:
+            with atomic_write(cache / file) as temporary:
                 shutil.copyfile(view / file, temporary)
 
 

@@ -5,27 +5,31 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ovswap.protocol.frames import Report
-from ovswap.protocol.storage import Allowance, FilesChanged, RoomWanted
+from ovswap.protocol.storage import DiskSpaceReply, DiskSpaceRequest, FilesChanged
 
 
-class DiskRoom:
+class DiskBudget:
     """A worker's end of the disk budget. Until it is connected to a front, there is no limit."""
 
     def __init__(self) -> None:
-        self._ask: Callable[[RoomWanted], Allowance] = lambda _: Allowance(is_granted=True)
+        self._ask: Callable[[DiskSpaceRequest], DiskSpaceReply] = lambda _: DiskSpaceReply(
+            is_granted=True
+        )
         self._send: Callable[[list[Report]], None] = lambda _: None
         self._changed_paths: list[str] | None = None
         """Collected for one report, during a reservation."""
 
     def connect(
-        self, ask: Callable[[RoomWanted], Allowance], send: Callable[[list[Report]], None]
+        self,
+        ask: Callable[[DiskSpaceRequest], DiskSpaceReply],
+        send: Callable[[list[Report]], None],
     ) -> None:
         self._ask, self._send = ask, send
 
     @contextlib.contextmanager
-    def reserved(self, size: int, *, for_conversation: bool = False) -> Iterator[bool]:
+    def reserve(self, size: int, *, for_conversation: bool = False) -> Iterator[bool]:
         """Reserve `size` bytes until the `with` ends. Yields whether they were granted."""
-        if not self._ask(RoomWanted(size=size, for_conversation=for_conversation)).is_granted:
+        if not self._ask(DiskSpaceRequest(size=size, for_conversation=for_conversation)).is_granted:
             yield False
             return
         changed = self._changed_paths = []
@@ -42,5 +46,5 @@ class DiskRoom:
             self._changed_paths.append(str(file))
 
 
-DISK_ROOM = DiskRoom()
+DISK_BUDGET = DiskBudget()
 """A process has one pipe to the front, whichever engine writes."""

@@ -12,10 +12,10 @@ from ovswap.model_files.tokenizer_files import tokenizer_folder
 from ovswap.protocol.loading import Load
 from ovswap.protocol.storage import UNFINISHED
 from ovswap.system import host, links
-from ovswap.worker.disk_room import DISK_ROOM
+from ovswap.worker.cache_files.disk_budget import DISK_BUDGET
 
 
-def through_view(order: Load) -> Load:
+def with_linked_view(order: Load) -> Load:
     """Point a load at hard links, where open files would keep their folder from being removed."""
     if not (host.OPEN_FILES_BLOCK_RENAMES and order.storage):
         return order
@@ -25,7 +25,7 @@ def through_view(order: Load) -> Load:
     return msgspec.structs.replace(order, path=str(view / path.relative_to(folder)))
 
 
-def make_private(folder: Path) -> None:
+def make_private_folder(folder: Path) -> None:
     """Make a model's folder within the cache, for its owner alone."""
     folder.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     for each in folder.parent, folder:
@@ -33,14 +33,14 @@ def make_private(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def published(file: Path) -> Iterator[Path]:
+def atomic_write(file: Path) -> Iterator[Path]:
     """Write a file atomically: yields a temporary path, which is renamed unless the body raises."""
     temporary = file.with_name(f"{file.name}.{os.getpid()}{UNFINISHED}")
     try:
         temporary.touch(mode=0o600)
         yield temporary
         os.replace(temporary, file)
-        DISK_ROOM.note_change(file)
+        DISK_BUDGET.note_change(file)
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
@@ -58,4 +58,4 @@ def discard(file: Path) -> None:
     """Remove a file that is damaged, or that a newer one includes."""
     with contextlib.suppress(OSError):
         file.unlink()
-        DISK_ROOM.note_change(file)
+        DISK_BUDGET.note_change(file)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ovswap.cli.options import JsonOption
 from ovswap.config import home
-from ovswap.config.quantities import show_size
+from ovswap.config.quantities import format_size
 from ovswap.runtime.cache_files.forgetting import forget_conversations
 from ovswap.store import disk_use
 
@@ -22,12 +22,12 @@ def doctor(as_json: JsonOption = False) -> None:
     if report["device_problem"]:
         print(f"OpenVINO could not list its devices: {report['device_problem']}")
     for pool, budget in report["budgets"].items():
-        print(f"Memory pool {pool}: a default budget of {show_size(budget)}")
+        print(f"Memory pool {pool}: a default budget of {format_size(budget)}")
     print(f"CPU kernels: {report['kernels'] or 'not used, because ' + report['kernels_problem']}")
     print(f"Parking on the CPU: {report['parking_problem'] or 'works'}")
     print(f"Default device: {report['default_device']}. Engine: {report['engine']}")
     for kind, place in report["folders"].items():
-        print(f"{kind[0].upper()}{kind[1:]}: {show_size(place['bytes'])} in {place['path']}")
+        print(f"{kind[0].upper()}{kind[1:]}: {format_size(place['bytes'])} in {place['path']}")
     if report["folders"][disk_use.ORIGINALS]["bytes"]:
         print("ovswap does not need those originals. If nothing else does, see: hf cache rm --help")
 
@@ -37,7 +37,7 @@ def prune() -> None:
     before = disk_use.disk_use()
     disk_use.prune()
     freed = (before[kind].size - use.size for kind, use in disk_use.disk_use().items())
-    print(f"Freed {show_size(sum(max(0, size) for size in freed))}")
+    print(f"Freed {format_size(sum(max(0, size) for size in freed))}")
 
 
 def forget() -> None:
@@ -45,9 +45,9 @@ def forget() -> None:
 
     Running servers forget them too, by replacing the workers that have seen prompts.
     """
-    home.habits_file().unlink(missing_ok=True)
+    home.usage_history_file().unlink(missing_ok=True)
     size = forget_conversations(home.cache_folder())
-    print(f"Deleted {show_size(size)} of stored conversations")
+    print(f"Deleted {format_size(size)} of stored conversations")
 
 
 async def _examine_machine() -> dict[str, Any]:

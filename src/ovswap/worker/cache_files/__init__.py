@@ -1,0 +1,1 @@
+"""What a worker writes to the cache folders."""

@@ -1,0 +1,1 @@
+"""Run a user's Python handler around a model."""

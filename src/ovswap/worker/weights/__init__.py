@@ -1,0 +1,1 @@
+"""Notice when a loaded model's weight files are written to."""
