@@ -3,7 +3,7 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import models
+from support import models, tiny
 from support.server import Server
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -27,6 +27,16 @@ def small():
 @pytest.fixture(scope="session")
 def medium():
     return models.pulled(models.MEDIUM)
+
+
+@pytest.fixture(scope="session")
+def tiny_chat():
+    return tiny.chat_model()
+
+
+@pytest.fixture(scope="session")
+def other_tiny_chat():
+    return tiny.other_chat_model()
 
 
 @pytest.fixture

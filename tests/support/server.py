@@ -16,6 +16,9 @@ import pytest
 
 from support.models import OVSWAP
 
+ONLY_ON_REQUEST = {"prewarm": False, "loadAhead": False}
+"""For a test that counts loads, or checks that a model has not been loaded."""
+
 needs_parking = pytest.mark.skipif(sys.platform != "linux", reason="parking is Linux's")
 needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
 
@@ -135,8 +138,7 @@ class Server:
         return self._log.read_text(encoding="utf-8", errors="replace")
 
     def write_config(self, config):
-        quiet = {"prewarm": False, "loadAhead": False, "shareWorkers": False}
-        text = json.dumps(quiet | config, default=str, indent=1, ensure_ascii=False)
+        text = json.dumps(config, default=str, indent=1, ensure_ascii=False)
         self.config_file.write_text(text, encoding="utf-8")
 
     def descendants(self):

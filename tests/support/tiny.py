@@ -70,6 +70,27 @@ def random_decoder(folder):
     return ["pull", exact]
 
 
+def _quantized_chat_model(folder, seed):
+    library = transformers()
+    library.set_seed(seed)
+    shape = DECODER | {"max_position_embeddings": 8192, "tie_word_embeddings": True}
+    config = library.LlamaConfig(vocab_size=len(chat_tokenizer(folder)), **shape)
+    library.LlamaForCausalLM(config).save_pretrained(folder)
+    return ["pull", folder, "--weight-format", "int8"]
+
+
+@tiny
+def chat_model(folder):
+    """For plumbing. It has SmolLM2's tokenizer, template and context, and runs on our kernels."""
+    return _quantized_chat_model(folder, seed=1)
+
+
+@tiny
+def other_chat_model(folder):
+    """Like `chat_model`, with other replies."""
+    return _quantized_chat_model(folder, seed=2)
+
+
 @tiny
 def last_token_embedder(folder):
     library = transformers()

@@ -47,6 +47,8 @@ class TextOptions(Body):
 
 
 class ResponsesRequest(SingleReplyFields):
+    """The body of /v1/responses, which is translated to a chat."""
+
     synonyms = {
         **SingleReplyFields.synonyms,
         **dict.fromkeys(("max_completion_tokens", "max_tokens"), "max_output_tokens"),
