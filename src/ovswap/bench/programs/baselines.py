@@ -84,6 +84,28 @@ class GenAI:
         ]
 
 
+class Encoder:
+    """The embedding or rerank pipeline, called directly."""
+
+    def __init__(self) -> None:
+        import openvino_genai
+
+        self._genai = openvino_genai
+
+    def load(self, folder: str, task: str) -> None:
+        if task == "rerank":
+            self._run = self._genai.TextRerankPipeline(folder, "CPU").rerank
+        else:
+            embed = self._genai.TextEmbeddingPipeline(folder, "CPU").embed_documents
+            self._run = lambda query, texts: embed(texts)
+
+    def encode(self, query: str, texts: list[str], batch_size: int) -> float:
+        began = time.perf_counter()
+        for start in range(0, len(texts), batch_size):
+            self._run(query, texts[start : start + batch_size])
+        return time.perf_counter() - began
+
+
 class Tensors:
     """A tensor model, called asynchronously with the device kept full."""
 
@@ -109,7 +131,7 @@ def main() -> None:
     host.die_with_parent()
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    kinds = {"native": Native, "genai": GenAI, "tensors": Tensors}
+    kinds = {"native": Native, "genai": GenAI, "encoder": Encoder, "tensors": Tensors}
     baseline = kinds[sys.argv[1]]()
     for line in sys.stdin:
         method, arguments = json.loads(line)
