@@ -1,4 +1,5 @@
 import json
+import random
 from dataclasses import replace
 
 import pytest
@@ -103,6 +104,18 @@ def test_a_request_joins_a_right_load_ahead_that_is_under_way():
     world.request("a")
     world.run(2)
     assert 0 < waits(world, "b")[0] < LOAD_SECONDS - 0.5
+
+
+@pytest.mark.long
+def test_a_random_order_costs_little_more_than_not_loading_ahead():
+    totals = [
+        sum(
+            sum(waits(world_of(load_ahead=is_on), random.Random(seed).choices("ab", k=60)))
+            for seed in range(10)
+        )
+        for is_on in (True, False)
+    ]
+    assert totals[0] <= 1.05 * totals[1]
 
 
 def test_loading_ahead_stops_where_it_keeps_failing():

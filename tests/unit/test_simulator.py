@@ -22,7 +22,23 @@ def test_the_waits_in_a_short_trace_are_those_worked_out_by_hand():
     assert with_scheduler(roomy, parking=True, load_ahead=False) == pytest.approx([2, 0, 3, 0])
 
 
-@pytest.mark.long  # The suite's target of 0.5 is not met yet, and so would show no regression.
+@pytest.mark.long
+def test_in_a_simulated_fleet_parking_shortens_the_waits():
+    fleet = traces.zipf(20, 6, 500)
+    ours, theirs = with_scheduler(fleet, parking=True), with_lru(fleet)
+    assert len(ours) == len(theirs) == len(fleet.trace)
+    assert fmean(ours) < fmean(theirs)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("load_ahead", "share"), [(True, 0.3), (False, 0.85)])
+def test_a_cycle_waits_less_than_under_lru_and_more_than_with_foresight(load_ahead, share):
+    fleet = traces.cycles(300, "test")
+    ours = fmean(with_scheduler(fleet, parking=False, load_ahead=load_ahead))
+    assert fmean(with_foresight(fleet)) < ours < share * fmean(with_lru(fleet))
+
+
+@pytest.mark.long
 def test_a_model_is_brought_in_before_its_usual_hour():
     fleet = traces.daily_rhythms(1500, "a test")
     ours = with_scheduler(fleet, parking=False)
