@@ -19,6 +19,29 @@ from support.models import OVSWAP
 ONLY_ON_REQUEST = {"prewarm": False, "loadAhead": False}
 """For a test that counts loads, or checks that a model has not been loaded."""
 
+SLOW_WORKERS = """
+import os, sys, time
+if "ovswap.worker" in sys.orig_argv:
+    from ovswap.protocol.loading import Loaded
+    from ovswap.protocol.text import Tokens
+    from ovswap.worker.channel import Channel
+    send = Channel.send
+    def is_on(name):
+        return os.path.exists(f"{os.environ['OVSWAP_HOME']}/{name}")
+    def slow_send(self, reports):
+        while any(isinstance(each, Loaded) for each in reports) and is_on("hold loads"):
+            time.sleep(0.02)
+        if is_on("slow tokens"):
+            counts = [len(each.ids) for each in reports if isinstance(each, Tokens)]
+            time.sleep(0.05 * max(counts, default=0))
+        send(self, reports)
+    Channel.send = slow_send
+"""
+"""For `faults.injected`, since a tiny model may finish before a test can act on it.
+
+While the home has a file "hold loads", no load ends. While it has "slow tokens", each takes 50 ms.
+"""
+
 needs_parking = pytest.mark.skipif(sys.platform != "linux", reason="parking is Linux's")
 needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
 

@@ -1,4 +1,4 @@
-"""python scenarios.py NAME FOLDER. Each takes over its process's memory, so it runs alone."""
+"""python scenarios.py NAME FOLDER SCALE. Each takes over its process's memory, so runs alone."""
 
 import ctypes
 import errno
@@ -66,7 +66,7 @@ def resident_kib(address):
 def random_allocations_keep_their_contents():
     """Blocks shrink, grow, die and are reborn at the same address, even between slices."""
     linux.SLICE_BYTES = MIB
-    for seed in range(12):
+    for seed in range(3 * scale):
         dice, blocks = random.Random(seed), {}
         for _ in range(150):
             address = dice.choice(list(blocks)) if blocks else None
@@ -227,6 +227,6 @@ def the_interpreter_can_work_during_a_spill():
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[2])
+    folder, scale = Path(sys.argv[2]), int(sys.argv[3])
     parking = open_parking(folder)
     globals()[sys.argv[1]]()

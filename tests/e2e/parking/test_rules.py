@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.fuzzing import SCALE
 from support.server import needs_parking
 
 pytestmark = needs_parking
@@ -36,6 +37,7 @@ def test_rule(scenario, home):
             Path(__file__).with_name("scenarios.py"),
             scenario,
             home,
+            str(SCALE),
         ],
         env={**os.environ, "PYTHONMALLOC": "malloc", "OPENBLAS_NUM_THREADS": "1"},
         capture_output=True,

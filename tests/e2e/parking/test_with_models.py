@@ -5,20 +5,25 @@ from pathlib import Path
 
 import psutil
 import pytest
+from support.models import linked_copy
+from support.precision import EXACT
 from support.server import eventually, needs_parking
 
 pytestmark = needs_parking
 
 
 @pytest.mark.parametrize("mapped", [True, False])
-def test_output_after_any_number_of_parks_is_that_of_an_unparked_worker(serve, small, mapped):
+@pytest.mark.parametrize("turns", [3, pytest.param(12, marks=pytest.mark.long)])
+def test_output_after_any_number_of_parks_is_that_of_an_unparked_worker(
+    serve, small, mapped, turns
+):
     # Speculation sizes its steps by their times, and a step's size changes the last digits.
     exact = {"path": small, "speculation": False, "mappedWeights": mapped}
     models = {"parked": exact, "unparked": {**exact, "pin": True}}
     server = serve(config={"models": models}, environment={"OVSWAP_PAGE_OUT_PARKED": "1"})
     pid = server.change("load", "parked")["pid"]
     story = "Tell me about rivers."
-    for turn in range(12):
+    for turn in range(turns):
         options = {"max_tokens": 12, "logprobs": True}
         if turn % 3 == 2:
             options |= {"temperature": 0.9, "seed": turn}
@@ -34,8 +39,8 @@ def test_output_after_any_number_of_parks_is_that_of_an_unparked_worker(serve, s
     assert psutil.Process(pid).environ()["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] == "16"
 
 
-def test_a_bus_error_is_a_crash_like_any_other(serve, small):
-    server = serve(config={"models": {"a": {"path": small}}})
+def test_a_bus_error_is_a_crash_like_any_other(serve, tiny_chat):
+    server = serve(config={"models": {"a": {"path": tiny_chat, "properties": EXACT}}})
     expected = server.say("a")
     pid = server.change("park", "a")["pid"]
     (spill,) = (fd for fd in Path(f"/proc/{pid}/fd").iterdir() if "spill" in os.readlink(fd))
@@ -46,26 +51,28 @@ def test_a_bus_error_is_a_crash_like_any_other(serve, small):
     assert server.models()["a"]["pid"] != pid
 
 
-def test_a_home_in_memory_means_unloading_and_one_warning(serve, small):
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as home:
-        config = {"maxResident": 1, "models": {"a": {"path": small}, "b": {"path": small}}}
-        server = serve(config=config, environment={"OVSWAP_HOME": home})
+def test_a_home_in_memory_means_unloading_and_one_warning(serve, tiny_chat, home):
+    paths = {"a": tiny_chat, "b": linked_copy(tiny_chat, home / "b")}
+    models = {name: {"path": path, "properties": EXACT} for name, path in paths.items()}
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as in_memory:
+        config = {"maxResident": 1, "loadAhead": False, "models": models}
+        server = serve(config=config, environment={"OVSWAP_HOME": in_memory})
         assert server.say("a") == server.say("b")
         assert server.states() == {"a": "cold", "b": "resident"}
         assert server.log.count("tmpfs") == 1
         server.stop()
 
 
-def test_a_spill_beyond_the_disk_budget_means_unloading(serve, small):
-    weights = (small / "openvino_model.bin").stat().st_size
-    server = serve(config={"diskBudget": weights // 10, "models": {"a": {"path": small}}})
+def test_a_spill_beyond_the_disk_budget_means_unloading(serve, tiny_chat):
+    server = serve(config={"diskBudget": "320KiB", "models": {"a": {"path": tiny_chat}}})
     server.say("a", "rivers " * 1500)
     assert server.change("park", "a")["state"] == "cold"
     assert "diskBudget" in server.log
 
 
-def test_prewarming_parks_every_model_so_that_the_first_request_loads_nothing(serve, small, medium):
-    server = serve("serve", f"a={small}", f"b={medium}", "--max-resident", "1")
+def test_prewarming_parks_every_model_so_that_the_first_request_loads_nothing(serve, small, home):
+    other = linked_copy(small, home / "other")
+    server = serve("serve", f"a={small}", f"b={other}", "--max-resident", "1")
     eventually(lambda: server.states() == {"a": "parked", "b": "parked"})
     pids = {name: model["pid"] for name, model in server.models().items()}
     for name in "abab":

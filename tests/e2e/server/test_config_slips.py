@@ -43,7 +43,7 @@ def test_names_that_share_a_worker_each_have_their_own_limit(serve, home):
         "    return {'x': numpy.ones((1, 2), 'f')}\n"
     )
     entry = {"path": adder(home / "sums", 1), "handler": "handler.py", "concurrencyLimit": 1}
-    server = serve(config={"models": {"a": entry, "b": entry}, "shareWorkers": True})
+    server = serve(config={"models": {"a": entry, "b": entry}})
     assert server.models()["b"]["base"] == "a"
 
     def predict(name):

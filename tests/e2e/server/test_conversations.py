@@ -13,13 +13,17 @@ import openvino.opset13 as ops
 import psutil
 import pytest
 import tokenizers
+from support.faults import injected
 from support.models import linked_copy, run_ovswap
+from support.precision import EXACT
 from support.server import eventually
 
 from ovswap.worker.text.decoding.self_test import MAX_ERROR
 from ovswap.worker.text.stateful.context import Context
 from ovswap.worker.text.stateful.engine import score_only_last_tokens
 from ovswap.worker.text.stateful.self_test import measure_errors
+
+pytestmark = pytest.mark.starts_first
 
 LEDGER = " ".join(f"Crate {number} holds {number * 7 % 23} pears." for number in range(40))
 STALLED_WRITE = """
@@ -73,8 +77,17 @@ if "ovswap.worker" in sys.orig_argv:
         self.fill(self.tokens[:length], lambda at, into: into.__setitem__(..., states[at]), "f2")
     Context.cut_to = keep_the_end
 """
+# Cuts and restores are weighed against a prefill, which a tiny model does almost as quickly.
+COSTLY_PREFILL = """
+import sys
+if "ovswap.worker" in sys.orig_argv:
+    from ovswap.worker.text.stateful.context import Context
+    Context.seconds_per_token = property(lambda self: 0.01, lambda self, measured: None)
+"""
 EITHER_ENGINE = pytest.mark.parametrize("engine", ["paged", "stateful"])
 NOT_RESTORED = "Conversations will be read again, not restored"
+LAZY_SELF_TEST = {"prewarm": False}
+"""A prewarm would run the self-test before any request needs it."""
 
 
 @pytest.fixture
@@ -83,9 +96,12 @@ def engine():
 
 
 @pytest.fixture
-def start(serve, small, engine):
+def start(serve, tiny_chat, engine):
     def start(environment=None, model=None, **config):
-        models = {"a": {"path": small, "engine": engine, **(model or {})}}
+        # The stateful engine computes a restored prompt just as it does a new one.
+        properties = EXACT if engine == "paged" else {}
+        entry = {"path": tiny_chat, "engine": engine, "properties": properties, **(model or {})}
+        models = {"a": entry}
         return serve(config={"parking": False, "models": models, **config}, environment=environment)
 
     return start
@@ -108,10 +124,21 @@ def stored(home, pattern="*.block"):
     return [Path(at, name) for at, _, names in folders for name in fnmatch.filter(names, pattern)]
 
 
-@EITHER_ENGINE
-def test_a_conversation_outlives_a_side_request_an_unload_and_a_restart(start, home):
+@pytest.mark.parametrize(
+    ("engine", "model"),
+    [
+        ("paged", "small"),
+        ("stateful", "tiny_chat"),
+        pytest.param("stateful", "small", marks=pytest.mark.long),
+    ],
+)
+def test_a_conversation_outlives_a_side_request_an_unload_and_a_restart(
+    start, home, request, model
+):
+    entry = {"path": request.getfixturevalue(model), "properties": {}}
+    environment = injected(home, COSTLY_PREFILL) if model == "tiny_chat" else None
     prompt = f"{LEDGER * 5}\nCrate 3 holds"
-    server = start()
+    server = start(environment, entry)
     expected, cached, length = complete(server, prompt)
     assert cached == 0 and length > 2000
     assert complete(server, "A title for this:")[1] == 0
@@ -124,7 +151,7 @@ def test_a_conversation_outlives_a_side_request_an_unload_and_a_restart(start, h
     first = stored(home)
     server.stop()
 
-    server = start()
+    server = start(environment, entry)
     assert complete(server, prompt) == (expected, length - 1, length)
     rewritten = f"{LEDGER * 5}\nBarrel {LEDGER}"
     assert length - 8 < complete(server, rewritten)[1] < length - 1
@@ -139,9 +166,8 @@ def test_a_conversation_outlives_a_side_request_an_unload_and_a_restart(start, h
 
 @EITHER_ENGINE
 def test_damage_and_a_kill_in_mid_write_cost_only_time(start, home):
-    (home / "sitecustomize.py").write_text(STALLED_WRITE)
     (home / "stall").touch()
-    server = start({"PYTHONPATH": str(home)})
+    server = start(injected(home, STALLED_WRITE))
     expected = complete(server, LEDGER)
     eventually(
         lambda: [file for file in stored(home, "*.unfinished") if file.stat().st_size == 1000]
@@ -162,8 +188,8 @@ def test_damage_and_a_kill_in_mid_write_cost_only_time(start, home):
 
 
 @EITHER_ENGINE
-def test_keys_are_apart_and_new_weights_start_afresh(start, small, home):
-    folder = linked_copy(small, home / "model")
+def test_keys_are_apart_and_new_weights_start_afresh(start, tiny_chat, home):
+    folder = linked_copy(tiny_chat, home / "model")
     server = start(model={"path": folder}, apiKeys=["unused", "other"])
     server.http.headers["x-api-key"] = "unused"
     assert [complete(server, LEDGER, key)[1] > 0 for key in ("unused", "other", "unused")] == [
@@ -180,21 +206,23 @@ def test_keys_are_apart_and_new_weights_start_afresh(start, small, home):
 
 
 @pytest.mark.parametrize(
-    ("engine", "mapped"), [("paged", True), ("stateful", True), ("stateful", False)]
+    ("engine", "mapped"),
+    [("paged", True), pytest.param("stateful", True, marks=pytest.mark.long), ("stateful", False)],
 )
 def test_one_cap_and_an_expiry_hold_at_the_start_and_on_each_write(start, home, mapped):
     other = home / "cache/conversations" / ("a" * 16) / ("b" * 16) / "anyone"
     other.mkdir(parents=True)
     for name, age in ("e" * 16, 30), ("2" * 16, 2), ("1" * 16, 1):
-        (other / f"{name}.kv").write_bytes(bytes(9 << 20 if age < 30 else 1))
+        (other / f"{name}.kv").write_bytes(bytes(1280 << 10 if age < 30 else 1))
         os.utime(other / f"{name}.kv", (time.time() - age * 86400,) * 2)
-    server = start(model={"mappedWeights": mapped}, diskBudget="16MiB")
+    server = start(model={"mappedWeights": mapped, "properties": {}}, diskBudget="2MiB")
     eventually(lambda: [file.stem for file in stored(home, "*.kv")] == ["1" * 16])
-    complete(server, LEDGER)
+    complete(server, LEDGER * 6)
     server.change("unload", "a")
+    assert stored(home, "*.kv") == []  # The new conversation needed its room.
     blobs = list(home.rglob("*.blob"))
     assert stored(home) and (mapped or not blobs)  # A blob with the weights in it does not fit.
-    assert sum(f.stat().st_size for f in stored(home) + stored(home, "*.kv") + blobs) <= 16 << 20
+    assert sum(f.stat().st_size for f in stored(home) + stored(home, "*.kv") + blobs) <= 2 << 20
 
 
 def test_a_state_that_cannot_be_set_is_recomputed(start, home):
@@ -205,27 +233,24 @@ def test_a_state_that_cannot_be_set_is_recomputed(start, home):
 
 
 def test_a_restore_works_on_a_device_that_must_infer_first(start, home):
-    (home / "sitecustomize.py").write_text(IGNORED_STATE)
-    server = start({"PYTHONPATH": str(home), "NEEDED_TOKENS": "1"})
+    server = start(injected(home, IGNORED_STATE) | {"NEEDED_TOKENS": "1"}, **LAZY_SELF_TEST)
     expected, _, length = complete(server, LEDGER)
     assert not list(home.rglob("restore-proof.json"))  # Nothing has needed it yet.
-    for _ in "before the proof", "after it":
+    for _ in "before the self-test", "after it":
         server.change("unload", "a")
         assert complete(server, LEDGER) == (expected, length - 1, length)
     assert NOT_RESTORED not in recent_log(server)
 
 
 def test_an_ignored_restore_is_found_out_once_and_recomputed(start, home):
-    (home / "sitecustomize.py").write_text(IGNORED_STATE)
-    server = start({"PYTHONPATH": str(home), "NEEDED_TOKENS": "2"})
+    server = start(injected(home, IGNORED_STATE) | {"NEEDED_TOKENS": "2"}, **LAZY_SELF_TEST)
     expected = complete(server, LEDGER)
     server.change("unload", "a")
     assert stored(home) and complete(server, LEDGER) == expected
     eventually(lambda: "the logits after a restore are wrong" in recent_log(server))
 
-    (home / "sitecustomize.py").unlink()  # So a second proof would pass.
     server.stop()
-    server = start()
+    server = start()  # Without the fault, so a second self-test would pass.
     assert complete(server, LEDGER) == expected
     eventually(lambda: NOT_RESTORED in recent_log(server))
     server.change("unload", "a")
@@ -235,14 +260,16 @@ def test_an_ignored_restore_is_found_out_once_and_recomputed(start, home):
 
 
 def test_a_wrong_cut_is_found_out_and_recomputed(start, home):
-    (home / "sitecustomize.py").write_text(MISPLACED_CUT)
-    server = start({"PYTHONPATH": str(home)}, conversationTTL=0)
+    server = start(injected(home, MISPLACED_CUT), conversationTTL=0, **LAZY_SELF_TEST)
     assert complete(server, LEDGER) == complete(server, LEDGER)
     eventually(lambda: "the logits after a cut are wrong" in recent_log(server))
 
 
-@pytest.mark.parametrize(("inference", "cache"), [("f32", "f32"), ("f32", "u8"), ("bf16", "u8")])
-def test_the_proof_allows_for_rounding(small, inference, cache):
+@pytest.mark.parametrize(
+    ("inference", "cache"),
+    [pytest.param("f32", "f32", marks=pytest.mark.long), ("f32", "u8"), ("bf16", "u8")],
+)
+def test_the_self_test_allows_for_rounding(small, inference, cache):
     properties = {"INFERENCE_PRECISION_HINT": inference, "KV_CACHE_PRECISION": cache}
     score_only_last_tokens(model := ov.Core().read_model(small / "openvino_model.xml"))
     compiled = ov.Core().compile_model(model, "CPU", properties)
@@ -252,19 +279,21 @@ def test_the_proof_allows_for_rounding(small, inference, cache):
 
 
 def test_the_compile_cache_is_filled_in_idle_time_and_a_request_is_its_warm_up(start, home):
-    server = start(prewarm=True)
+    server = start()
     eventually(lambda: list(home.rglob("model.blob")) and server.states()["a"] == "cold")
     assert list(home.rglob("restore-proof.json"))
     expected = complete(server, LEDGER)
     assert server.models()["a"]["load_phases"]["warm_up"] < 0.001
     server.stop()
-    server = start(prewarm=True)
+    server = start()
     assert complete(server, LEDGER)[:2] == (expected[0], expected[2] - 1)
     assert "prewarming" not in server.log
 
 
-def test_a_recurrent_state_is_extended_but_never_cut_or_stored(start, small, home):
-    folder = shutil.copytree(small, home / "recurrent", ignore=shutil.ignore_patterns("*_model.*"))
+def test_a_recurrent_state_is_extended_but_never_cut_or_stored(start, tiny_chat, home):
+    folder = shutil.copytree(
+        tiny_chat, home / "recurrent", ignore=shutil.ignore_patterns("*_model.*")
+    )
     dice = np.random.default_rng(0)
     table, head = (dice.standard_normal(s, np.float32) for s in ((49152, 8), (8, 49152)))
     ids, mask = (ops.parameter([1, -1], np.int64, name=n) for n in ("input_ids", "attention_mask"))
@@ -281,7 +310,7 @@ def test_a_recurrent_state_is_extended_but_never_cut_or_stored(start, small, hom
         )
         return reply.choices[0].text, reply.usage.prompt_tokens_details.cached_tokens
 
-    tokenizer = tokenizers.Tokenizer.from_file(str(small / "tokenizer.json"))
+    tokenizer = tokenizers.Tokenizer.from_file(str(tiny_chat / "tokenizer.json"))
     opening = list(range(1000, 1200))
     for prompt, cached in (opening, 0), ([*opening, 5, 6], 200), ([*opening, 7, 8], 0):
         expected = tokenizer.decode([int((table[prompt].sum(0) @ head).argmax())])

@@ -2,16 +2,25 @@ import json
 import time
 
 import pytest
-from support.models import linked_copy, run_ovswap
+from support.faults import injected
+from support.models import run_ovswap
+from support.precision import EXACT
 from support.server import eventually, needs_parking
 
 LEDGER = " ".join(f"Crate {number} holds {number * 7 % 23} pears." for number in range(40))
+# A load ahead is weighed by measured load times, which for tiny models are mostly noise.
+EQUAL_LOAD_TIMES = """
+import sys
+if "serve" in sys.orig_argv:
+    from ovswap.runtime.planning import planner
+    planner._load_seconds = lambda facts, measured: 1
+"""
 
 
 @pytest.fixture
-def start(serve, small, home):
-    models = {"a": {"path": small}, "b": {"path": linked_copy(small, home / "b")}}
-    return lambda **more: serve(config={"maxResident": 1, "models": models, **more})
+def config(tiny_chat, other_tiny_chat):
+    paths = {"a": tiny_chat, "b": other_tiny_chat}
+    return {"models": {name: {"path": path, "properties": EXACT} for name, path in paths.items()}}
 
 
 def complete(server, model):
@@ -26,25 +35,37 @@ def timeline(server):
     return server.http.get("/api/timeline").json()
 
 
-def take_turns_until_a_is_guessed(server, pause=1):
-    """Gives each model's answer. A guess saves no more than the pause, and risks a whole return."""
+def take_turns_until_a_is_predicted(server, config):
+    """Gives each model's answer. The turns are learned while both fit, so they cost no swaps."""
     answers = {}
-    for _ in range(8):
-        for name in "ab":
+
+    def take_turns(rounds):
+        for name in "ab" * rounds:
             text, _ = complete(server, name)
             assert answers.setdefault(name, text) == text
-            time.sleep(pause)
-        arrivals = [e for e in timeline(server)["events"] if e["change"] in ("loading", "woken")]
-        if arrivals[-1]["model"] == "a":
-            assert arrivals[-1]["ahead"] and "% likely, in about" in arrivals[-1]["reason"]
-            return answers
-    raise AssertionError("nothing was guessed")
+
+    def last_activation():
+        events = timeline(server)["events"]
+        return [each for each in events if each["change"] in ("loading", "woken")][-1]
+
+    take_turns(15)
+    server.write_config(config | {"maxResident": 1})
+    server.http.post("/v1/config/reload").raise_for_status()
+    for name in "ab":
+        server.change("park", name)
+    take_turns(1)
+    eventually(lambda: last_activation()["model"] == "a")
+    assert last_activation()["ahead"] and "% likely, in about" in last_activation()["reason"]
+    assert answers["a"] != answers["b"]
+    return answers
 
 
-def test_the_next_model_is_loaded_ahead_with_its_conversation_even_after_a_restart(start, home):
-    server = start(parking=False, loadAhead=True)
-    load_seconds = sum(server.change("load", "a")["load_phases"].values())
-    answers = take_turns_until_a_is_guessed(server, pause=max(1, load_seconds))
+def test_the_next_model_is_loaded_ahead_with_its_conversation_even_after_a_restart(
+    serve, config, home
+):
+    config["parking"] = False
+    server = serve(config=config, environment=injected(home, EQUAL_LOAD_TIMES))
+    answers = take_turns_until_a_is_predicted(server, config)
     eventually(lambda: server.states() == {"a": "resident", "b": "cold"})
     assert "restore" in server.models()["a"]["load_phases"]
     conversations = home / "cache/conversations"
@@ -59,11 +80,11 @@ def test_the_next_model_is_loaded_ahead_with_its_conversation_even_after_a_resta
 
     habits = home / "cache/habits.json"
     assert "Crate" not in habits.read_text() and json.loads(habits.read_text())["successors"]
-    server = start(parking=False, loadAhead=True)
-    # Only a guess into empty memory is sure to be made. One that evicts is weighed by load times.
-    (guessed,) = eventually(lambda: [n for n, state in server.states().items() if state != "cold"])
-    assert f"{guessed}: loading ahead (" in server.log
-    (other,) = answers.keys() - {guessed}
+    server = serve(config=config | {"maxResident": 1})
+    # Only a load into empty memory is sure to be made. One that evicts is weighed by load times.
+    (ahead,) = eventually(lambda: [n for n, state in server.states().items() if state != "cold"])
+    assert f"{ahead}: loading ahead (" in server.log
+    (other,) = answers.keys() - {ahead}
     assert complete(server, other)[0] == answers[other]
     assert timeline(server)["guesses"]["wrong"] >= 1
 
@@ -73,9 +94,9 @@ def test_the_next_model_is_loaded_ahead_with_its_conversation_even_after_a_resta
 
 
 @needs_parking
-def test_a_parked_model_is_woken_ahead_unless_a_client_parked_it(start):
-    server = start(loadAhead=True)
-    answers = take_turns_until_a_is_guessed(server)
+def test_a_parked_model_is_woken_ahead_unless_a_client_parked_it(serve, config):
+    server = serve(config=config)
+    answers = take_turns_until_a_is_predicted(server, config)
     assert server.states() == {"a": "resident", "b": "parked"}
     assert "a: waking ahead (" in server.log
     server.change("park", "a")

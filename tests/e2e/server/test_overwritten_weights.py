@@ -13,6 +13,8 @@ import numpy as np
 import openvino.opset13 as ops
 import pytest
 from support import tensor_models
+from support.faults import injected
+from support.server import SLOW_WORKERS
 
 from ovswap.protocol.base import JobFailed, Outcome, Progress
 from ovswap.protocol.frames import FRAME_HEADER, decode_reports, frame_order
@@ -36,24 +38,31 @@ def overwrite(file):
         content.write(b"\x3c" * size)
 
 
-@pytest.mark.parametrize("engine", ["paged", "batched", "stateful"])
-def test_a_reply_goes_on_from_the_weights_that_it_began_with(serve, small, home, engine):
-    folder = shutil.copytree(small, home / "model")
-    server = serve(config={"models": {"a": {"path": folder, "engine": engine}}})
+@pytest.mark.parametrize(
+    "engine", ["paged", "batched", pytest.param("stateful", marks=pytest.mark.long)]
+)
+def test_a_reply_goes_on_from_the_weights_that_it_began_with(serve, tiny_chat, home, engine):
+    folder = shutil.copytree(tiny_chat, home / "model")
+    # Speculation sizes its steps by their times, and a step's size changes the last digits.
+    config = {"models": {"a": {"path": folder, "engine": engine, "speculation": False}}}
+    server = serve(config=config, environment=injected(home, SLOW_WORKERS))
 
     def text(stream):
         return "".join(chunk.choices[0].delta.content or "" for chunk in stream)
 
-    text(server.long_stream("a", 30))  # A cached prompt rounds differently from a new one.
-    expected = text(server.long_stream("a", 30))
-    stream = server.long_stream("a", 30)
+    text(server.long_stream("a", 60))  # A cached prompt rounds differently from a new one.
+    expected = text(server.long_stream("a", 60))
     pid = server.models()["a"]["pid"]
+    (home / "slow tokens").touch()
+    stream = server.long_stream("a", 60)
     os.kill(pid, signal.SIGSTOP)  # So that the reply cannot end before the write has begun.
+    assert server.models()["a"]["running"] == 1
     with contextlib.suppress(BlockingIOError):
         os.close(os.open(folder / "openvino_model.bin", os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK))
     os.kill(pid, signal.SIGCONT)
     for file in folder.glob("*.bin"):
         overwrite(file)
+    (home / "slow tokens").unlink()
     assert text(stream) == expected
 
 
@@ -97,8 +106,8 @@ def worker(home):
 @pytest.fixture
 def writers_unseen(home, monkeypatch):
     """A load refuses a file that a writer has open, except on a volume that cannot tell."""
-    (home / "sitecustomize.py").write_text(ON_A_NETWORK_VOLUME)
-    monkeypatch.setenv("PYTHONPATH", str(home))
+    for name, value in injected(home, ON_A_NETWORK_VOLUME).items():
+        monkeypatch.setenv(name, value)
 
 
 def table(folder):

@@ -8,8 +8,10 @@ import anthropic
 import openai
 import psutil
 import pytest
+from support.faults import injected
 from support.models import linked_copy, run_ovswap
-from support.server import Server, ask, eventually, needs_parking
+from support.precision import EXACT
+from support.server import SLOW_WORKERS, Server, ask, eventually, needs_parking
 from support.tensor_models import adder
 
 FAULTS = """
@@ -23,8 +25,10 @@ def wait_while(name):
 
 if "serve" in sys.orig_argv:
     import psutil
+    from ovswap.api.http import replies
     from ovswap.chat.tokenizer import Tokenizer
 
+    replies.KEEP_ALIVE_SECONDS /= 20  # A stream that waits for a load begins with a keep-alive.
     encode, stat, memory = Tokenizer.encode, os.stat, psutil.virtual_memory
 
     def slow_encode(self, text, **options):
@@ -60,10 +64,7 @@ if "ovswap.worker" in sys.orig_argv and os.path.exists(f"{home}/loads can be slo
 
 @pytest.fixture
 def faults(home):
-    (home / "faults").mkdir()
-    (home / "faults/sitecustomize.py").write_text(FAULTS)
-    paths = [str(home / "faults"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {"PYTHONPATH": os.pathsep.join(paths)}
+    return injected(home, FAULTS + SLOW_WORKERS)
 
 
 def added(server, target):
@@ -83,11 +84,11 @@ def test_a_path_that_cannot_be_read_stops_no_other_model(serve, home):
 
 
 def test_a_request_is_tokenized_again_for_the_model_that_a_reload_gave_its_name(
-    serve, small, home, faults
+    serve, tiny_chat, home, faults
 ):
-    other = linked_copy(small, home / "other")
+    other = linked_copy(tiny_chat, home / "other")
     (other / "chat_template.jinja").write_text("{{ messages[0].content[:10] }}")
-    server = serve(config={"models": {"a": {"path": small}}}, environment=faults)
+    server = serve(config={"models": {"a": {"path": tiny_chat}}}, environment=faults)
     (home / "slow tokenizer").touch()
     with ThreadPoolExecutor() as threads:
         reply = threads.submit(server.chat, "a", "word " * 500, max_tokens=1)
@@ -106,9 +107,9 @@ def replace_weights_and_template(folder):
 
 
 def test_streams_that_began_during_a_load_go_on_with_the_files_that_replaced_it(
-    serve, small, home, faults
+    serve, tiny_chat, home, faults
 ):
-    folder = linked_copy(small, home / "model")
+    folder = linked_copy(tiny_chat, home / "model")
     for name in "loads can be slowed", "slow load":
         (home / name).touch()
     server = serve(config={"models": {"a": {"path": folder}}}, environment=faults)
@@ -156,9 +157,9 @@ def test_streams_that_began_during_a_load_go_on_with_the_files_that_replaced_it(
 
 
 def test_a_request_that_joins_the_load_of_replaced_files_is_prepared_again(
-    serve, small, home, faults
+    serve, tiny_chat, home, faults
 ):
-    folder = linked_copy(small, home / "model")
+    folder = linked_copy(tiny_chat, home / "model")
     (home / "loads can be slowed").touch()
     server = serve(config={"models": {"a": {"path": folder}}}, environment=faults)
     server.say("a")
@@ -201,38 +202,39 @@ def test_a_slow_disk_under_one_model_delays_nothing_else(serve, home, faults):
         assert slow.result() == 1
 
 
-def test_the_watchdog_outlives_a_failure_of_other_upkeep(home, small, faults):
-    config = {"stallTimeout": 3, "models": {"a": {"path": small}}}
+def test_the_watchdog_outlives_a_failure_of_other_upkeep(home, tiny_chat, faults):
+    config = {"stallTimeout": 2, "models": {"a": {"path": tiny_chat}}}
     server = Server(home, config=config, environment=faults).__enter__()
     try:
+        (home / "slow tokens").touch()
         stream = server.long_stream("a", timeout=30)
         (home / "no readings").touch()
         eventually((home / "waiting").exists)
         psutil.Process(server.models()["a"]["pid"]).suspend()
-        with pytest.raises(openai.APIError, match="no progress for 3 s"):
+        with pytest.raises(openai.APIError, match="no progress for 2 s"):
             list(stream)
     finally:
         server.stop()
     assert server.log.count("A background task failed") == 1
 
 
-def test_weights_that_do_not_load_leave_the_good_worker_answering(serve, small, home):
-    folder = linked_copy(small, home / "model")
-    server = serve(config={"models": {"a": {"path": folder}}})
+def test_weights_that_do_not_load_leave_the_good_worker_answering(serve, tiny_chat, home):
+    folder = linked_copy(tiny_chat, home / "model")
+    server = serve(config={"models": {"a": {"path": folder, "properties": EXACT}}})
     expected, pid = server.say("a"), server.models()["a"]["pid"]
-    with (small / "openvino_model.bin").open("rb") as weights:
+    with (tiny_chat / "openvino_model.bin").open("rb") as weights:
         (home / "part").write_bytes(weights.read(1 << 20))
     os.replace(home / "part", folder / "openvino_model.bin")
     assert server.say("a") == expected
     status = server.models()["a"]
     assert status["pid"] == pid and "openvino_model.bin" in status["error"]
     assert run_ovswap(home, "check", server.config_file).returncode == 1
-    os.replace(shutil.copy(small / "openvino_model.bin", home), folder / "openvino_model.bin")
+    os.replace(shutil.copy(tiny_chat / "openvino_model.bin", home), folder / "openvino_model.bin")
     assert server.say("a") == expected and server.models()["a"]["pid"] != pid
 
 
-def test_touching_a_models_files_does_not_change_its_engine(serve, small, home):
-    folder = linked_copy(small, home / "model")
+def test_touching_a_models_files_does_not_change_its_engine(serve, tiny_chat, home):
+    folder = linked_copy(tiny_chat, home / "model")
     server = serve(config={"parking": False, "models": {"a": {"path": folder}}})
     engine = server.change("load", "a")["engine"]
     for _ in range(2):
@@ -244,8 +246,8 @@ def test_touching_a_models_files_does_not_change_its_engine(serve, small, home):
 
 
 @needs_parking
-def test_a_parked_model_does_not_wake_past_a_lowered_budget(serve, small):
-    models = {"a": {"path": small, "kvCache": "1GiB"}}
+def test_a_parked_model_does_not_wake_past_a_lowered_budget(serve, tiny_chat):
+    models = {"a": {"path": tiny_chat, "kvCache": "1GiB"}}
     server = serve(config={"memoryBudget": "4GiB", "models": models})
     parked = server.change("park", "a")
     server.write_config({"memoryBudget": "600MiB", "models": models})
@@ -255,9 +257,9 @@ def test_a_parked_model_does_not_wake_past_a_lowered_budget(serve, small):
     assert status["pid"] != parked["pid"] and status["memory_bytes"] <= 600 << 20
 
 
-def test_two_versions_keep_their_own_conversations_and_compile_caches(serve, small, home):
+def test_two_versions_keep_their_own_conversations_and_compile_caches(serve, tiny_chat, home):
     for version in "12":
-        linked_copy(small, home / "model" / version)
+        linked_copy(tiny_chat, home / "model" / version)
     model = {"path": home / "model", "engine": "stateful", "task": "text", "versions": {"all": {}}}
     server = serve(config={"models": {"a": model}})
     for version in "12":
