@@ -1,6 +1,7 @@
 """Each family, pulled and served in every way, answers as transformers does."""
 
 import base64
+import functools
 import json
 
 import anthropic
@@ -13,9 +14,18 @@ from support.models import run_ovswap, scratch_folder
 from support.recipe import recipe
 from support.server import Server
 
+pytestmark = pytest.mark.starts_first
+
 CHAT_MODELS = [*TEXT_MODELS, VISION_MODEL]
 HUB_IDS = {name: f"OpenVINO/{name}-ov" for name in (*CHAT_MODELS, EMBEDDER)}
 REPLY_TOKENS = 24
+IN_TWO_TIERS = pytest.mark.parametrize(
+    "names",
+    [
+        pytest.param([TEXT_MODELS[0], VISION_MODEL], id="text and vision"),
+        pytest.param(TEXT_MODELS[1:], id="other families", marks=pytest.mark.long),
+    ],
+)
 
 
 @pytest.fixture(scope="module")
@@ -42,16 +52,21 @@ def server(hub):
 
 
 @pytest.fixture(scope="module")
-def ovms_repository(hub):
-    """Filled by OVMS's command line, which writes a graph.pbtxt for each model."""
+def ovms_pull(hub):
+    """OVMS's command line, which writes a graph.pbtxt for each model. Gives the model's folder."""
     repository = hub.home / "ovms"
-    for name, hub_id in HUB_IDS.items():
+
+    @functools.cache
+    def pulled(name):
+        hub_id = HUB_IDS[name]
         task = ["embeddings", "--pooling", "LAST"] if name == EMBEDDER else ["text_generation"]
         pull = ["--pull", "--source_model", hub_id, "--model_repository_path", repository]
         pull += ["--target_device", "CPU", "--plugin_config", json.dumps(EXACT), "--task", *task]
         result = run_ovswap(hub.home, *pull, **hub.environment)
         assert result.returncode == 0, result.stderr
-    return repository
+        return repository / hub_id
+
+    return pulled
 
 
 def with_picture(message):
@@ -108,26 +123,27 @@ def test_vectors(server):
     check_vectors(server.openai, EMBEDDER)
 
 
-def test_through_ovms_files(ovms_repository, serve, home):
-    entries = [
-        {"name": name, "base_path": str(ovms_repository / at)} for name, at in HUB_IDS.items()
-    ]
+@IN_TWO_TIERS
+def test_through_ovms_files(ovms_pull, serve, home, names):
+    entries = [{"name": name, "base_path": str(ovms_pull(name))} for name in (*names, EMBEDDER)]
     config = {"model_config_list": [{"config": entry} for entry in entries]}
     (home / "config.json").write_text(json.dumps(config))
     server = serve("--rest_port", "{port}", "--config_path", home / "config.json")
     client = server.openai.with_options(base_url=f"{server.url}/v3")
-    for name in CHAT_MODELS:
+    for name in names:
         check_chats(client, name, name)
     check_vectors(client, EMBEDDER)
 
 
-def test_through_llama_swaps_file(ovms_repository, serve, home):
-    (home / "config.yaml").write_text(recipe(*HUB_IDS.values()))
-    environment = {"OVMS_MODEL_REPOSITORY_PATH": ovms_repository}
+@IN_TWO_TIERS
+def test_through_llama_swaps_file(ovms_pull, serve, home, names):
+    (repository,) = {ovms_pull(name).parents[1] for name in (*names, EMBEDDER)}
+    (home / "config.yaml").write_text(recipe(*(HUB_IDS[name] for name in (*names, EMBEDDER))))
+    environment = {"OVMS_MODEL_REPOSITORY_PATH": repository}
     server = serve("-listen", "127.0.0.1:{port}", cwd=home, environment=environment)
     check_vectors(server.openai, HUB_IDS[EMBEDDER])
     with anthropic.Anthropic(base_url=server.url, api_key="unused") as claude:
-        for name in CHAT_MODELS:
+        for name in names:
             check_chats(server.openai, HUB_IDS[name], name)
             expected = references(name)[0]
             with claude.messages.stream(

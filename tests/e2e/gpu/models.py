@@ -12,6 +12,10 @@ TEMPLATE = (
     "{% for message in messages %}<s>{{ message.role }}: {{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant: {% endif %}"
 )
+# A random model's best two tokens are often closer than f16's error, which is about 0.03.
+# For these prompts, `int4_decoder`'s stay at least 0.17 apart, for this many tokens.
+QUESTIONS = ["Who has seen the moon?", "Name tea.", "What is a candle."]
+TOKENS = 6
 
 
 def byte_tokenizer(folder):

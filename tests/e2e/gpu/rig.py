@@ -15,20 +15,14 @@ from typing import NamedTuple
 
 from filelock import FileLock
 from support.models import CACHE
+from support.precision import EXACT
 from support.server import Server
 
 RUNTIME_VERSION = "2026.2.1"
 LAYER_SOURCE = Path(__file__).with_name("layer.c")
 COMPILER = os.environ.get("CC", "cc")
 
-EXACT_CPU = {
-    "device": "CPU",
-    "properties": {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "KV_CACHE_PRECISION": "f32",
-        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-    },
-}
+EXACT_CPU = {"device": "CPU", "properties": EXACT}
 """The config of a model that gives the reference answers."""
 
 

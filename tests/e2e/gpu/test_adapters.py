@@ -1,8 +1,11 @@
 """An adapter's matrices are inputs that change shape, which the GPU plugin must follow."""
 
 import numpy as np
+import pytest
 from e2e.gpu import models, rig
 from support.adapters import random_adapter
+
+pytestmark = pytest.mark.long
 
 
 def test_a_base_and_its_adapter_in_turn_score_a_prompt_as_the_cpu_does(home):

@@ -5,6 +5,8 @@ import pytest
 from e2e.gpu import rig
 from support import masked_decoder
 
+pytestmark = pytest.mark.long
+
 TOKENS = masked_decoder.TOKENS[:40]
 WINDOW = 19
 

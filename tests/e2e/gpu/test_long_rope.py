@@ -5,6 +5,8 @@ from e2e.gpu import models, rig
 from support.models import scratch_folder, transformers
 from support.tiny import tiny
 
+pytestmark = pytest.mark.long
+
 ENGINES = "paged", "stateful", "batched"
 PROMPT = "The ships left at dawn, and came back at dusk."
 
@@ -42,11 +44,11 @@ def server():
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_large_angles_give_the_cpus_tokens(server, engine):
-    def chances(model):
+    def logprobs(model):
         options = {"prompt": PROMPT, "max_tokens": 3, "temperature": 0, "logprobs": 0}
         return server.openai.completions.create(model=model, **options).choices[0].logprobs
 
-    expected, got = chances("cpu"), chances(engine)
+    expected, got = logprobs("cpu"), logprobs(engine)
     assert got.tokens == expected.tokens
     assert got.token_logprobs == pytest.approx(expected.token_logprobs, abs=0.05)
     assert server.models()[engine]["engine"] == engine

@@ -10,6 +10,8 @@ from PIL import Image
 from support import tiny
 from support.models import RERANKER, pulled, scratch_folder
 
+pytestmark = [pytest.mark.long, pytest.mark.starts_first]
+
 TEXTS = ["Tea.", "Tides follow the moon, and ships follow the tides."]
 
 
@@ -24,7 +26,8 @@ def server():
             "rerank": {"path": pulled(RERANKER)},
         }
         entries |= {f"{name}-cpu": entry | rig.EXACT_CPU for name, entry in entries.items()}
-        with rig.GpuServer(home, {"models": entries}) as server:
+        # A prewarm would fill the compile cache, which a first load is checked not to hit.
+        with rig.GpuServer(home, {"models": entries, "prewarm": False}) as server:
             yield server
 
 

@@ -7,14 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from e2e.gpu import models, rig
+from e2e.gpu.models import QUESTIONS, TOKENS
 from support.models import run_ovswap, scratch_folder
-from support.server import is_gone
+from support.server import ONLY_ON_REQUEST, is_gone
 
-# A random model's best two tokens are often closer than f16's error, which is about 0.03.
-# For these prompts they stay at least 0.17 apart, for as many tokens as are asked for.
-QUESTIONS = ["Who has seen the moon?", "Name tea.", "What is a candle."]
+pytestmark = [pytest.mark.long, pytest.mark.starts_first]
+
 STORY = " ".join(f"Ship {number} left at {(number * 7 + 9) % 24}." for number in range(11, 19))
-TOKENS = 6
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +39,8 @@ def server(folder):
     }
     entries = {name: {"path": folder / "first", **entry} for name, entry in entries.items()}
     entries["second-cpu"] = {"path": folder / "second", **rig.EXACT_CPU}
-    with rig.GpuServer(folder, {"models": entries}) as server:
+    # A prewarm would fill the compile cache, which first loads are checked not to hit.
+    with rig.GpuServer(folder, {"models": entries, "prewarm": False}) as server:
         yield server
 
 
@@ -107,9 +107,9 @@ def test_a_conversation_is_restored_after_an_unload(server, model):
     assert text == complete(server, "cpu", STORY + "?")[0] != complete(server, "cpu", "?")[0]
 
 
-def test_guesses_leave_the_reply_as_it_is(server):
+def test_draft_tokens_leave_the_reply_as_it_is(server):
     options = {"prompt": QUESTIONS[0], "max_tokens": 12, "temperature": 0, "logprobs": 0}
-    options["logit_bias"] = {"50": 100}  # A reply that repeats itself is worth guessing at.
+    options["logit_bias"] = {"50": 100}  # A reply that repeats itself is worth drafting.
     expected, got = (
         server.openai.completions.create(model=model, **options) for model in ("cpu", "paged")
     )
@@ -122,7 +122,7 @@ def test_guesses_leave_the_reply_as_it_is(server):
 def test_a_discrete_gpu_swaps_by_request_and_by_reload(server, folder, home):
     entries = {"a": {"path": folder / "first", "device": "AUTO"}, "b": {"path": folder / "second"}}
     entries["b"]["engine"] = "stateful"
-    config = {"maxResident": 1, "models": entries}
+    config = {"maxResident": 1, "models": entries, **ONLY_ON_REQUEST}
     first, second = (complete(server, name, STORY)[0] for name in ("cpu", "second-cpu"))
     assert first != second
     with rig.GpuServer(home, config, discrete=True) as discrete:

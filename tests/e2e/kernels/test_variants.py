@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import importlib.metadata
 import importlib.util
 import os
 import platform
@@ -11,17 +12,22 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.fuzzing import SCALE
 from support.models import CACHE, building
 
-pytestmark = pytest.mark.skipif(
-    (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("g++"),
-    reason="needs x86-64 Linux and g++",
-)
+pytestmark = [
+    pytest.mark.starts_first,
+    pytest.mark.skipif(
+        (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("g++"),
+        reason="needs x86-64 Linux and g++",
+    ),
+]
 
-HERE = Path(__file__).parent
-NATIVE = HERE.parents[2] / "native"
+ROOT = Path(__file__).parents[3]
+# Relative to the root, so that checkouts with the same sources share their builds.
+HERE, NATIVE = Path(__file__).parent.relative_to(ROOT), Path("native")
 WHEEL = Path(importlib.util.find_spec("openvino").origin).parent
-CASES = 150 * int(os.environ.get("OVSWAP_FUZZ_SCALE", "1"))
+CASES = 75 * SCALE
 AVX512 = ["avx512f", "avx512bw", "avx512vl"]
 VARIANTS = {
     "avx2": (256, []),
@@ -37,13 +43,26 @@ def cpu_flags():
     return set(Path("/proc/cpuinfo").read_text().split())
 
 
+@functools.cache
+def sources_and_tools():
+    files = [
+        *(ROOT / NATIVE).rglob("*.[hc]*"),
+        *(ROOT / HERE).rglob("*.h"),
+        ROOT / HERE / "check.cpp",
+    ]
+    versions = subprocess.check_output([COMPILER[0], "--version"])
+    versions += importlib.metadata.version("openvino").encode()
+    return b"".join(file.read_bytes() for file in sorted(files)) + versions
+
+
 def built(name, *arguments):
-    sources = sorted([*NATIVE.rglob("*.[hc]*"), *HERE.rglob("*.h"), HERE / "check.cpp"])
-    content = b"".join(file.read_bytes() for file in [*sources, Path(__file__)])
-    file = CACHE / "kernels" / hashlib.sha256(content).hexdigest()[:12] / name
+    """Kept between runs, under a key of its sources, flags and compiler."""
+    command = [str(each) for each in (*COMPILER, *arguments)]
+    key = hashlib.sha256(sources_and_tools() + repr(command).encode()).hexdigest()[:12]
+    file = CACHE.absolute() / "kernels" / f"{key}-{name}"
     with building(file):
         if not file.exists():
-            subprocess.run([*COMPILER, *arguments, "-o", f"{file}.partial"], check=True)
+            subprocess.run([*command, "-o", f"{file}.partial"], check=True, cwd=ROOT)
             os.rename(f"{file}.partial", file)
     return file
 

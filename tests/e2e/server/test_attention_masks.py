@@ -8,8 +8,10 @@ import numpy as np
 import psutil
 import pytest
 from support import masked_decoder
+from support.faults import injected
 from support.masked_decoder import TOKENS
 from support.models import scratch_folder
+from support.precision import IN_F32
 from support.server import Server, eventually
 
 SAMPLES = Path(__file__).parents[4] / "shared/samples/exports"
@@ -38,13 +40,12 @@ def server(folders):
     models |= {
         "stateful": {"path": folders["prompt_window"], "engine": "stateful"},
         "batched": {"path": folders["window"], "engine": "batched"},
-        "tight": {"path": folders["chunks"], "kvCache": "256KiB"},
         "drafted": {"path": folders["window"], "draftModel": folders["chunks"]},
     }
     if SAMPLES.exists():
         models |= {name: {"path": SAMPLES / name} for name in EXPORTS}
         models["stateful gemma"] = {"path": SAMPLES / "gemma3-2025", "engine": "stateful"}
-        in_f32 = {"properties": {"INFERENCE_PRECISION_HINT": "f32"}}
+        in_f32 = {"properties": IN_F32}
         models |= {f"{name} f32": models[name] | in_f32 for name in (*EXPORTS, "stateful gemma")}
     with scratch_folder() as home, Server(home, config={"models": models}) as server:
         yield server
@@ -110,8 +111,10 @@ def test_the_log_says_why_a_model_fell_back(server):
     assert "its sliding window would be lost" in server.log
 
 
-def test_after_a_fallback_the_plan_is_that_of_the_engine_that_runs(server):
+def test_after_a_fallback_the_plan_is_that_of_the_engine_that_runs(serve, folders):
     """A token takes 320 bytes in the paged engine's 8-bit cache, and 512 in the stateful one's."""
+    models = {"tight": {"path": folders["chunks"], "kvCache": "256KiB"}}
+    server = serve(config={"models": models, "prewarm": False})  # To see the plan before a load.
     assert server.models()["tight"]["context_length"] == 819
     complete(server, "tight", TOKENS[:3])
     assert server.models()["tight"]["context_length"] == 512
@@ -135,9 +138,8 @@ def test_after_a_fallback_the_plan_is_that_of_the_engine_that_runs(server):
 def test_nothing_that_a_wrong_graph_stored_is_used(serve, home, folders, engine, kind):
     """The first server stands for a release that had no check, and so kept no verdict."""
     config = {"models": {"m": {"path": folders[kind], "engine": engine}}}
-    (home / "sitecustomize.py").write_text(NO_CHECK)
     expected = pytest.approx(masked_decoder.logprobs(kind, TOKENS)[-1].max(), abs=ROUNDING)
-    unchecked = serve(config=config, environment={"PYTHONPATH": str(home)})
+    unchecked = serve(config=config, environment=injected(home, NO_CHECK))
     assert best_next(unchecked, "m", TOKENS) != expected
     unchecked.change("unload", "m")
     eventually(lambda: list(home.rglob("*.block")))

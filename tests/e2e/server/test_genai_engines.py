@@ -75,7 +75,7 @@ def greedy(kind, prompt, count):
 
 def test_the_prefix_cache_serves_one_scope_and_no_other(root, monkeypatch):
     now = 0
-    monkeypatch.setattr(batched, "time", types.SimpleNamespace(monotonic=lambda: now), False)
+    monkeypatch.setattr(batched, "time", types.SimpleNamespace(monotonic=lambda: now))
     engine = load(root / "causal", "batched")
 
     def is_cached(owner, **fields):

@@ -9,7 +9,9 @@ import openai
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
+from support.faults import injected
 from support.models import linked_copy, scratch_folder, transformers
+from support.precision import IN_F32
 from support.server import Server
 from support.tiny import DECODER, chat_tokenizer, tiny
 
@@ -28,7 +30,7 @@ ROPE = {
     },
 }
 TOKENS = random.Random(0).sample(range(100, 40000), 1000)
-# A tiny model reads so quickly that a restore or a cut would seldom be thought worth it.
+# A tiny model prefills so quickly that a restore or a cut would seldom be thought worth it.
 FREE_RESTORES = """
 import sys
 if "ovswap.worker" in sys.orig_argv:
@@ -68,7 +70,6 @@ def export_only_short_scaling(folder):
 @pytest.fixture(scope="module")
 def server():
     with scratch_folder() as home:
-        (home / "sitecustomize.py").write_text(FREE_RESTORES)
         use_older_format(older := linked_copy(long_rope(), home / "older"))
         models = {
             "newer": {"path": long_rope()},
@@ -78,9 +79,10 @@ def server():
             "batched": {"path": long_rope(), "engine": "batched"},
             "sequential": {"path": long_rope(), "engine": "sequential"},
         }
-        exact = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f16"}
+        exact = {**IN_F32, "KV_CACHE_PRECISION": "f16"}
         models = {name: {**model, "properties": exact} for name, model in models.items()}
-        with Server(home, config={"models": models}, environment={"PYTHONPATH": home}) as server:
+        environment = injected(home, FREE_RESTORES)
+        with Server(home, config={"models": models}, environment=environment) as server:
             yield server
 
 

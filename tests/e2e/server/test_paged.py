@@ -9,8 +9,9 @@ import numpy as np
 import openai
 import openvino as ov
 import pytest
-from support.models import SMALL, run_ovswap, scratch_folder, transformers
-from support.precision import EXACT
+from support.faults import injected
+from support.models import run_ovswap, scratch_folder, transformers
+from support.precision import EXACT, IN_F32
 from support.server import Server, eventually
 from support.tiny import random_decoder
 
@@ -18,11 +19,15 @@ from ovswap.protocol.loading import Load
 from ovswap.worker.text.paged.interface import Span
 from ovswap.worker.text.paged.model import PagedModel
 
+pytestmark = pytest.mark.starts_first
+
 CODE = "def total(items):\n    result = 0\n    for item in items:\n        result += item\n"
 COPYING = f"{CODE}\n# The same again:\n{CODE}\n# And again:\ndef"
 OPENINGS = ["The river", "In 1850, a", "To bake bread,", "import os\n"]
 ROUNDING = 0.2
 """What an 8-bit KV cache and 8-bit activations can do to a logprob. A wrong block does more."""
+LEAST_EQUAL_TOKENS = 280
+"""Of 400. It allows a tie anywhere in one reply, and is more than the tight cache's 256."""
 BROKEN_TRANSFORMATION = """
 import sys
 if "ovswap.worker" in sys.orig_argv:
@@ -47,14 +52,15 @@ def reference():
 
 
 @pytest.fixture(scope="module")
-def server(small, medium):
+def server(small, medium, tiny_chat):
     models = {
         "usual": {"path": small},
         "plain": {"path": small, "speculation": False},
-        "tight": {"path": small, "kvCache": "5MiB"},
+        "tight": {"path": small, "kvCache": "3MiB"},
         "exact": {"path": random_decoder(), "properties": EXACT},
         "exact and tight": {"path": random_decoder(), "properties": EXACT, "kvCache": "256KiB"},
-        "batched": {"path": small, "engine": "batched"},
+        "batched": {"path": tiny_chat, "engine": "batched"},
+        "stateful": {"path": tiny_chat, "engine": "stateful"},
         "drafted": {"path": medium, "draftModel": small},
         "undrafted": {"path": medium, "speculation": False},
     }
@@ -72,39 +78,41 @@ def text(server, model, prompt, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.7, "seed": 5}])
-def test_guesses_change_no_reply(server, options):
-    guessed, plain = (complete(server, name, COPYING, **options) for name in ("usual", "plain"))
-    assert guessed.choices[0].text == plain.choices[0].text
-    assert guessed.timings["draft_n_accepted"] > 0 and "draft_n" not in plain.timings
+def test_draft_tokens_change_no_reply(server, options):
+    drafted, plain = (complete(server, name, COPYING, **options) for name in ("usual", "plain"))
+    assert drafted.choices[0].text == plain.choices[0].text
+    assert drafted.timings["draft_n_accepted"] > 0 and "draft_n" not in plain.timings
     assert server.models()["usual"]["engine"] == "paged"
 
 
-def test_guesses_keep_to_a_constraint(server):
+def test_draft_tokens_keep_to_a_constraint(server):
     person = '{"name": "Ada Lovelace", "born": 1815}'
     fields = {"name": {"const": "Ada Lovelace"}, "born": {"const": 1906}}
     schema = {"properties": fields, "required": list(fields), "additionalProperties": False}
     options = {"max_tokens": 60, "extra_body": {"structured_outputs": {"json": schema}}}
-    guessed = complete(server, "usual", f"{person}\n" * 3, **options)
-    assert guessed.choices[0].text == text(server, "plain", f"{person}\n" * 3, **options)
-    assert json.loads(guessed.choices[0].text) == {"name": "Ada Lovelace", "born": 1906}
-    assert guessed.timings["draft_n_accepted"] > 0
+    drafted = complete(server, "usual", f"{person}\n" * 3, **options)
+    assert drafted.choices[0].text == text(server, "plain", f"{person}\n" * 3, **options)
+    assert json.loads(drafted.choices[0].text) == {"name": "Ada Lovelace", "born": 1906}
+    assert drafted.timings["draft_n_accepted"] > 0
 
 
-def test_a_draft_model_guesses_where_there_is_nothing_to_look_up(server):
+def test_a_draft_model_proposes_tokens_where_there_is_nothing_to_look_up(server):
     drafted = complete(server, "drafted", "Monday, Tuesday,", max_tokens=9)
     assert drafted.choices[0].text == text(server, "undrafted", "Monday, Tuesday,", max_tokens=9)
     assert drafted.timings["draft_n_accepted"] > 0
 
 
-def assert_same_but_for_a_tie(choice, expected):
-    """A step's size changes how it rounds, which can decide between two tokens that are tied."""
+def compare_until_a_tie(choice, expected):
+    """A step's size changes how it rounds, which can decide between two tokens that are tied.
+    Gives the number of tokens before that."""
     ours, theirs = choice.logprobs, expected.logprobs
     for at, (token, expected_token) in enumerate(zip(ours.tokens, theirs.tokens, strict=True)):
-        chances = theirs.top_logprobs[at]
-        assert chances[token] == pytest.approx(chances[expected_token], abs=ROUNDING)
-        assert ours.token_logprobs[at] == pytest.approx(chances[token], abs=ROUNDING)
+        logprobs = theirs.top_logprobs[at]
+        assert logprobs[token] == pytest.approx(logprobs[expected_token], abs=ROUNDING)
+        assert ours.token_logprobs[at] == pytest.approx(logprobs[token], abs=ROUNDING)
         if token != expected_token:
-            break
+            return at
+    return len(ours.tokens)
 
 
 def test_replies_are_the_same_alone_together_and_preempted(server):
@@ -113,11 +121,12 @@ def test_replies_are_the_same_alone_together_and_preempted(server):
     with ThreadPoolExecutor(len(OPENINGS)) as clients:
         replies = clients.map(functools.partial(complete, server, "plain", **options), OPENINGS)
         together = [reply.choices[0] for reply in replies]
-    assert server.change("load", "tight")["context_length"] < 100 * len(OPENINGS)
+    assert server.change("load", "tight")["context_length"] < LEAST_EQUAL_TOKENS
     crowded = complete(server, "tight", OPENINGS, **options).choices
     assert [each.finish_reason for each in crowded] == ["length"] * len(OPENINGS)
-    for choice, expected in zip(together + crowded, 2 * alone, strict=True):
-        assert_same_but_for_a_tie(choice, expected)
+    for choices in together, crowded:
+        equal = [compare_until_a_tie(*pair) for pair in zip(choices, alone, strict=True)]
+        assert sum(equal) >= LEAST_EQUAL_TOKENS, equal
 
 
 def test_without_rounding_preempted_replies_are_exactly_those_given_alone(server):
@@ -142,9 +151,9 @@ def test_cached_tokens_and_timings_add_up(server):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"},
-        {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f16"},
-        {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "u8"},
+        {**IN_F32, "KV_CACHE_PRECISION": "f32"},
+        {**IN_F32, "KV_CACHE_PRECISION": "f16"},
+        {**IN_F32, "KV_CACHE_PRECISION": "u8"},
         {"KV_CACHE_PRECISION": "f16"},
         {"KV_CACHE_PRECISION": "u8"},
         {"KV_CACHE_PRECISION": "u8", "KEY_CACHE_QUANT_MODE": "BY_CHANNEL"},
@@ -168,16 +177,16 @@ def test_a_step_of_any_shape_gives_the_logits_of_one_token_at_a_time(settings):
         assert np.std(last_logits(*steps) - expected) < np.std(expected) / 10
 
 
-def test_only_integer_weights_leave_the_plugins_precision_for_f32(small):
+def test_only_integer_weights_leave_the_plugins_precision_for_f32(tiny_chat):
     def precision(path, **settings):
         order = Load(path=str(path), engine="paged", device="CPU", kv_tokens=64)
         model = PagedModel(msgspec.structs.replace(order, properties=settings))
         return model.cached.compiled.get_property("INFERENCE_PRECISION_HINT")
 
     usual = ov.Core().get_property("CPU", "INFERENCE_PRECISION_HINT")
-    assert precision(small) == (ov.Type.f32 if usual == ov.Type.bf16 else usual)
-    assert precision(small, INFERENCE_PRECISION_HINT=usual.get_type_name()) == usual
-    assert precision(small, KV_CACHE_PRECISION=usual.get_type_name()) == usual
+    assert precision(tiny_chat) == (ov.Type.f32 if usual == ov.Type.bf16 else usual)
+    assert precision(tiny_chat, INFERENCE_PRECISION_HINT=usual.get_type_name()) == usual
+    assert precision(tiny_chat, KV_CACHE_PRECISION=usual.get_type_name()) == usual
     assert precision(random_decoder()) == usual
 
 
@@ -195,15 +204,15 @@ def test_an_echoed_prompt_has_transformers_logprobs(server, reference):
         assert best == pytest.approx(logprobs.max(1).values.tolist(), abs=0.01)
 
 
-def test_top_logprobs_are_ranked_and_a_bias_overrules_them(server):
+def test_top_logprobs_are_ranked_and_a_bias_overrules_them(server, reference):
     (token,) = (
         server.chat("usual", max_tokens=1, logprobs=True, top_logprobs=5)
         .choices[0]
         .logprobs.content
     )
-    chances = [each.logprob for each in token.top_logprobs]
-    assert len(chances) == 5 and chances == sorted(chances, reverse=True)
-    tokenizer = transformers().AutoTokenizer.from_pretrained(SMALL)
+    logprobs = [each.logprob for each in token.top_logprobs]
+    assert len(logprobs) == 5 and logprobs == sorted(logprobs, reverse=True)
+    _, tokenizer = reference
     (best,), (pear,) = (tokenizer.encode(each) for each in (token.token, " pear"))
     assert server.say("usual", max_tokens=1, logit_bias={best: -100}) == token.top_logprobs[1].token
     assert server.say("usual", max_tokens=2, logit_bias={pear: 100}).strip() == "pear pear"
@@ -230,16 +239,13 @@ def test_a_parked_model_keeps_its_conversations(server):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [(BROKEN_TRANSFORMATION, "no attention was found"), (LOST_WRITES, "after a restore are wrong")],
-    ids=["transformation", "proof"],
+    ids=["transformation", "self-test"],
 )
-def test_a_model_that_fails_its_warm_up_falls_back(server, serve, small, home, fault, cause):
-    (home / "sitecustomize.py").write_text(fault)
-    config = {"models": {"a": {"path": small}}, "prewarm": True}
-    faulty = serve(config=config, environment={"PYTHONPATH": str(home)})
-    eventually(lambda: cause in faulty.log)
-    assert text(faulty, "a", "1, 2, 3,", max_tokens=4) == text(
-        server, "usual", "1, 2, 3,", max_tokens=4
-    )
+def test_a_model_that_fails_its_warm_up_falls_back(server, serve, tiny_chat, home, fault, cause):
+    faulty = serve(config={"models": {"a": {"path": tiny_chat}}}, environment=injected(home, fault))
+    eventually(lambda: cause in faulty.log)  # Its prewarm finds the fault.
+    expected = text(server, "stateful", "1, 2, 3,", max_tokens=4)
+    assert text(faulty, "a", "1, 2, 3,", max_tokens=4) == expected != ""
     assert faulty.models()["a"]["engine"] == "stateful"
 
 

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from support import tiny
 from support.models import SMALL, pulled, scratch_folder, transformers
+from support.precision import EXACT
 from support.server import Server, eventually
 
 from ovswap.protocol.base import JobFailed
@@ -18,6 +19,8 @@ from ovswap.protocol.text import Generate, Sampling, Tokens
 from ovswap.store.inspection import inspect_model
 from ovswap.worker.loading import build_engine
 from ovswap.worker.text.genai import batched
+
+pytestmark = pytest.mark.starts_first
 
 WORDS = ["river", "candle", "window", "tiger"]
 FILLER = " The weather was mild and the road was long."
@@ -79,7 +82,7 @@ def test_prompts_that_extend_a_cached_one_keep_their_own_words(server):
     assert [reply.result() for reply in replies] == [[word] for word in WORDS]
 
 
-def test_a_hang_up_while_a_prompt_is_read_leaves_nothing_half_cached(server):
+def test_a_hang_up_during_prefill_leaves_nothing_half_cached(server):
     """The word is only in the block where the first step's 256 tokens end."""
     story = (
         f"A{FILLER * 25} It was a calm day.\nThe code is apple." + " Yes, the code is apple." * 2
@@ -108,12 +111,7 @@ def test_a_full_cache_mixes_nobody_up(server):
 # The rest drives an engine step by step. Random weights make every token of a prompt matter.
 
 VOCABULARY = 256
-EXACT = {
-    "KV_CACHE_PRECISION": "f32",
-    "INFERENCE_PRECISION_HINT": "f32",
-    "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-    "INFERENCE_NUM_THREADS": 1,
-}
+PROPERTIES = {**EXACT, "INFERENCE_NUM_THREADS": 1}
 
 
 @tiny.tiny
@@ -135,8 +133,12 @@ def hybrid_decoder(folder):
 
 def load(kv_tokens=4096, path=None, engine="batched", **tuning):
     facts = inspect_model(path or short_vocabulary_decoder())
-    settings = {"kv_tokens": kv_tokens, "tuning": TextEngineOptions(**tuning), "properties": EXACT}
-    settings |= {"vision": facts.vision, "is_recurrent": facts.is_recurrent}
+    settings = {"kv_tokens": kv_tokens, "tuning": TextEngineOptions(**tuning)}
+    settings |= {
+        "vision": facts.vision,
+        "is_recurrent": facts.is_recurrent,
+        "properties": PROPERTIES,
+    }
     return build_engine(Load(path=str(facts.folder), engine=engine, device="CPU", **settings))
 
 
@@ -237,8 +239,8 @@ def test_a_prompt_that_fills_its_last_block_is_not_overwritten_by_the_next(uncac
 
 
 @pytest.mark.parametrize("engine", ["batched", "sequential"])
-def test_a_rejected_guess_is_not_cached(uncached, engine):
-    """Prompt lookup guesses that the prompt repeats, and a block ends among the guesses."""
+def test_a_rejected_draft_token_is_not_cached(uncached, engine):
+    """Prompt lookup proposes that the prompt repeats, and a block ends among the draft tokens."""
     engine = load(engine=engine, prompt_lookup=True)
     for length in range(24, 32):
         phrase = noise(length, 8)
@@ -273,7 +275,7 @@ def test_a_vision_models_prompts_stay_apart():
         assert output(steps, job) == output(finish(reference, job), job)
 
 
-def test_chats_with_one_opening_are_read_and_answered_together():
+def test_chats_with_one_opening_are_prefilled_and_answered_together():
     engine = load()
     engine.warm_up(thorough=False)
     steps = finish(engine, *(request(n, [1, *noise(0, 9), *noise(n, 9)], 3) for n in range(1, 9)))
@@ -286,14 +288,14 @@ def test_a_lone_prompt_takes_no_extra_step_and_is_then_cached():
     assert len(finish(engine, request(1, prompt + noise(1, 200)))) == 1
 
 
-def test_a_long_reply_is_not_read_again_in_stages():
+def test_a_long_reply_is_not_prefilled_again_in_stages():
     engine, job = load(), request(0, noise(0, 10), 1400)
     reply = output(finish(engine, job), job)
     assert len(finish(engine, request(1, job.prompt + reply + noise(1, 20)))) == 1
 
 
 @pytest.mark.parametrize("beams", [1, 3])
-def test_an_abandoned_long_prompt_is_not_read_to_its_end(uncached, beams):
+def test_an_abandoned_long_prompt_is_not_prefilled_to_its_end(uncached, beams):
     engine, prompt = load(), noise(0, 3500)
     finish(engine, request(0, prompt[:1]))
     engine.submit(job := request(1, prompt, 4, beams=beams))
@@ -303,7 +305,7 @@ def test_an_abandoned_long_prompt_is_not_read_to_its_end(uncached, beams):
     assert output(finish(engine, job), job) == output(finish(uncached, job), job)
 
 
-def test_an_abandoned_beam_search_stops_once_its_prompt_is_read():
+def test_an_abandoned_beam_search_stops_after_its_prefill():
     engine = load()
     engine.submit(request(0, noise(0, 300), 500, beams=2))
     engine.step()

@@ -137,7 +137,7 @@ def test_genai_does_not_call_a_sampled_token_the_likeliest(server):
 
 
 @pytest.mark.parametrize("model", ENGINES)
-def test_messages_with_no_room_for_a_reply_only_read_the_prompt(server, model):
+def test_messages_with_no_room_for_a_reply_only_prefill_the_prompt(server, model):
     body = {"model": model, "max_tokens": 0, "messages": [{"role": "user", "content": "Hi"}]}
     reply = server.http.post("/v1/messages", json=body).raise_for_status().json()
     assert (reply["content"], reply["stop_reason"]) == ([], "max_tokens")
