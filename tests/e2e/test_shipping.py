@@ -15,6 +15,8 @@ from support.server import Server
 ROOT = Path(__file__).parents[2]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 
+pytestmark = [pytest.mark.long, pytest.mark.starts_first]
+
 
 def install(folder, requirement):
     venv.create(folder, symlinks=sys.platform != "win32")

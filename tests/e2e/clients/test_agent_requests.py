@@ -83,7 +83,7 @@ def test_a_last_turn_of_the_assistants_is_continued(server, claude):
         assert chat(server, model, history, **continued).choices[0].message.content == " four,"
 
 
-@pytest.mark.parametrize("model", ["own", "own-batched"])
+@pytest.mark.parametrize("model", ["own", pytest.param("own-batched", marks=pytest.mark.long)])
 def test_with_tools_and_a_schema_the_model_may_call_or_answer(server, model):
     both = {"tools": TOOLS, "response_format": AS_PORT, "reasoning_effort": "none"}
     called = chat(server, model, after_examples(tool_calls=[CALL]), **both).choices[0].message

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.models import CACHE, SMALL, building, run_ovswap
+from support.precision import IN_F32
 
 import ovswap
 
@@ -50,7 +51,7 @@ def test_the_harness_scores_a_served_model_as_it_scores_transformers(serve, smal
     assert pulled.returncode == 0, pulled.stderr
     fp16 = {"path": pulled.stdout.strip()}
     # By default a CPU that has bf16 computes in it, and that rounding would hide a small fault.
-    in_f32 = fp16 | {"properties": {"INFERENCE_PRECISION_HINT": "f32"}}
+    in_f32 = fp16 | {"properties": IN_F32}
     models = {"f32": in_f32, "fp16": fp16, "int8": {"path": small}}
     server = serve(config={"models": models})
     command = [harness_python(), SCRIPT, home / "results.json", SMALL, server.url, *models]

@@ -16,7 +16,7 @@ from llama_index.llms.ollama import Ollama
 from PIL import Image
 from support import tiny
 from support.hub import local_hub
-from support.server import ask, eventually
+from support.server import ONLY_ON_REQUEST, ask, eventually
 
 FRANCE = "What is the capital of France?"
 GREEDY = {"temperature": 0, "num_predict": 12, "num_ctx": 99999}
@@ -122,8 +122,9 @@ def test_keep_alive_loads_times_out_and_unloads(server, client):
     eventually(lambda: "embed:latest" not in running())
 
 
-def test_listing_and_showing_load_nothing(server, client):
-    before = server.states()
+def test_listing_and_showing_load_nothing(serve, entries):
+    server = serve(config={"models": entries, **ONLY_ON_REQUEST})
+    client, before = ollama.Client(server.url), server.states()
     assert [each.model for each in client.list().models] == [f"{name}:latest" for name in before]
     able = {name: client.show(name).capabilities for name in ("thinking", "coder", "embed")}
     assert able == {
@@ -132,7 +133,7 @@ def test_listing_and_showing_load_nothing(server, client):
         "embed": ["embedding"],
     }
     assert client.show("short").modelinfo["llama.context_length"] == 256
-    assert server.states() == before
+    assert server.states() == before == dict.fromkeys(entries, "cold")
 
 
 def test_mistakes_are_named_in_ollamas_shape(server, client):
@@ -151,10 +152,11 @@ def test_mistakes_are_named_in_ollamas_shape(server, client):
         assert refusal.value.status_code == status and isinstance(refusal.value.error, str)
 
 
-def test_a_picture_a_pull_and_a_deletion(serve, small, home):
+def test_a_picture_a_pull_and_a_deletion(serve, client, tiny_chat, home):
+    expected = client.generate("capped", FRANCE, options=GREEDY).response
     picture = io.BytesIO()
     Image.new("RGB", (56, 56), "red").save(picture, "PNG")
-    with local_hub({"org/new": small}, home / "hf") as hub:
+    with local_hub({"org/new": tiny_chat}, home / "hf") as hub:
         config = {"apiKeys": ["key"], "models": {"eyes": {"path": tiny.qwen_vision()}}}
         server = serve(config=config, environment=hub.environment)
         with pytest.raises(ollama.ResponseError, match="401"):
@@ -167,7 +169,7 @@ def test_a_picture_a_pull_and_a_deletion(serve, small, home):
         assert seeing > plain and "vision" in client.show("eyes").capabilities
 
         assert list(client.pull("hf.co/org/new", stream=True))[-1].status == "success"
-        assert "Paris" in client.generate("org/new", FRANCE, options=GREEDY).response
+        assert client.generate("org/new", FRANCE, options=GREEDY).response == expected != ""
         assert client.delete("org/new:latest").status == "success"
         assert len(client.list().models) == 1 and not (home / "models/org/new").exists()
         with pytest.raises(ollama.ResponseError, match="org/absent"):

@@ -237,6 +237,7 @@ def server(small):
             Server(home, config=config, environment=hub.environment) as server,
         ):
             server.http.headers["Authorization"] = f"Bearer {KEY}"
+            server.change("load", "chat")  # So that /api/ps has a model to list.
             yield server
 
 

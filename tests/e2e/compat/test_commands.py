@@ -11,7 +11,7 @@ import openai
 import psutil
 import pytest
 from support.llama import LLAMA_SERVER, needs_llama_server, small_gguf
-from support.server import eventually, free_port, is_gone, needs_signals
+from support.server import ONLY_ON_REQUEST, eventually, free_port, is_gone, needs_signals
 
 PYTHON = f'"{Path(sys.executable).as_posix()}"'
 ECHO = f'{PYTHON} "{(Path(__file__).parents[2] / "support/echo.py").as_posix()}" ${{PORT}}'
@@ -25,6 +25,13 @@ def proxy(serve):
     return proxy
 
 
+@pytest.fixture
+def refusing_port():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        yield deaf.getsockname()[1]
+
+
 def post(server, model, path="/v1/embeddings", **fields):
     return server.http.post(path, json={"model": model, **fields})
 
@@ -33,7 +40,7 @@ def post(server, model, path="/v1/embeddings", **fields):
 def test_llama_server_swaps_with_an_openvino_model(proxy, small):
     command = f'"{LLAMA_SERVER}" --port ${{PORT}} -c 512 -m "{small_gguf().as_posix()}"'
     models = {"gguf": {"cmd": command}, "ir": {"path": small}}
-    server = proxy(models=models, memoryBudget="600MiB", sendLoadingState=True)
+    server = proxy(models=models, memoryBudget="600MiB", sendLoadingState=True, **ONLY_ON_REQUEST)
     for name in "gguf", "ir", "gguf":
         chunks = server.chat(name, "What is the capital of France?", max_tokens=12, stream=True)
         deltas = [chunk.choices[0].delta for chunk in chunks if chunk.choices]
@@ -124,10 +131,10 @@ def test_failures_limits_and_a_stalled_log_reader(proxy):
         assert [server.http.get("/upstream/one/flood").status_code for _ in range(4)] == [200] * 4
 
 
-def test_a_peer_gets_its_own_key_and_the_bare_name(proxy):
+def test_a_peer_gets_its_own_key_and_the_bare_name(proxy, refusing_port):
     far = proxy(models={"m": {"cmd": ECHO}}, apiKeys=["far-key"])
     peers = {"far": {"proxy": far.url, "apiKey": "far-key", "models": ["m"]}}
-    peers["down"] = {"proxy": f"http://127.0.0.1:{free_port()}", "models": ["x"]}
+    peers["down"] = {"proxy": f"http://127.0.0.1:{refusing_port}", "models": ["x"]}
     peers["keyless"] = {"proxy": far.url, "models": ["k"]}
     near = proxy(peers=peers)
     for name in "far/m", "m":

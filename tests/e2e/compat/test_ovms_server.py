@@ -25,9 +25,9 @@ def list_only(config, *names):
     config.write_text(json.dumps({"model_config_list": [], "mediapipe_config_list": entries}))
 
 
-def test_the_llama_swap_recipe(serve, small, home):
+def test_the_llama_swap_recipe(serve, small, tiny_chat, home):
     names = "Example/one", "Example/two"
-    with local_hub(dict.fromkeys(names, small), home / "hf") as hub:
+    with local_hub({names[0]: small, names[1]: tiny_chat}, home / "hf") as hub:
         for name in names:
             options = "--target_device CPU --cache_dir .ov_cache --tool_parser hermes3"
             command = f"--pull --task text_generation --model_name {name} {options}"
@@ -51,10 +51,10 @@ def test_the_llama_swap_recipe(serve, small, home):
 
 
 @needs_parking
-def test_an_application_that_switches_by_reloading(serve, small, home):
+def test_an_application_that_switches_by_reloading(serve, tiny_chat, home):
     config = home / "config.json"
-    write_graph(home / "a", small)
-    write_graph(home / "b", small, "max_num_seqs: 8")
+    write_graph(home / "a", tiny_chat)
+    write_graph(home / "b", tiny_chat, "max_num_seqs: 8")
     list_only(config)
     flags = "--port", free_port(), "--config_path", config, "--file_system_poll_wait_seconds", 0
     server = serve(*LOOPBACK, *flags, "--device", "CPU")
@@ -69,7 +69,7 @@ def test_an_application_that_switches_by_reloading(serve, small, home):
         assert ready == [200, 404]
     assert statuses["a"]["model_version_status"][0]["state"] == "END"
 
-    stream = server.long_stream("b", 100)
+    stream = server.long_stream("b", 1000)
     list_only(config, "a")
     server.http.post("/v1/config/reload").raise_for_status()
     assert list(stream)[-1].choices[0].finish_reason == "length"
@@ -87,9 +87,9 @@ def test_an_application_that_switches_by_reloading(serve, small, home):
     assert server.models()["a"]["pid"] == pids["a"]
 
 
-def test_polling_keys_and_a_missing_gpu(serve, small, home):
+def test_polling_keys_and_a_missing_gpu(serve, tiny_chat, home):
     config = home / "config.json"
-    write_graph(home / "a", small)
+    write_graph(home / "a", tiny_chat)
     list_only(config)
     flags = "--config_path", config, "--rest_workers", "2"
     server = serve(*LOOPBACK, *flags, environment={"API_KEY": "unused"})

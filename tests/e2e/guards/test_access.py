@@ -1,12 +1,14 @@
 import re
+import socket
 import sys
+from urllib.parse import quote
 
 import grpc
 import numpy as np
 import pytest
 from support import models
 from support.clients import triton_grpc
-from support.server import Server, eventually
+from support.server import ONLY_ON_REQUEST, Server, eventually
 from support.tensor_models import adder
 from tritonclient.utils import InferenceServerException
 
@@ -24,7 +26,9 @@ OPEN = {
 
 @pytest.fixture(scope="module")
 def server():
-    with models.scratch_folder() as home:
+    with models.scratch_folder() as home, socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))  # It does not listen, so a connection is refused.
+        nowhere = f"http://127.0.0.1:{deaf.getsockname()[1]}"
         (home / "talker.py").write_text(TALKER)
         command = f'"{sys.executable}" "{home}/talker.py" --api-key {FLAG_KEY} {KEY}'
         config = {
@@ -36,13 +40,15 @@ def server():
                 "sums": {"path": adder(home / "sums", 1)},
                 "talker": {"cmd": command + " ${PORT}", "env": [f"A_TOKEN={TOKEN}"]},
             },
-            "peers": {"far": {"proxy": "http://127.0.0.1:1", "apiKey": PEER_KEY, "models": ["m"]}},
+            "peers": {"far": {"proxy": nowhere, "apiKey": PEER_KEY, "models": ["m"]}},
         }
         with Server(home, "--grpc-listen", "{grpc_port}", config=config) as server:
             yield server
 
 
-def test_every_route_but_the_probes_needs_the_key(server):
+def test_every_route_but_the_probes_needs_the_key(serve, home):
+    entries = {"sums": {"path": adder(home / "sums", 1)}}
+    server = serve(config={"apiKeys": [KEY], "models": entries, **ONLY_ON_REQUEST})
     paths = server.http.get("/openapi.json").json()["paths"]
     routes = {(m, re.sub(r"\{\w+\}", "sums", path)) for path in paths for m in paths[path]}
     routes |= {
@@ -124,7 +130,9 @@ def test_other_sites_cannot_drive_the_server(server, path, headers, status):
     assert server.http.get(path, headers=WITH_KEY | headers).status_code == status
 
 
-@pytest.mark.parametrize("name", ["../sums", "/etc", "a/../../b", "..\\sums", "C:/x", "a/b/c", "."])
+@pytest.mark.parametrize(
+    "name", ["../sums", "/sums", "a/../../b", "..\\sums", "C:/x", "a/b/c", "."]
+)
 def test_a_model_id_cannot_name_a_path(server, name):
     assert server.http.post("/api/pulls", json={"model": name}, headers=WITH_KEY).status_code == 400
     reply = server.http.post("/v1/completions", json={"model": name}, headers=WITH_KEY)
@@ -132,6 +140,7 @@ def test_a_model_id_cannot_name_a_path(server, name):
 
 
 def test_the_page_serves_only_its_own_files(server):
-    for path in "/ui/..%2Fpages.py", "/ui/%2Fetc%2Fpasswd", "/ui/..%5Cpages.py":
+    absolute = quote(str(server.config_file), safe="")
+    for path in "/ui/..%2Froutes.py", f"/ui/{absolute}", "/ui/..%5Croutes.py":
         assert server.http.get(path).text == server.http.get("/ui").text
     assert server.http.get("/docs/..%2F__init__.py").status_code == 404

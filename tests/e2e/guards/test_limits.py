@@ -7,9 +7,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-import psutil
 import pytest
-from support import models
+from support import models, templates
+from support.faults import injected
 from support.server import Server, ask, eventually, peak_megabytes
 from support.tensor_models import adder
 
@@ -19,33 +19,47 @@ from ovswap.protocol.byte_strings import join_strings
 LONG_NAME = "x" * 300_000
 TEMPLATES = {
     "escapes": "{{ messages.__class__.__mro__[1].__subclasses__() }}",
-    "imports": "{% include '/etc/passwd' %}",
+    "imports": "{% include 'SECRET' %}",
     "loops": "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
     "powers": "{{ 9 ** (9 ** (8 + messages|length)) }}",
     "swells": "{{ 'a'.ljust(messages|length * 10**10) }}",
     "recurses": "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
 }
+SHORTER_SPIN = """
+import sys
+
+if "serve" in sys.orig_argv:
+    from ovswap.runtime.processes import rendering
+
+    rendering.MAX_SECONDS = 2
+"""
 
 
-@pytest.fixture(scope="module")
-def server(small):
+@contextlib.contextmanager
+def serving(chat_model, **settings):
     with models.scratch_folder() as home:
         entries = {
-            "chat": {"path": small, "aliases": [LONG_NAME]},
+            "chat": {"path": chat_model, "aliases": [LONG_NAME]},
             "embed": {"path": models.pulled(models.EMBEDDER)},
             "sums": {"path": adder(home / "sums", 1)},
         }
-        for name, template in TEMPLATES.items():
-            entries[name] = {"path": models.linked_copy(small, home / name)}
-            (home / name / "chat_template.jinja").write_text(template)
-        # A stalled client must outlast its whole reply and a switch, on a busy machine too.
-        config = {"maxBodySize": "100MiB", "maxResident": 1, "stallTimeout": 25, "models": entries}
+        config = {"maxBodySize": "100MiB", "maxResident": 1, "models": entries, **settings}
         with Server(home, "--grpc-listen", "{grpc_port}", config=config) as server:
             yield server
 
 
+@pytest.fixture(scope="module")
+def server(tiny_chat):
+    with serving(tiny_chat) as server:
+        yield server
+
+
 def chat(**fields):
     return json.dumps({"model": "chat", "messages": ask("Hi"), **fields})
+
+
+def activity(server):
+    return server.http.get("/api/activity").json()["requests"]
 
 
 def tensor(data):
@@ -107,25 +121,35 @@ def test_commas_in_text_are_not_values(server):
     assert reply.status_code == 200
 
 
-def test_a_template_can_neither_run_code_nor_spin_nor_delay_another_model(server):
-    server.change("load", "chat")
-    with ThreadPoolExecutor(len(TEMPLATES)) as threads:
-        replies = {
-            name: threads.submit(server.http.post, CHAT, content=chat(model=name))
-            for name in TEMPLATES
-        }
-        assert server.say("chat", max_tokens=1) and not replies["loops"].done()
-    messages = {name: reply.result().json()["error"]["message"] for name, reply in replies.items()}
+def test_a_template_can_neither_run_code_nor_spin_nor_delay_another_model(serve, tiny_chat, home):
+    def refusal(name):
+        return server.http.post(CHAT, content=chat(model=name)).json()["error"]["message"]
+
+    (secret := home / "secret.txt").write_text("The door code.")
+    entries = {"chat": {"path": tiny_chat}}
+    for name, template in TEMPLATES.items():
+        template = template.replace("SECRET", secret.as_posix())
+        entries[name] = {"path": templates.with_template(tiny_chat, home / name, template)}
+    server = serve(config={"models": entries}, environment=injected(home, SHORTER_SPIN))
+    server.say("chat", max_tokens=1)
+    with ThreadPoolExecutor() as threads:
+        spinning = {name: threads.submit(refusal, name) for name in ("loops", "powers")}
+        eventually(lambda: len(activity(server)) == 3)
+        assert server.say("chat", max_tokens=1) and not spinning["loops"].done()
+        messages = {name: refusal(name) for name in TEMPLATES if name not in spinning}
+    messages |= {name: reply.result() for name, reply in spinning.items()}
     assert "is unsafe" in messages["escapes"] and "no loader" in messages["imports"]
-    assert "did not finish" in messages["loops"] and "did not finish" in messages["powers"]
+    assert "not finish in 2 s" in messages["loops"] and "not finish in 2 s" in messages["powers"]
     assert "MemoryError" in messages["swells"] and "recursion" in messages["recurses"]
-    for each in server.descendants():
-        if "ovswap.chat.renderer" in each.cmdline():
-            psutil.Process(each.pid).kill()
-    assert server.say("chat")
+    server.say("chat", max_tokens=1)
+    renderers = [each for each in server.descendants() if "ovswap.chat.renderer" in each.cmdline()]
+    for each in renderers:
+        each.kill()
+    assert renderers and server.say("chat")
 
 
-def test_a_client_that_stops_reading_holds_no_model_and_is_dropped(server):
+@contextlib.contextmanager
+def stalled_http_stream(server):
     # Every event repeats the model's name, so a long one fills the socket's buffers.
     fields = {"prompt": "1, 2,", "max_tokens": 60, "stream": True, "ignore_eos": True}
     body = json.dumps({**fields, "model": LONG_NAME}).encode()
@@ -135,16 +159,11 @@ def test_a_client_that_stops_reading_holds_no_model_and_is_dropped(server):
         head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
         stalled.sendall(head.encode() + b"\r\n\r\n" + body)
         assert b"200" in stalled.recv(20)
-        assert server.http.post(INFER, content=tensor("[1, 2]")).status_code == 200
-        assert "stopped reading" not in server.log
-        eventually(lambda: "the client stopped reading" in server.log)
+        yield lambda: next(each for each in activity(server) if each["route"] == "/v1/completions")
 
 
-def test_a_grpc_client_that_stops_reading_holds_no_model_and_is_dropped(server):
-    def streams():
-        records = server.http.get("/api/activity").json()["requests"]
-        return [each for each in records if each["route"] == "ModelStreamInfer"]
-
+@contextlib.contextmanager
+def stalled_grpc_stream(server):
     request = message_class("InferRequest")(
         model_name="chat",
         id=LONG_NAME * 3,  # Every message repeats it.
@@ -156,9 +175,25 @@ def test_a_grpc_client_that_stops_reading_holds_no_model_and_is_dropped(server):
         infer = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
         replies = infer(iter([request.SerializeToString()]))
         assert next(replies)
+        yield lambda: next(each for each in activity(server) if each["route"] == "ModelStreamInfer")
+
+
+@pytest.mark.parametrize("stalled_stream", [stalled_http_stream, stalled_grpc_stream])
+def test_a_client_that_stops_reading_holds_no_model(server, stalled_stream):
+    with stalled_stream(server) as record:
         assert server.http.post(INFER, content=tensor("[1, 2]")).status_code == 200
-        assert [each["stage"] for each in streams()] == ["running"]
-        eventually(lambda: streams()[0]["error"] == "the client stopped reading")
+        assert record()["stage"] == "running" and "stopped reading" not in server.log
+
+
+def test_clients_that_stop_reading_are_dropped(tiny_chat):
+    with (
+        serving(tiny_chat, stallTimeout=3) as server,
+        stalled_http_stream(server) as over_http,
+        stalled_grpc_stream(server) as over_grpc,
+    ):
+        eventually(lambda: "the client stopped reading" in server.log)
+        for record in over_http, over_grpc:
+            eventually(lambda record=record: record()["error"] == "the client stopped reading")
 
 
 def test_unfinished_bodies_are_bounded_together_and_small_ones_still_pass(serve, home):

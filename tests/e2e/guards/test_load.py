@@ -34,8 +34,8 @@ def test_bodies_count_against_the_shared_cap_once_they_are_inflated(serve, home)
     assert peak_megabytes(server) < 500
 
 
-def test_huge_prompts_and_chats_are_refused_cheaply(serve, small):
-    server = serve(config={"models": {"a": {"path": small}}})
+def test_huge_prompts_and_chats_are_refused_cheaply(serve, tiny_chat):
+    server = serve(config={"models": {"a": {"path": tiny_chat}}})
     emoji = {"model": "a", "messages": ask("\N{OCTOPUS}" * 990_000)}
     assert {
         each.status_code for each in at_once(5, lambda: server.http.post(CHAT, json=emoji))
@@ -48,21 +48,30 @@ def test_huge_prompts_and_chats_are_refused_cheaply(serve, small):
 
 def test_tokenizing_stops_when_its_client_goes(serve):
     server = serve(config={"models": {"e": {"path": models.pulled(models.EMBEDDER)}}})
-    body = {"model": "e", "input": ["a, " * 333_000] * 40, "truncate": True}
     front = psutil.Process(server.process.pid)
+
+    def embed(count, **options):
+        body = {"model": "e", "input": ["a, " * 40_000] * count, "truncate": True}
+        server.http.post("/v1/embeddings", json=body, **options).raise_for_status()
 
     def give_up():
         with pytest.raises(httpx.ReadTimeout):
-            server.http.post("/v1/embeddings", json=body, timeout=httpx.Timeout(60, read=2))
+            embed(200, timeout=httpx.Timeout(60, read=1))
 
+    def cpu_seconds_of(work):
+        before = front.cpu_times().user
+        work()
+        return front.cpu_times().user - before
+
+    embed(1)
+    per_text = cpu_seconds_of(lambda: embed(5)) / 5
     at_once(3, give_up)
-    before = front.cpu_times().user
-    eventually(lambda: front.cpu_percent(0.5) < 10, 120)
-    assert front.cpu_times().user - before < 10
+    afterwards = cpu_seconds_of(lambda: eventually(lambda: front.cpu_percent(0.5) < 10, 120))
+    assert afterwards < 50 * per_text  # Of the 600 texts that were sent.
 
 
 def test_a_client_that_reads_nothing_of_a_whole_reply_is_dropped_but_a_slow_one_is_not(serve, home):
-    server = serve(config={"stallTimeout": 3, "models": {"a": {"path": adder(home / "a", 1)}}})
+    server = serve(config={"stallTimeout": 2, "models": {"a": {"path": adder(home / "a", 1)}}})
     tensor = {"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}
     body = json.dumps({"id": "x" * (16 << 20), "inputs": [tensor]})
     head = f"POST /v2/models/a/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
@@ -83,13 +92,13 @@ def test_a_client_that_reads_nothing_of_a_whole_reply_is_dropped_but_a_slow_one_
         received = 0
         while piece := reply.read(1 << 20):
             received += len(piece)
-            time.sleep(0.5)
+            time.sleep(0.35)
         assert received > 16 << 20
         eventually(lambda: not is_connected(stalled), 20)
 
 
-def test_one_bad_byte_in_a_body_is_an_error_and_garbles_nothing(serve, small):
-    server = serve(config={"models": {"a": {"path": small}}})
+def test_one_bad_byte_in_a_body_is_an_error_and_garbles_nothing(serve, tiny_chat):
+    server = serve(config={"models": {"a": {"path": tiny_chat}}})
     text = json.dumps({"model": "a", "messages": ask("café ?")}, ensure_ascii=False)
     for encoding in "utf-8", "utf-8-sig", "utf-16", "utf-16-be":
         assert "café" in server.http.post("/apply-template", content=text.encode(encoding)).text

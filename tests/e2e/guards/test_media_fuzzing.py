@@ -2,7 +2,6 @@
 
 import base64
 import io
-import os
 
 import numpy as np
 import pytest
@@ -10,11 +9,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from support import models, tiny
+from support.fuzzing import SCALE
 from support.server import Server, ask
 
 from ovswap.worker.media.audio_files import encode_audio
 
-SCALE = int(os.environ.get("OVSWAP_FUZZ_SCALE", "1"))
 TEXTS = st.lists(
     st.sampled_from(
         ["a", "Hi. ", "é", "語" * 200, "\0", "\n", "<|en|>", "<|image_pad|>", "🙂" * 300]
@@ -36,7 +35,7 @@ def server():
             "draw": {"path": tiny.diffusion()},
             "vision": {"path": tiny.qwen_vision()},
         }
-        with Server(home, config={"parking": False, "models": entries}) as server:
+        with Server(home, config={"models": entries}) as server:
             yield server
 
 

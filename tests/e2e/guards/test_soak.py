@@ -1,7 +1,10 @@
 import json
 
+import pytest
 from support.models import CACHE, run_ovswap
 from support.server import needs_parking
+
+pytestmark = [pytest.mark.long, pytest.mark.starts_first]
 
 
 @needs_parking

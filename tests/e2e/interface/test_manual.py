@@ -33,7 +33,7 @@ def blocks(page, language):
 
 
 @pytest.fixture(scope="module")
-def server(small):
+def server(small, tiny_chat):
     with models.scratch_folder() as home:
         voices = models.linked_copy(tiny.speech(), home / "speech") / "voices"
         voices.mkdir()
@@ -41,7 +41,7 @@ def server(small):
         Image.new("RGB", (64, 64), "teal").save(home / "cat.png")
         paths = {
             "chat": small,
-            "coder": models.with_infill_tokens(small, home / "coder"),
+            "coder": models.with_infill_tokens(tiny_chat, home / "coder"),
             "embed": models.pulled(models.EMBEDDER),
             "rerank": models.pulled(models.RERANKER),
             "whisper": models.pulled(models.WHISPER),

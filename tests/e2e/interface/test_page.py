@@ -1,5 +1,6 @@
 """The page in headless Chromium. Screenshots go to OVSWAP_SCREENSHOTS, if that is set."""
 
+import contextlib
 import io
 import json
 import os
@@ -15,19 +16,23 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from support import models, tiny
 from support.hub import local_hub
-from support.server import Server, ask, needs_parking
+from support.server import ONLY_ON_REQUEST, Server, ask, needs_parking
 from support.tensor_models import adder
 
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 MARKUP = "<img src=x onerror=alert(1)>"
 KEY, PLAIN_KEY = "sésame", "not-an-admin"
 
-pytestmark = [pytest.mark.skipif(not BROWSER, reason="needs Chromium"), needs_parking]
+pytestmark = [
+    pytest.mark.skipif(not BROWSER, reason="needs Chromium"),
+    needs_parking,
+    pytest.mark.starts_first,
+]
 expect.set_options(timeout=60_000)
 
 
-@pytest.fixture(scope="module")
-def server(small):
+@contextlib.contextmanager
+def serving(small, **settings):
     with models.scratch_folder() as home, local_hub({"org/new": small}, home / "hf") as hub:
         voices = models.linked_copy(tiny.speech(), home / "speech") / "voices"
         voices.mkdir()
@@ -44,11 +49,24 @@ def server(small):
         }
         entries = {name: {"path": path} for name, path in paths.items()}
         config = {"maxResident": 1, "memoryBudget": "2GiB", "models": entries}
-        config |= {"apiKeys": [PLAIN_KEY], "adminKeys": [KEY]}
+        config |= {"apiKeys": [PLAIN_KEY], "adminKeys": [KEY], **settings}
         with Server(home, config=config, environment=hub.environment) as server:
             server.hub = hub
             server.http.headers = {"x-api-key": KEY.encode()}
             yield server
+
+
+@pytest.fixture(scope="module")
+def server(small):
+    with serving(small) as server:
+        yield server
+
+
+@pytest.fixture
+def cold_server(small):
+    """For a test of which models are loaded."""
+    with serving(small, **ONLY_ON_REQUEST) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
@@ -59,8 +77,8 @@ def browser():
         yield playwright.chromium.launch(executable_path=BROWSER, args=[rules])
 
 
-@pytest.fixture
-def page(browser, server):
+@contextlib.contextmanager
+def watched_page(browser, server):
     page = browser.new_page(base_url=server.url, viewport={"width": 1200, "height": 900})
     problems = []
     page.on("pageerror", problems.append)
@@ -72,6 +90,18 @@ def page(browser, server):
     yield page
     page.close()
     assert problems == []
+
+
+@pytest.fixture
+def page(browser, server):
+    with watched_page(browser, server) as page:
+        yield page
+
+
+@pytest.fixture
+def cold_page(browser, cold_server):
+    with watched_page(browser, cold_server) as page:
+        yield page
 
 
 def enter(page, view, key=KEY):
@@ -89,7 +119,31 @@ def state_of(page, model):
     return page.locator("#model-rows tr", has=page.get_by_text(model, exact=True)).locator(".state")
 
 
-def test_models_are_managed_by_keyboard_behind_a_key(page, server):
+def test_it_lists_the_models_and_chats_with_no_error_in_the_console(
+    browser, serve, tiny_chat, home
+):
+    entries = {"chat": {"path": tiny_chat}, MARKUP: {"path": adder(home / "sums", 1)}}
+    server, errors = serve(config={"models": entries}), []
+    with watched_page(browser, server) as page:
+        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        page.goto("/ui/models")
+        for model in entries:
+            expect(state_of(page, model)).to_be_visible()
+        page.get_by_role("link", name="Playground").click()
+        page.get_by_label("Temperature").fill("0")
+        page.get_by_label("Most tokens").fill("4")
+        page.get_by_label("Message", exact=True).fill("Hello")
+        page.keyboard.press("Enter")
+        expect(page.locator(".message.assistant")).to_contain_text("first token in")
+        expect(page.locator(".answer")).not_to_be_empty()
+        page.get_by_role("link", name="Models").click()
+        expect(state_of(page, "chat")).to_have_text("resident")
+    assert errors == []
+
+
+@pytest.mark.long
+def test_models_are_managed_by_keyboard_behind_a_key(cold_page):
+    page = cold_page
     enter(page, "models", "wrong")
     expect(page.get_by_text("That key was refused")).to_be_visible()
     page.get_by_label("Key", exact=True).fill(KEY)
@@ -116,7 +170,9 @@ def test_models_are_managed_by_keyboard_behind_a_key(page, server):
     capture(page, "models")
 
 
-def test_a_pull_shows_its_progress_and_is_then_served(page, server):
+@pytest.mark.long
+def test_a_pull_shows_its_progress_and_is_then_served(cold_page, cold_server):
+    page, server = cold_page, cold_server
     server.hub.flowing.clear()
     enter(page, "models")
     for name in "../x", "org/absent", "org/new":
@@ -138,6 +194,7 @@ def test_a_pull_shows_its_progress_and_is_then_served(page, server):
     assert not (server.config_file.parent / "models/org/new").exists()
 
 
+@pytest.mark.long
 def test_markdown_is_rendered_but_html_stays_text_and_the_chat_outlives_a_reload(page):
     reply = (
         f"- one\n- **two**\n\n```html\n<b>x</b>\n```\n{MARKUP} ![a](//b/c) [d](javascript:alert(1))"
@@ -165,6 +222,7 @@ def test_markdown_is_rendered_but_html_stays_text_and_the_chat_outlives_a_reload
     expect(page.locator(".message")).to_have_count(0)
 
 
+@pytest.mark.long
 def test_a_load_is_shown_while_it_lasts_and_a_wake_is_timed(page, server):
     server.change("unload", "chat")
     enter(page, "playground")
@@ -180,14 +238,15 @@ def test_a_load_is_shown_while_it_lasts_and_a_wake_is_timed(page, server):
     expect(switch).to_have_text(re.compile(r"[1-9].* m?s"))
 
 
+@pytest.mark.long
 def test_an_empty_store_broken_models_a_refused_reload_and_a_restart_are_shown(
-    browser, serve, small, home
+    browser, serve, tiny_chat, home
 ):
     server = serve(config={})
     with browser.new_page(base_url=server.url) as page:
         page.goto("/ui/models")
         expect(page.get_by_text("There is no model yet. Pull one below")).to_be_visible()
-        weights = models.linked_copy(small, home / "models/org/cut") / "openvino_model.bin"
+        weights = models.linked_copy(tiny_chat, home / "models/org/cut") / "openvino_model.bin"
         weights.unlink(), weights.write_bytes(bytes(1000))
         embedder = models.linked_copy(models.pulled(models.EMBEDDER), home / "embedder")
         shutil.rmtree(embedder / "1_Pooling")
@@ -206,11 +265,12 @@ def test_an_empty_store_broken_models_a_refused_reload_and_a_restart_are_shown(
 
         server.stop()
         shutil.copytree(home / "models/org/cut", home / "models/org/also-cut")
-        with Server(home, "serve", "--no-prewarm", port=server.port):
+        with Server(home, "serve", port=server.port):
             expect(page.locator("#log")).to_contain_text("org/also-cut cannot be loaded")
             expect(page.locator("#log")).not_to_contain_text("Keeping the last good config")
 
 
+@pytest.mark.long
 def test_recording_and_the_log_ask_for_an_admin_key(page):
     enter(page, "activity", PLAIN_KEY)
     expect(page.get_by_text("Only an admin key can record")).to_be_visible()
@@ -226,6 +286,7 @@ def test_recording_and_the_log_ask_for_an_admin_key(page):
     expect(page.get_by_label("Record prompts")).to_be_enabled()
 
 
+@pytest.mark.long
 def test_chat_streams_and_shows_in_the_activity_and_the_logs(page, server):
     enter(page, "activity")
     page.get_by_label("Record prompts").check()
@@ -267,6 +328,7 @@ def test_chat_streams_and_shows_in_the_activity_and_the_logs(page, server):
     expect(page.locator("#log")).not_to_contain_text("/v1/chat/completions")
 
 
+@pytest.mark.long
 def test_each_task_has_a_form(page):
     enter(page, "playground")
 
@@ -306,6 +368,7 @@ def test_each_task_has_a_form(page):
     expect(page.locator(".answer")).not_to_be_empty()
 
 
+@pytest.mark.long
 def test_it_fits_a_phone_in_both_themes(page):
     page.set_viewport_size({"width": 360, "height": 740})
     page.emulate_media(color_scheme="dark")
@@ -323,6 +386,7 @@ def test_it_fits_a_phone_in_both_themes(page):
     expect(page.locator("body")).to_have_css("background-color", "rgb(243, 245, 248)")
 
 
+@pytest.mark.long
 def test_the_api_page_works_offline(page):
     page.emulate_media(color_scheme="dark")
     page.goto("/docs")
@@ -332,11 +396,12 @@ def test_the_api_page_works_offline(page):
     capture(page, "docs")
 
 
+@pytest.mark.long
 def test_the_timeline_says_what_was_loaded_ahead_and_how_often_that_was_right(
-    browser, serve, small, home
+    browser, serve, tiny_chat, other_tiny_chat
 ):
-    entries = {"a": {"path": small}, "b": {"path": models.linked_copy(small, home / "b")}}
-    server = serve(config={"maxResident": 1, "loadAhead": True, "models": entries})
+    entries = {"a": {"path": tiny_chat}, "b": {"path": other_tiny_chat}}
+    server = serve(config={"maxResident": 1, "models": entries})
     for name in "ab" * 7:
         server.say(name, max_tokens=1)
         time.sleep(1)

@@ -1,6 +1,8 @@
+import contextlib
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,21 +11,37 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support import models
-from support.server import Server, ask, eventually, needs_parking
+from support.precision import EXACT
+from support.server import ONLY_ON_REQUEST, Server, ask, eventually, needs_parking
 from support.tensor_models import adder
 
 ODD_NAME = 'a "b"\\é'
 
 
-@pytest.fixture(scope="module")
-def server(small):
+@contextlib.contextmanager
+def serving(chat_model, **settings):
     with models.scratch_folder() as home:
-        entries = {"chat": {"path": small}, ODD_NAME: {"path": adder(home / "sums", 1)}}
-        with Server(
-            home, config={"maxResident": 1, "apiKeys": ["unused"], "models": entries}
-        ) as server:
+        entries = {
+            "chat": {"path": chat_model, "properties": EXACT},
+            ODD_NAME: {"path": adder(home / "sums", 1)},
+        }
+        config = {"maxResident": 1, "apiKeys": ["unused"], "models": entries, **settings}
+        with Server(home, config=config) as server:
             server.http.headers["x-api-key"] = "unused"
             yield server
+
+
+@pytest.fixture(scope="module")
+def server(tiny_chat):
+    with serving(tiny_chat) as server:
+        yield server
+
+
+@pytest.fixture
+def fresh_server(small):
+    """A tiny model's prefill would be too short for the log to name."""
+    with serving(small, **ONLY_ON_REQUEST) as server:
+        yield server
 
 
 def run(server, *arguments, typed="", key="unused"):
@@ -47,6 +65,7 @@ def test_chat_remembers_until_it_is_cleared_and_ps_shows_the_model(server):
     reply = server.openai.chat.completions.create(
         model="chat", messages=history, max_tokens=8, temperature=0
     )
+    assert reply.choices[0].message.content != server.say("chat", "Who am I?")
     options = "chat", "chat", "--max-tokens", "8", "--temperature", "0"
     typed = "My name is Ada.\nWho am I?\n/clear\n\nMy name is Ada.\n/bye\nUnread"
     assert (
@@ -58,7 +77,10 @@ def test_chat_remembers_until_it_is_cleared_and_ps_shows_the_model(server):
     assert json.loads(run(server, "ps", "--json").stdout)["models"][1]["id"] == ODD_NAME
     assert "there is no model 'absent'" in run(server, "chat", "absent").stderr
     assert "set OVSWAP_API_KEY" in run(server, "ps", key="wrong").stderr
-    assert "no ovswap answers at" in run(server, "ps", "--server", "1").stderr
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        port = str(deaf.getsockname()[1])
+        assert "no ovswap answers at" in run(server, "ps", "--server", port).stderr
 
 
 @pytest.mark.parametrize(
@@ -87,7 +109,8 @@ def test_piped_input_that_is_not_text_is_refused(server):
 
 
 @needs_parking
-def test_a_switch_and_a_request_are_one_line_each_and_are_counted(server):
+def test_a_switch_and_a_request_are_one_line_each_and_are_counted(fresh_server):
+    server = fresh_server
     server.say("chat")
     assert add(server).status_code == 200
     eventually(lambda: ":predict 200" in server.log)
@@ -132,7 +155,7 @@ def test_running_and_waiting_requests_can_be_cancelled(server):
     def newest():
         return server.http.get("/api/activity").json()["requests"][0]
 
-    stream = server.long_stream("chat")
+    stream = server.long_stream("chat", 8000)
     running = newest()
     with ThreadPoolExecutor() as threads:
         blocked = threads.submit(add, server)

@@ -24,15 +24,23 @@ def assert_alike(expected, actual):
     assert not changes - CORRECTIONS
 
 
+@pytest.mark.long
 def test_commands_give_what_they_gave(home, recorded):
     assert_alike(recorded["commands"], RELEASE.command_answers(home))
 
 
+@pytest.mark.long
 def test_commands_take_the_flags_that_they_took(home, recorded):
     assert_alike(recorded["flags"], RELEASE.flag_answers(home))
 
 
-@pytest.mark.parametrize("name", RELEASE.cases["servers"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name == "native" else pytest.mark.long)
+        for name in RELEASE.cases["servers"]
+    ],
+)
 def test_config_files_and_requests_give_what_they_gave(home, recorded, name):
     assert_alike(recorded[name], RELEASE.server_answers(home, name))
 
