@@ -1,23 +1,38 @@
+import functools
+import json
 import math
 
 import openai
 import pytest
 from support.models import SMALL, scratch_folder, transformers
-from support.server import Server, ask
+from support.server import ONLY_ON_REQUEST, Server, ask
+
+pytestmark = pytest.mark.starts_first
 
 STORY = "Tell me a long story about a lighthouse."
 
 
 @pytest.fixture(scope="module")
-def server(small):
-    models = {
+def models(small):
+    return {
         "paged": {"path": small, "aliases": ["gpt-4o"]},
         "batched": {"path": small, "engine": "batched"},
         "stateful": {"path": small, "engine": "stateful"},
         "sequential": {"path": small, "engine": "sequential"},
         "org/unused:1": {"path": small},
     }
+
+
+@pytest.fixture(scope="module")
+def server(models):
     with scratch_folder() as home, Server(home, config={"models": models}) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def cold_server(models):
+    config = {"models": models, **ONLY_ON_REQUEST}
+    with scratch_folder() as home, Server(home, config=config) as server:
         yield server
 
 
@@ -31,12 +46,12 @@ def streamed(chunks, index=0):
     return "".join(c.delta.content or "" for c in choices), choices[-1].finish_reason
 
 
-def test_the_listing_has_state_and_context_and_loads_nothing(server):
-    listed = {model.id: model for model in server.openai.models.list()}
+def test_the_listing_has_state_and_context_and_loads_nothing(cold_server):
+    listed = {model.id: model for model in cold_server.openai.models.list()}
     assert list(listed) == ["paged", "batched", "stateful", "sequential", "org/unused:1"]
-    one = server.openai.models.retrieve("org/unused:1")
+    one = cold_server.openai.models.retrieve("org/unused:1")
     assert (one.state, one.context_length) == ("cold", 8192)
-    assert server.models()["org/unused:1"]["pid"] is None
+    assert cold_server.models()["org/unused:1"]["pid"] is None
 
 
 def test_a_chat_ends_by_itself_and_streams_the_same(server, model):
@@ -128,16 +143,34 @@ def test_narrow_sampling_is_greedy(server, model, narrowing):
     assert reply.choices[0].text == " 7, 8,"
 
 
-@pytest.mark.parametrize(
-    "penalty", [{"frequency_penalty": 2}, {"presence_penalty": 2}, {"repetition_penalty": 2}]
-)
-def test_penalties_break_a_repetition(server, model, penalty):
+@functools.cache
+def distinct_words(server, model, **penalties):
     options = {"model": model, "prompt": "The cat sat.", "max_tokens": 40, "temperature": 0}
-    plain, penalised = (
-        server.openai.completions.create(extra_body={"ignore_eos": True, **extra}, **options)
-        for extra in ({}, penalty)
+    reply = server.openai.completions.create(
+        extra_body={"ignore_eos": True, **penalties}, **options
     )
-    assert len(set(penalised.choices[0].text.split())) > len(set(plain.choices[0].text.split()))
+    return len(set(reply.choices[0].text.split()))
+
+
+@pytest.mark.parametrize("penalty", ["frequency_penalty", "presence_penalty", "repetition_penalty"])
+def test_penalties_break_a_repetition(server, model, penalty):
+    assert distinct_words(server, model, **{penalty: 2}) > distinct_words(server, model)
+
+
+@pytest.mark.parametrize("model", ["paged", "batched"])
+def test_a_schema_leaves_the_answer_to_the_model(server, model):
+    city = {"enum": ["Lyon", "Paris", "Rome"]}
+    schema = {
+        "type": "object",
+        "properties": {"city": city},
+        "required": ["city"],
+        "additionalProperties": False,
+    }
+    wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+    reply = server.say(
+        model, "What is the capital of France?", max_tokens=40, response_format=wanted
+    )
+    assert json.loads(reply) == {"city": "Paris"}
 
 
 @pytest.mark.parametrize("model", ["paged", "batched", "stateful"])
@@ -178,12 +211,12 @@ def test_an_unknown_model_is_a_404_that_lists_the_known_ones(server):
         ({"model": 5}, "model"),
     ],
 )
-def test_a_bad_request_is_a_400_that_loads_nothing(server, fields, message):
+def test_a_bad_request_is_a_400_that_loads_nothing(cold_server, fields, message):
     body = {"model": "org/unused:1", "messages": ask("Hi"), **fields}
-    response = server.http.post("/v1/chat/completions", json=body)
+    response = cold_server.http.post("/v1/chat/completions", json=body)
     assert response.status_code == 400
     assert message in response.json()["error"]["message"]
-    assert server.states()["org/unused:1"] == "cold"
+    assert cold_server.states()["org/unused:1"] == "cold"
 
 
 @pytest.mark.parametrize(

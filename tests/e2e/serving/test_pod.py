@@ -161,7 +161,7 @@ def test_an_embedder_with_no_tokenizer_ir_answers_predict_and_infer(serve, home)
     embedder = models.pulled(models.EMBEDDER)
     without_tokenizer_ir(embedder, home / "models/bare/3")
     models.linked_copy(embedder, home / "models/whole")
-    server = serve("serve", home / "models", "--no-prewarm")
+    server = serve("serve", home / "models")
     expected = [
         e.embedding for e in server.openai.embeddings.create(model="whole", input=PROMPTS).data
     ]

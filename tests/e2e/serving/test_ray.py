@@ -18,13 +18,17 @@ from support.tensor_models import adder
 
 from ovswap.runtime.client_scope import ClientScope, digest
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only run on Linux")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.starts_first,
+    pytest.mark.skipif(sys.platform != "linux", reason="only run on Linux"),
+]
 
 
 @pytest.fixture
 def cluster(home, small):
     models = {"chat": {"path": small, "aliases": ["gpt"]}, "a/b": {"path": adder(home / "m/1", 1)}}
-    config = {"prewarm": False, "apiKeys": ["key"], "models": models}
+    config = {"apiKeys": ["key"], "models": models}
     (home / "config.yaml").write_text(json.dumps(config, default=str))
     # Without this file, Ray asks cloud metadata services where it is, even with its reports off.
     (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0")

@@ -103,7 +103,10 @@ def test_a_folder_of_small_models_shares_one_worker_within_the_budget(serve, hom
     (pid,) = {model["pid"] for model in resident}
 
     psutil.Process(pid).kill()
-    eventually(lambda: "resident" not in server.states().values())
+    # One may be resident again already, in a new worker, if it has been loaded ahead.
+    eventually(
+        lambda: all(m["state"] != "resident" or m["pid"] != pid for m in server.models().values())
+    )
     assert added(server, names[59]) == 59
     adder(home / "models/late/1", 99)
     assert server.http.post("/v2/repository/models/late/load").json()["load"]

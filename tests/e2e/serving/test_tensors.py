@@ -15,6 +15,7 @@ import tokenizers
 from PIL import Image
 from support import models, tensor_models
 from support.clients import kserve, triton_grpc, triton_http
+from support.precision import IN_F32
 from support.server import Server
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
@@ -28,8 +29,6 @@ DATATYPES = {
     "BYTES": (T.string, object),
 }
 IMAGE = np.random.default_rng(0).random((1, 3, 224, 224), np.float32)
-IN_F32 = {"INFERENCE_PRECISION_HINT": "f32"}
-"""A CPU with bf16 would round pixels one way inside a graph, and another way before it."""
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +44,7 @@ def server():
         tensor_models.counter(home / "counter/1")
         resnet = str(tensor_models.resnet())
         photos = {"layout": "NHWC:NCHW", "color_format": "RGB:BGR", "mean": "[120,115,100]"}
+        # A CPU with bf16 would round pixels one way inside a graph, and another way before it.
         photos["plugin_config"] = IN_F32
         entries = {
             "resnet": {"base_path": resnet, "nireq": 2, "plugin_config": {"NUM_STREAMS": 1}},

@@ -6,6 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support import models
 from support.clients import triton_grpc
+from support.precision import EXACT
 from support.server import Server, ask, eventually
 
 PROMPT = "1, 2, 3, 4,"
@@ -13,12 +14,15 @@ MAX_TOKENS = 140
 
 
 @pytest.fixture(scope="module")
-def server(small):
+def server(tiny_chat):
     with models.scratch_folder() as home:
-        version = models.linked_copy(small, home / "beside/1")
+        version = models.linked_copy(tiny_chat, home / "beside/1")
         for file in *version.glob("*token*"), *version.glob("chat_template.*"):
             file.rename(version.with_name(file.name))
-        entries = {"chat": {"path": small, "maxTokens": MAX_TOKENS}, "beside": {"path": "beside"}}
+        entries = {
+            "chat": {"path": tiny_chat, "maxTokens": MAX_TOKENS, "properties": EXACT},
+            "beside": {"path": "beside", "properties": EXACT},
+        }
         flags = "--grpc-listen", "127.0.0.1:{grpc_port}"
         with Server(home, *flags, config={"models": entries}) as server:
             yield server
@@ -64,7 +68,7 @@ def test_an_instance_overrides_the_requests_parameters(server, form):
         "nested": ({"parameters": {"max_new_tokens": 3}}, {"max_tokens": 6}, text),
         "max_length": ({"max_length": length}, {"max_length": length + 3}, text),
         "full": ({"return_full_text": True}, {"max_tokens": 6}, PROMPT + usual),
-        "stop": ({"stop_sequences": [","]}, {"max_tokens": 6}, usual.partition(",")[0]),
+        "stop": ({"stop_sequences": [usual.removeprefix(text)]}, {"max_tokens": 6}, text),
     }[form]
     assert expected != usual
     assert predict(server, [{"text": PROMPT, **own}, PROMPT], parameters=shared) == [

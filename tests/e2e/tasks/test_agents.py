@@ -6,10 +6,12 @@ import openai
 import psutil
 import pydantic
 import pytest
+from e2e.tasks.models import terse_decoder
 from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from support import templates
+from support.faults import injected
 from support.models import scratch_folder
 from support.server import Server, ask
 
@@ -26,6 +28,12 @@ TOOLS = [{"type": "function", "function": TIDE}]
 NAMED = {"type": "function", "function": {"name": "tide"}}
 QUESTION = "When is high tide in Oban?"
 FRANCE = "What is the capital of France?"
+FREQUENT_KEEP_ALIVES = """
+import sys
+if "serve" in sys.orig_argv:
+    from ovswap.api.http import replies
+    replies.KEEP_ALIVE_SECONDS /= 20
+"""
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +41,8 @@ def server(small):
     with scratch_folder() as home:
         models = {"plain": {"path": small}, "stateful": {"path": small, "engine": "stateful"}}
         for name in "hermes", "mistral", "thinking":
-            template = getattr(templates, name.upper())
-            models[name] = {"path": templates.with_template(small, home / name, template)}
+            (home / f"{name}.jinja").write_text(getattr(templates, name.upper()))
+            models[name] = {"path": small, "chatTemplate": f"{name}.jinja"}
         with Server(home, config={"models": models}) as server:
             yield server
 
@@ -77,14 +85,19 @@ def test_a_tool_round_trip(server, model):
 
 
 @pytest.mark.parametrize("engine", ["paged", "batched"])
-def test_every_syntax_can_be_enforced(serve, small, engine):
-    model = {"path": small, "engine": engine}
+@pytest.mark.parametrize("weights", ["random", pytest.param("real", marks=pytest.mark.long)])
+def test_every_syntax_can_be_enforced(serve, small, engine, weights):
+    model = {"path": small if weights == "real" else terse_decoder(), "engine": engine}
     server = serve(config={"models": {"m": model}})
     for name in sorted(TOOL_PARSERS.keys() - {"none"}):
         server.write_config({"models": {"m": {**model, "toolParser": name}}})
         server.http.post("/v1/config/reload").raise_for_status()
-        options = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 90}
-        (call,) = server.chat("m", QUESTION, tools=TOOLS, **options).choices[0].message.tool_calls
+        options = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 300}
+        if weights == "random":  # They would never end their reasoning.
+            options["reasoning_effort"] = "none"
+        (choice,) = server.chat("m", QUESTION, tools=TOOLS, **options).choices
+        assert choice.finish_reason == "tool_calls", (name, choice)
+        (call,) = choice.message.tool_calls
         assert json.loads(call.function.arguments)["port"] in ("Oban", "Leith"), name
     assert server.log.count("loaded in") == 1
 
@@ -209,9 +222,11 @@ def test_anthropic_messages(server, claude):
     assert refusal.value.body["error"]["type"] == "not_found_error"
 
 
-def test_streams_stay_alive_with_real_events_while_a_model_is_silent(server):
-    worker = psutil.Process(server.change("load", "plain")["pid"])
-    body = {"model": "plain", "input": "Hi", "max_output_tokens": 2, "stream": True}
+def test_streams_stay_alive_with_real_events_while_a_model_is_silent(serve, home, tiny_chat):
+    config = {"models": {"m": {"path": tiny_chat}}}
+    server = serve(config=config, environment=injected(home, FREQUENT_KEEP_ALIVES))
+    worker = psutil.Process(server.change("load", "m")["pid"])
+    body = {"model": "m", "input": "Hi", "max_output_tokens": 2, "stream": True}
     worker.suspend()
     try:
         with server.http.stream("POST", "/v1/responses", json=body) as reply:

@@ -11,6 +11,7 @@ import pytest
 from support import tiny
 from support.hub import COMMIT, local_hub
 from support.models import EMBEDDER, linked_copy, pulled, run_ovswap, scratch_folder, transformers
+from support.precision import IN_F32
 from support.retrieval_models import dense_embedder, modules, write_json
 from support.server import Server
 
@@ -26,7 +27,6 @@ UNPOOLED_PROMPT = PROMPTED | {
     "1_Pooling/config.json": PROMPTED["1_Pooling/config.json"] | {"include_prompt": False}
 }
 EARLIER = "OpenVINO/mini-fp16-ov"
-EXACT = {"properties": {"INFERENCE_PRECISION_HINT": "f32"}}
 
 
 def as_exported(target):
@@ -70,8 +70,8 @@ def server():
             "dense": dense_embedder(),
             "lost": described(decoder, home / "lost", PROMPTED | {"modules.json": lost}),
         }
-        models = {name: {"path": path, **EXACT} for name, path in paths.items()}
-        models |= {name: {"source": name, **EXACT} for name in (*cards, EARLIER)}
+        models = {name: {"path": path, "properties": IN_F32} for name, path in paths.items()}
+        models |= {name: {"source": name, "properties": IN_F32} for name in (*cards, EARLIER)}
         models["repooled"] = {"path": dense_embedder(), "pooling": "cls"}
         with Server(home, config={"models": models}, environment=hub.environment) as server:
             server.home = home

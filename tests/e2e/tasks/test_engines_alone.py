@@ -16,6 +16,7 @@ from e2e.gpu import models
 from PIL import Image
 from support import tiny
 from support.models import EMBEDDER, RERANKER, pulled
+from support.precision import UNROUNDED
 from support.retrieval_models import qwen3_judge, token_rows
 
 from ovswap.config.spec import Policy, WorkerOptions, WorkerSpec
@@ -29,7 +30,6 @@ from ovswap.store.measurements import Measurements
 from ovswap.worker.loading import build_engine
 
 MACHINE = Machine((Device("CPU", "Intel Core"), Device("NPU", "Intel AI Boost")))
-EXACT = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 TEXTS = ["Tea.", "Berlin has 3.5 million inhabitants.", "Tides follow the moon."]
 
 
@@ -38,7 +38,7 @@ def engine(tmp_path):
     def engine(folder, device="CPU", task=None, **options):
         planner = Planner(MACHINE, Policy(), Measurements(tmp_path / "measured.json"))
         spec = WorkerSpec(
-            name="a", device=device, properties=EXACT, options=WorkerOptions(**options)
+            name="a", device=device, properties=UNROUNDED, options=WorkerOptions(**options)
         )
         plan = planner.plan(spec, inspect_model(folder, task), (), {"host": 8 << 30}, 0)
         return build_engine(msgspec.structs.replace(plan.load, device="CPU"))
@@ -85,7 +85,7 @@ def test_a_decoder_with_a_kv_cache_reranks_as_genais_pipeline_does(engine, home)
     folder = shutil.copytree(models.int4_decoder(), home / "model")
     config = json.loads((folder / "config.json").read_bytes())
     (folder / "config.json").write_text(json.dumps({**config, "model_type": "qwen3"}))
-    reference = openvino_genai.TextRerankPipeline(folder, "CPU", **EXACT)
+    reference = openvino_genai.TextRerankPipeline(folder, "CPU", **UNROUNDED)
     expected = [reference.rerank("Berlin?", [text])[0][1] for text in TEXTS]
     vocabulary = openvino_genai.Tokenizer(folder).get_vocab()
     model, answers = engine(folder, task="rerank"), (vocabulary[b"no"], vocabulary[b"yes"])
@@ -102,7 +102,7 @@ def test_an_npus_embedder_has_one_shape(engine):
 
 def test_an_npus_reranker_has_one_shape(engine):
     fixed = engine(folder := pulled(RERANKER), "NPU", max_length=32)
-    reference = openvino_genai.TextRerankPipeline(folder, "CPU", **EXACT)
+    reference = openvino_genai.TextRerankPipeline(folder, "CPU", **UNROUNDED)
     for query in "Berlin?", "Is [SEP] tea?":
         expected = [score for _, score in sorted(reference.rerank(query, TEXTS))]
         assert rerank(fixed, folder, query) == pytest.approx(expected, rel=1e-3)

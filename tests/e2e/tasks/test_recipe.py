@@ -16,16 +16,20 @@ PULLS = {
 PIXEL = "data:image/gif;base64,R0lGODlhAQABAIAAAAAAAP///ywAAAAAAQABAAACAUwAOw=="
 LIGHT = {
     "name": "light",
-    "parameters": {"properties": {"on": {"type": "boolean"}}, "required": ["on"]},
+    "parameters": {
+        "properties": {"on": {"type": "boolean"}},
+        "required": ["on"],
+        "additionalProperties": False,
+    },
 }
 
 
-def test_the_recipe(serve, small, home):
+def test_the_recipe(serve, tiny_chat, home):
     folders = [
         tiny.last_token_embedder(),
-        templates.with_template(small, home / "hermes", templates.HERMES),
+        templates.with_template(tiny_chat, home / "hermes", templates.HERMES),
         tiny.intern_vision(home / "vision"),
-        templates.with_template(small, home / "mistral", templates.MISTRAL),
+        templates.with_template(tiny_chat, home / "mistral", templates.MISTRAL),
     ]
     repository = {"OVMS_MODEL_REPOSITORY_PATH": str(home / "repository")}
     with local_hub(dict(zip(PULLS, folders, strict=True)), home / "hf") as hub:
@@ -53,7 +57,9 @@ def test_the_recipe(serve, small, home):
                 "tool_choice": {"function": LIGHT},
             }
             (call,) = (
-                server.chat(name, "Light on.", max_tokens=60, **tools).choices[0].message.tool_calls
+                server.chat(name, "Light on.", max_tokens=150, **tools)
+                .choices[0]
+                .message.tool_calls
             )
             assert isinstance(json.loads(call.function.arguments)["on"], bool)
             assert [each["model"] for each in server.http.get("/running").json()["running"]] == [

@@ -8,6 +8,7 @@ import openvino as ov
 import pytest
 from openvino_tokenizers import convert_tokenizer
 from support.models import RERANKER, linked_copy, pulled, scratch_folder, transformers
+from support.precision import IN_F32
 from support.retrieval_models import qwen3_judge, write_json
 from support.server import Server
 
@@ -50,15 +51,14 @@ def server():
         config = json.loads((own / "config.json").read_bytes())
         other = linked_copy(qwen3_judge(), home / "other")
         write_json(other, {"config.json": config | {"model_type": "gemma"}})
-        exact = {"properties": {"INFERENCE_PRECISION_HINT": "f32"}}
         models = {
-            "ovms": {"path": ovms, **exact},
-            "unreadable": {"path": unreadable, **exact},
+            "ovms": {"path": ovms, "properties": IN_F32},
+            "unreadable": {"path": unreadable, "properties": IN_F32},
             "only-ir": {"path": home / "only-ir"},
             "only-ir-stated": {"path": home / "only-ir", "task": "rerank"},
-            "qwen": {"path": qwen3_judge(), **exact},
+            "qwen": {"path": qwen3_judge(), "properties": IN_F32},
             "short": {"base": "qwen", "contextLength": SHORT_CONTEXT},
-            "own": {"path": own, **exact},
+            "own": {"path": own, "properties": IN_F32},
             "other": {"path": other, "task": "rerank"},
         }
         with Server(home, config={"models": models}) as server:

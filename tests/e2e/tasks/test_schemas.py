@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import jsonschema
 import pydantic
 import pytest
-from support import tiny
+from e2e.tasks.models import terse_decoder
 from support.call_styles import STYLES
 from support.models import linked_copy, scratch_folder
 from support.server import Server, ask
@@ -45,13 +45,9 @@ BROKEN = {
 
 
 @pytest.fixture(scope="module")
-def server(small):
+def server():
     with scratch_folder() as home:
-        # xgrammar allows any amount of white space, which random weights would never leave.
-        models = {
-            "paged": {"path": tiny.random_decoder()},
-            "batched": {"path": small, "engine": "batched"},
-        }
+        models = {engine: {"path": terse_decoder(), "engine": engine} for engine in ENGINES}
         (home / "tagged.jinja").write_text(STYLES["tagged"], encoding="utf-8")
         models["tagged"] = {"base": "paged", "chatTemplate": "tagged.jinja"}
         with Server(home, config={"models": models}) as server:
@@ -228,8 +224,8 @@ def test_a_grammar_that_would_end_or_stall_a_worker_never_reaches_it(server, mod
     assert server.say(model) and server.models()[model]["pid"] == worker
 
 
-def test_a_grammar_is_tried_for_a_model_that_came_without_a_tokenizer_ir(serve, small, home):
-    folder = linked_copy(small, home / "model")
+def test_a_grammar_is_tried_for_a_model_that_came_without_a_tokenizer_ir(serve, home):
+    folder = linked_copy(terse_decoder(), home / "model")
     for file in folder.glob("openvino_*tokenizer.*"):
         file.unlink()
     server = serve(config={"models": {"m": {"path": folder, "engine": "sequential"}}})
@@ -243,8 +239,8 @@ def test_ten_thousand_choices_can_be_offered(server, model):
     assert post(server, "/v1/completions", model, **fields).json()["choices"][0]["text"] in options
 
 
-def test_the_batched_engine_goes_on_while_it_compiles_a_grammar(small, monkeypatch):
-    engine = BatchedEngine(Load(path=str(small), engine="batched", device="CPU", kv_tokens=512))
+def test_the_batched_engine_goes_on_while_it_compiles_a_grammar(tiny_chat, monkeypatch):
+    engine = BatchedEngine(Load(path=str(tiny_chat), engine="batched", device="CPU", kv_tokens=512))
     may_compile, compile_now = threading.Event(), GrammarCheck.__call__
     monkeypatch.setattr(
         GrammarCheck, "__call__", lambda *both: may_compile.wait(60) and compile_now(*both)

@@ -1,15 +1,20 @@
-"""Learned syntaxes and `structured_outputs` through a real server, on SmolLM2's weights."""
+"""Detected syntaxes and `structured_outputs` through a real server."""
 
 import json
 import re
 
 import openai
 import pytest
+from e2e.tasks.models import terse_decoder
 from support.call_styles import STYLES
-from support.models import linked_copy, run_ovswap, scratch_folder
-from support.server import Server, ask, eventually
+from support.models import SMALL, linked_copy, pulled, run_ovswap, scratch_folder
+from support.server import ONLY_ON_REQUEST, Server, ask, eventually
 
-ENGINES = "paged", "batched"
+SETUPS = [
+    pytest.param((engine, weights), id=f"{engine}-{weights}", marks=marks)
+    for weights, marks in (("random", ()), ("real", pytest.mark.long))
+    for engine in ("paged", "batched")
+]
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -28,15 +33,17 @@ FRENCH = {
     "required": ["durée"],
     "additionalProperties": False,
 }
+END_OF_TURN = "2"  # <|im_end|>
 QUESTION = "When is high tide in Oban?"
-# These templates let the model reason before a constraint applies, and SmolLM2 would never stop.
+# These templates let the model reason before a constraint applies, and these would never stop.
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 
-@pytest.fixture(scope="module", params=ENGINES)
-def server(request, small):
+@pytest.fixture(scope="module", params=SETUPS)
+def server(request):
+    engine, weights = request.param
     with scratch_folder() as home:
-        model = {"path": small, "engine": request.param}
+        model = {"path": pulled(SMALL) if weights == "real" else terse_decoder(), "engine": engine}
         with Server(home, config={"models": {"m": model}}) as server:
 
             def use(template):
@@ -45,7 +52,7 @@ def server(request, small):
                 server.write_config({"models": {"m": {**model, **own}}})
                 server.http.post("/v1/config/reload").raise_for_status()
 
-            server.use = use
+            server.use, server.is_tiny = use, weights == "random"
             yield server
             assert server.log.count("loaded in") == 1
 
@@ -55,7 +62,7 @@ def forced(server, text, **options):
     return server.chat("m", QUESTION, max_tokens=200, extra_body=structured, **options)
 
 
-def test_tool_choice_is_enforced_in_a_learned_syntax(server):
+def test_tool_choice_is_enforced_in_a_detected_syntax(server):
     for name in "name last", "header", "typed tags":
         server.use(STYLES[name])
         options = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 150}
@@ -109,11 +116,11 @@ def test_a_forced_reply_passes_through_the_parsers(server):
     [
         ({"choice": ["Née à Oban", "Née à Leith 🙂"]}, "Née à (Oban|Leith 🙂)"),
         ({"json": {"enum": ["Née (1)"]}}, r'"Née \(1\)"'),
-        ({"json": FRENCH}, r'\{\s*"durée":\s*\[\s*"1 année"\s*\]\s*\}'),
+        ({"json": FRENCH}, r'\{\s*"durée"\s*:\s*\[\s*"1 année"\s*\]\s*\}'),
         ({"grammar": 'root ::= "Née"{2} [éa]'}, "NéeNée[éa]"),
         ({"regex": "[éa]{2}"}, "[éa]{2}"),
         ({"regex": r"^\d{2}/[a-c]:\d$"}, r"\d{2}/[a-c]:\d"),
-        ({"json": SCHEMA}, r'\{\s*"port":\s*"(Oban|Leith)".*\}'),
+        ({"json": SCHEMA}, r'\{\s*"port"\s*:\s*"(Oban|Leith)".*\}'),
         ({"json": json.dumps({"enum": [17]})}, "17"),
         ({"grammar": 'root ::= word "-" word\nword ::= "ebb" | "flow"'}, "(ebb|flow)-(ebb|flow)"),
         ({"grammar": "start: word '!' // Loud.\nword: \"ebb\" | 'flow'"}, "(ebb|flow)!"),
@@ -131,7 +138,7 @@ def test_structured_outputs(server, structured, pattern):
 
 def test_bad_structured_outputs_are_refused_and_harm_nobody(server):
     server.use(None)
-    bystander = server.long_stream("m", 30)
+    bystander = server.long_stream("m", 1000 if server.is_tiny else 30)
     for structured, more, cause in (
         ({}, {}, "exactly one"),
         ({"regex": "a", "choice": ["a"]}, {}, "exactly one"),
@@ -147,8 +154,8 @@ def test_bad_structured_outputs_are_refused_and_harm_nobody(server):
     assert list(bystander)[-1].choices[0].finish_reason == "length"
 
 
-def test_a_reply_ends_where_its_template_ends_a_turn(serve, small, home):
-    folder = linked_copy(small, home / "model")
+def test_a_reply_ends_where_its_template_ends_a_turn(serve, tiny_chat, home):
+    folder = linked_copy(tiny_chat, home / "model")
     for name, key, other in (
         ("generation_config.json", "eos_token_id", 0),
         ("tokenizer_config.json", "eos_token", "<|endoftext|>"),
@@ -156,22 +163,24 @@ def test_a_reply_ends_where_its_template_ends_a_turn(serve, small, home):
         content = json.loads((folder / name).read_text(encoding="utf-8"))
         (folder / name).write_text(json.dumps({**content, key: other}))
     server = serve(config={"models": {"m": {"path": folder}}})
-    (choice,) = server.chat("m", "What is the capital of France?", max_tokens=60).choices
-    assert choice.finish_reason == "stop" and "assistant" not in choice.message.content
+    reply = server.chat("m", logit_bias={END_OF_TURN: 100})
+    (choice,) = reply.choices
+    assert (choice.finish_reason, choice.message.content) == ("stop", "")
+    assert reply.usage.completion_tokens == 1
 
 
-def test_apply_template_loads_nothing_and_a_bad_template_fails_alone(serve, small, home):
+def test_apply_template_loads_nothing_and_a_bad_template_fails_alone(serve, tiny_chat, home):
     (home / "é dir").mkdir()
     file = home / "é dir/chat.jinja"
     file.write_bytes(STYLES["tagged"].replace("\n", "\r\n").encode("utf-16"))
     (home / "raises.jinja").write_text("{{ raise_exception('never') }}")
     models = {
-        "own": {"path": small},
-        "m": {"path": small, "chatTemplate": "é dir\\chat.jinja"},
-        "raises": {"path": small, "chatTemplate": "raises.jinja"},
-        "missing": {"path": small, "chatTemplate": "nowhere.jinja"},
+        "own": {"path": tiny_chat},
+        "m": {"path": tiny_chat, "chatTemplate": "é dir\\chat.jinja"},
+        "raises": {"path": tiny_chat, "chatTemplate": "raises.jinja"},
+        "missing": {"path": tiny_chat, "chatTemplate": "nowhere.jinja"},
     }
-    server = serve("--watch-config", config={"models": models})
+    server = serve("--watch-config", config={"models": models, **ONLY_ON_REQUEST})
 
     def apply(model, **fields):
         body = {"model": model, "messages": ask("Hi"), **fields}
