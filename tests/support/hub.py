@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 COMMIT = "c" * 40
+_POLL_SECONDS = 0.02
+"""How long a shutdown may go unnoticed."""
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -69,7 +71,7 @@ def local_hub(folders, cache):
         hub.flowing.set()
         endpoint = f"http://127.0.0.1:{hub.server_port}"
         hub.environment = {"HF_ENDPOINT": endpoint, "HF_HOME": str(cache)}
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        threading.Thread(target=hub.serve_forever, args=[_POLL_SECONDS], daemon=True).start()
         try:
             yield hub
         finally:

@@ -20,7 +20,8 @@ def write_random_gguf(
     file, architecture, splitting="gpt-2", more_tensors=None, *, more_tokens=None, metadata=None
 ):
     """`splitting` names llama.cpp's pre-tokenizer, or is None for SentencePiece. `more_tokens`
-    gives the type of each, and they come last in a byte-level vocabulary."""
+    gives the type of each, and they come last in a byte-level vocabulary. A shape of None in
+    `more_tensors` leaves that tensor out."""
     writer = gguf.GGUFWriter(file, architecture)
     head_size = 128 if architecture == "qwen3" else WIDTH // HEADS
     writer.add_context_length(2048)
@@ -42,6 +43,8 @@ def write_random_gguf(
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     dice = np.random.default_rng(0)
     for name, shape in (_shapes(architecture, head_size, count) | (more_tensors or {})).items():
+        if shape is None:
+            continue
         is_factor = "norm" in name or "rope" in name
         values = dice.uniform(0.5, 2, shape) if is_factor else dice.normal(0, 0.08, shape)
         writer.add_tensor(name, values.astype(np.float32))

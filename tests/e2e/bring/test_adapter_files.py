@@ -4,9 +4,8 @@ import json
 import shutil
 
 import pytest
-from support.adapters import random_adapter
+from support.adapters import peft_reference
 from support.hub import local_hub
-from support.models import scratch_folder
 from support.retrieval_models import write_json
 from support.server import Server
 from support.tiny import random_decoder
@@ -22,9 +21,7 @@ TEMPLATE = (
 
 @pytest.fixture(scope="module")
 def adapter():
-    with scratch_folder() as home:
-        random_adapter(random_decoder().parent / "source", home / "adapter", r=2)
-        yield home / "adapter"
+    return peft_reference(random_decoder().parent / "source", r=2).folder
 
 
 def started_with(adapter, target, start):

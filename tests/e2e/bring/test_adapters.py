@@ -6,15 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import openai
 import pytest
-from support.adapters import random_adapter
+from support.adapters import PROMPT, peft_reference
+from support.faults import injected
 from support.hub import local_hub
 from support.llama import small_gguf
-from support.models import SMALL, run_ovswap, scratch_folder, transformers
+from support.models import SMALL, run_ovswap, scratch_folder
 from support.precision import EXACT
+from support.random_gguf import write_random_gguf
 from support.server import Server
 from support.tiny import random_decoder
 
-PROMPT = "Paris lies on the Seine, and London on the Thames. " * 4
 ADAPTERS = {
     "all": {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"},
     "mixed": {
@@ -26,18 +27,14 @@ ADAPTERS = {
 }
 
 
-def peft_logprobs(model):
-    tokens = transformers().AutoTokenizer.from_pretrained(SMALL)(PROMPT, return_tensors="pt")
-    logprobs = model(tokens.input_ids).logits[0, :-1].log_softmax(1)
-    return np.array(logprobs.gather(1, tokens.input_ids[0, 1:, None]).ravel().tolist())
-
-
 @pytest.fixture(scope="module")
 def server(small):
     with scratch_folder() as home:
         source = random_decoder().parent / "source"
-        adapted = {n: random_adapter(source, home / n, **each) for n, each in ADAPTERS.items()}
-        adapted["real"] = random_adapter(SMALL, home / "real", r=8, lora_alpha=12)
+        references = {name: peft_reference(source, **each) for name, each in ADAPTERS.items()}
+        references["real"] = peft_reference(SMALL, r=8, lora_alpha=12)
+        for name, reference in references.items():
+            shutil.copytree(reference.folder, home / name)
         cut = shutil.copytree(home / "all", home / "cut") / "adapter_model.safetensors"
         cut.write_bytes(cut.read_bytes()[:-100])
         models = {
@@ -49,9 +46,8 @@ def server(small):
         }
         with Server(home, config={"models": models}) as server:
             server.home, server.entries = home, models
-            server.expected = {name: peft_logprobs(model) for name, model in adapted.items()}
-            with adapted["all"].disable_adapter():
-                server.expected["base"] = peft_logprobs(adapted["all"])
+            server.expected = {name: each.logprobs for name, each in references.items()}
+            server.expected["base"] = references["all"].base_logprobs
             yield server
 
 
@@ -60,8 +56,8 @@ def complete(server, model, prompt=PROMPT, **options):
     return server.openai.completions.create(model=model, prompt=prompt, **options)
 
 
-def logprobs(server, model):
-    (choice,) = complete(server, model, echo=True, logprobs=1, max_tokens=0).choices
+def logprobs(server, model, prompt=PROMPT):
+    (choice,) = complete(server, model, prompt, echo=True, logprobs=1, max_tokens=0).choices
     return np.array(choice.logprobs.token_logprobs[1:])
 
 
@@ -79,7 +75,20 @@ def test_an_adapter_on_a_real_quantized_model_follows_peft_also_after_parking(se
         server.change("park", "real")
 
 
-def test_an_adapter_fits_a_gguf_file_whose_queries_and_keys_are_in_another_order(server, serve):
+def test_an_adapter_fits_a_gguf_file_whose_queries_and_keys_are_in_another_order(serve, home):
+    unread = {"rope_freqs.weight": None}  # transformers would ignore it.
+    file = write_random_gguf(home / "base.gguf", "llama", more_tensors=unread)
+    tokens = list(range(100, 150))
+    reference = peft_reference(file, tokens, r=8, lora_alpha=16, target_modules="all-linear")
+    adapted = {"base": "base", "adapter": reference.folder}
+    own = serve(config={"models": {"base": {"path": file, "properties": EXACT}, "lora": adapted}})
+    np.testing.assert_allclose(logprobs(own, "base", tokens), reference.base_logprobs, atol=0.01)
+    np.testing.assert_allclose(logprobs(own, "lora", tokens), reference.logprobs, atol=0.01)
+    assert np.abs(reference.logprobs - reference.base_logprobs).mean() > 0.1
+
+
+@pytest.mark.long
+def test_an_adapter_fits_a_real_models_gguf_file(server, serve):
     adapted = {"base": "base", "adapter": server.home / "real"}
     own = serve(config={"models": {"base": {"path": small_gguf()}, "real": adapted}})
     base, real = (np.abs(logprobs(own, n) - server.expected["real"]) for n in ("base", "real"))
@@ -118,8 +127,15 @@ def test_adding_or_retraining_an_adapter_disturbs_nothing(server):
     assert server.models()["new"]["pid"] == pid
 
 
-def test_an_adapter_from_the_hub(server, serve, home):
-    models = {"base": server.entries["base"], "a": {"base": "base", "adapter": "Example/lora"}}
-    with local_hub({"Example/lora": server.home / "all"}, home / "hf") as hub:
-        own = serve(config={"models": models}, environment=hub.environment)
-    np.testing.assert_allclose(logprobs(own, "a"), server.expected["all"], atol=0.01)
+def test_adapters_from_the_hub_take_turns_in_a_cache_that_is_too_small(server, serve, home):
+    folders = {f"Example/{name}": server.home / name for name in ADAPTERS}
+    models = {name: {"base": "base", "adapter": f"Example/{name}"} for name in ADAPTERS}
+    fault = injected(
+        home, "from ovswap.protocol import loading; loading.ADAPTER_CACHE_BYTES //= 1 << 20"
+    )
+    with local_hub(folders, home / "hf") as hub:
+        config = {"models": {"base": server.entries["base"], **models}}
+        own = serve(config=config, environment=hub.environment | fault)
+    for name in "all", "mixed", "all":
+        np.testing.assert_allclose(logprobs(own, name), server.expected[name], atol=0.01)
+    assert "sitecustomize" not in own.log

@@ -10,15 +10,15 @@ SYSTEM = {"role": "system", "content": "Be brief."}
 
 
 @pytest.fixture(scope="module")
-def server(small):
+def server(tiny_chat):
     models = {
-        "plain": {"path": small},
-        "pirate": {"path": small, "systemPrompt": PIRATE},
+        "plain": {"path": tiny_chat},
+        "pirate": {"path": tiny_chat, "systemPrompt": PIRATE},
         "terse": {"base": "plain", "defaults": {"max_tokens": 3, "temperature": 0}},
-        "short": {"path": small, "contextLength": 64},
-        "mistaken": {"path": small, "defaults": {"temperature": "warm"}},
+        "short": {"path": tiny_chat, "contextLength": 64},
+        "mistaken": {"path": tiny_chat, "defaults": {"temperature": "warm"}},
     }
-    config = {"models": models, "shareWorkers": True, "maxResident": 1}
+    config = {"models": models, "maxResident": 1}
     with scratch_folder() as home, Server(home, config=config) as server:
         yield server
 

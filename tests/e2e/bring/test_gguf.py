@@ -12,7 +12,7 @@ from support.precision import EXACT
 from support.random_gguf import TEXT, write_random_gguf
 from support.server import Server, ask
 
-pytestmark = needs_llama_server
+pytestmark = [needs_llama_server, pytest.mark.starts_first]
 
 RANDOM = {
     "llama 2": ("llama", None),
@@ -35,7 +35,7 @@ def server():
         (home / "cut.gguf").write_bytes((home / "qwen2.gguf").read_bytes()[:-1000])
         (home / "foreign.gguf").write_text("<html>Sign in</html>")
         models |= {name: {"path": home / f"{name}.gguf"} for name in ("cut", "foreign")}
-        with Server(home, config={"models": models, "parking": False, "maxResident": 2}) as server:
+        with Server(home, config={"models": models}) as server:
             server.home = home
             yield server
 
@@ -79,15 +79,15 @@ def test_a_bad_file_is_named_and_leaves_nothing_behind(server, name, cause):
 
 def test_a_file_is_converted_once_and_again_when_it_changes(serve, home):
     file = write_random_gguf(home / "my model.gguf", "llama")
-    first = serve("serve", file, "--no-prewarm")
+    first = serve("serve", file)
     said = next_logprobs(first, "my model", [5, 6])
     first.stop()
-    second = serve("serve", file, "--no-prewarm")
+    second = serve("serve", file)
     assert next_logprobs(second, "my model", [5, 6]) == said
     assert "Converting" in first.log and "Converting" not in second.log
     second.stop()
     write_random_gguf(file, "qwen2")
-    assert next_logprobs(serve("serve", file, "--no-prewarm"), "my model", [5, 6]) != said
+    assert next_logprobs(serve("serve", file), "my model", [5, 6]) != said
     assert len(list((home / "cache/gguf").rglob("openvino_model.xml"))) == 1
 
 
@@ -104,7 +104,7 @@ def test_a_split_quantized_model_is_pulled_by_its_tag_and_is_like_any_other(serv
     (listed,) = json.loads(run_ovswap(home, "list", "--json").stdout)["models"]
     assert listed["id"] == name and not list((home / "models").rglob("*.gguf"))
 
-    server = serve("serve", name, "--no-prewarm")
+    server = serve("serve", name)
     with llama_serving(home, home / "whole.gguf") as llama:
         chat = {"model": name, "messages": ask("What is the capital of France?")}
         prompt = post(llama, "/apply-template", **chat)["prompt"]

@@ -7,13 +7,19 @@ import httpx
 import psutil
 import pytest
 from support.clients import triton_grpc as triton
+from support.faults import injected
 from support.models import scratch_folder
 from support.server import Server, eventually, is_gone, needs_signals
 from support.tensor_models import adder
 from support.tiny import random_decoder
 
-from ovswap.runtime.processes.watchdog import MOTIONLESS_SECONDS
+pytestmark = pytest.mark.starts_first
 
+MOTIONLESS_SECONDS = 3
+QUICK_WATCHDOG = f"""
+from ovswap.runtime.processes import watchdog
+watchdog.MOTIONLESS_SECONDS = min(watchdog.MOTIONLESS_SECONDS, {MOTIONLESS_SECONDS})
+"""
 HANDLER = """
 import os, pathlib, sqlite3, subprocess, sys, time
 
@@ -37,10 +43,9 @@ def act(body, step):
             (HERE / f"{body['note']}.crashed").touch()
             os._exit(3)
         case "wait":
+            time.sleep(body.get("idle_seconds", 0))  # Unlike polling, this uses no CPU time.
             while not (HERE / f"{body['note']}.go").exists():
                 time.sleep(0.05)
-        case "sleep":
-            time.sleep(body["seconds"])
         case "start children":
             reader = [sys.executable, "-c", "import sys, time; sys.stdin.read(); time.sleep(600)"]
             started = [subprocess.Popen(reader, start_new_session=new) for new in (False, True)]
@@ -74,8 +79,21 @@ def models_in(home):
 def server():
     with scratch_folder() as home:
         config = {"models": models_in(home), "logToStdout": "both"}
-        with Server(home, "--grpc-listen", "127.0.0.1:{grpc_port}", config=config) as server:
+        grpc = "--grpc-listen", "127.0.0.1:{grpc_port}"
+        with Server(
+            home, *grpc, config=config, environment=injected(home, QUICK_WATCHDOG)
+        ) as server:
+            assert "sitecustomize" not in server.log
             yield server
+
+
+@pytest.fixture(scope="module")
+def impatient():
+    with (
+        scratch_folder() as home,
+        Server(home, config={"models": models_in(home), "stallTimeout": 3}) as server,
+    ):
+        yield server
 
 
 def predict(server, kind, note, timeout=180, **body):
@@ -166,34 +184,34 @@ def test_a_body_that_python_cannot_hold_is_refused(server, kind):
 
 def test_a_handler_may_sleep_while_others_generate(server):
     pids = [server.change("load", kind)["pid"] for kind in INPUTS]
-    sleep = {"before": "sleep", "seconds": MOTIONLESS_SECONDS + 5}
+    sleep = {"before": "wait", "idle_seconds": MOTIONLESS_SECONDS + 5}
     with ThreadPoolExecutor() as clients:
         replies = [clients.submit(predict, server, k, f"slow-{k}", **sleep) for k in INPUTS]
         eventually(lambda: steps(server, "slow-text"))
         assert complete(server).usage.completion_tokens
         assert steps(server, "slow-text") == ["before"]
+        for kind in INPUTS:
+            release(server, f"slow-{kind}")
         assert [reply.result().status_code for reply in replies] == [200, 200]
     assert [steps(server, f"slow-{kind}") for kind in INPUTS] == [["before", "after"]] * 2
     assert [server.models()[kind]["pid"] for kind in INPUTS] == pids
 
 
 @each_kind
-def test_a_handler_that_overruns_fails_once_and_the_next_request_gets_a_new_worker(
-    serve, home, kind
-):
-    server = serve(config={"models": models_in(home), "stallTimeout": 3})
+def test_a_handler_that_overruns_fails_once_and_the_next_request_gets_a_new_worker(impatient, kind):
+    server, first, second = impatient, f"stuck-{kind}", f"behind-{kind}"
     pid = server.change("load", kind)["pid"]
     with ThreadPoolExecutor() as clients:
-        stuck = clients.submit(predict, server, kind, "stuck", before="wait")
-        eventually(lambda: steps(server, "stuck"))
-        assert predict(server, kind, "behind").json()["notes"] == ["behind"] * 4
+        stuck = clients.submit(predict, server, kind, first, before="wait")
+        eventually(lambda: steps(server, first))
+        assert predict(server, kind, second).json()["notes"] == [second] * 4
         assert stuck.result().status_code == 500 and "stallTimeout" in stuck.result().text
-    assert (steps(server, "stuck"), steps(server, "behind")) == (["before"], ["before", "after"])
+    assert (steps(server, first), steps(server, second)) == (["before"], ["before", "after"])
     assert server.models()[kind]["pid"] != pid
 
 
-def test_a_stream_outlives_a_handler_that_overruns(serve, home):
-    server = serve(config={"models": models_in(home), "stallTimeout": 3})
+def test_a_stream_outlives_a_handler_that_overruns(impatient):
+    server = impatient
     pid = server.change("load", "text")["pid"]
     body = {"model": "text", "prompt": ["Hi"] * 500, "max_tokens": 500, "ignore_eos": True}
     with ThreadPoolExecutor() as clients:

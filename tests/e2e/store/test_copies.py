@@ -1,4 +1,4 @@
-"""Each name gets the revision, the weight format and the weights that it asks for."""
+"""Each name gets the revision and the weights that it asks for."""
 
 import json
 import os
@@ -50,29 +50,6 @@ def test_a_pull_keeps_the_revision_that_a_server_was_given(hub, serve):
     assert not [path for _, path, _ in hub.requests if "/resolve/" in path]
     assert hub.run("pull", SUMS, "--revision", "v2").returncode == 0
     assert (added(server, "old"), added(server, "plain")) == (1, 2)
-
-
-def test_two_weight_formats_are_two_models_or_the_second_is_refused(serve):
-    converted = tiny.random_decoder()
-    models = {
-        f"{kind}-{weights}": {"path": path, "weightFormat": weights}
-        for kind, path in (("original", converted.parent / "source"), ("ready", converted))
-        for weights in ("fp16", "int8")
-    }
-    server = serve(config={"models": models})
-    exact, small = (
-        server.openai.completions.create(
-            model=name, prompt="Hello", max_tokens=2, logprobs=0, temperature=0
-        )
-        .choices[0]
-        .logprobs.token_logprobs
-        for name in ("original-fp16", "original-int8")
-    )
-    assert exact != small
-    refused = server.http.post("/v1/completions", json={"model": "ready-int8", "prompt": "a"})
-    assert refused.status_code == 500 and "those of ready-fp16" in refused.text
-    server.stop()
-    assert "Converting" not in serve(config={"models": models}).log
 
 
 def test_new_weights_with_the_old_size_and_time_get_nothing_of_the_old_ones(serve, home):

@@ -31,7 +31,7 @@ def test_the_delete_route_spares_what_is_served_or_was_never_pulled(hub, serve, 
         "by-path": {"path": store / NUMBER},
         "own": {"path": store / "team/served"},
     }
-    server = serve(config={"models": models, "shareWorkers": True}, environment=hub.environment)
+    server = serve(config={"models": models}, environment=hub.environment)
     serve(config={"models": {"elsewhere": {"source": TWO}}}, environment=hub.environment).models()
     before = sorted(store.glob("[!.]*/**/*"))
 

@@ -1,16 +1,14 @@
 import filecmp
 import json
-import os
-import subprocess
-from pathlib import Path
 
 import openai
 import psutil
 import pytest
-from e2e.gpu import models as gpu_models
+from e2e.store.pulling import listed, start_pull
+from support.faults import injected
 from support.hub import COMMIT, local_hub
-from support.models import OVSWAP, linked_copy, run_ovswap
-from support.server import eventually, is_gone
+from support.models import linked_copy, run_ovswap
+from support.server import eventually
 
 from ovswap.system.links import remove_orphaned_views
 
@@ -18,30 +16,21 @@ READY = "Example/ready-ov"
 
 
 @pytest.fixture
-def hub(small, home):
-    folder = linked_copy(small, home / "origin")
+def hub(tiny_chat, home):
+    folder = linked_copy(tiny_chat, home / "origin")
     (folder / "ovswap.json").unlink()
     with local_hub({READY: folder}, home / "hf") as hub:
         yield hub
 
 
-def listed(home):
-    return [m["id"] for m in json.loads(run_ovswap(home, "list", "--json").stdout)["models"]]
-
-
-def start_pull(home, model, **environment):
-    environment = {**os.environ, "OVSWAP_HOME": str(home), **environment}
-    return subprocess.Popen([*OVSWAP, "pull", model], env=environment)
-
-
-def test_pull_list_and_rm(hub, home, small):
+def test_pull_list_and_rm(hub, home, tiny_chat):
     hub.token = "hf_secret"
     refused = run_ovswap(home, "pull", READY, **hub.environment)
     assert (refused.returncode, "HF_TOKEN" in refused.stderr) == (1, True)
     result = run_ovswap(home, "pull", READY, HF_TOKEN=hub.token, **hub.environment)
-    assert "openvino_model.bin, 1" in result.stderr
+    assert "openvino_model.bin, 3" in result.stderr
     folder = home / "models" / READY
-    assert filecmp.dircmp(folder, small).diff_files == ["ovswap.json"]
+    assert filecmp.dircmp(folder, tiny_chat).diff_files == ["ovswap.json"]
     assert json.loads((folder / "ovswap.json").read_text())["version"] == 2
     assert listed(home) == [READY]
     assert run_ovswap(home, "pull", READY, HF_HUB_OFFLINE="1").returncode == 0
@@ -53,6 +42,7 @@ def test_pull_list_and_rm(hub, home, small):
 
 
 def test_a_killed_download_publishes_nothing_and_carries_on(hub, home, small):
+    hub.folders[READY] = small  # Large enough for the hub to pause in its weights.
     hub.flowing.clear()
     with start_pull(home, READY, **hub.environment) as pull:
         eventually(lambda: [p for p in home.rglob("*l.bin.partial") if p.stat().st_size > 30 << 20])
@@ -74,11 +64,11 @@ def test_a_damaged_download_is_not_published(hub, home):
 
 
 def test_a_busy_hub_is_asked_again_and_a_huge_file_is_downloaded(hub, home):
-    (home / "sitecustomize.py").write_text(
-        "from huggingface_hub import constants; constants.MAX_HTTP_DOWNLOAD_SIZE = 1 << 20"
+    fault = injected(
+        home, "from huggingface_hub import constants; constants.MAX_HTTP_DOWNLOAD_SIZE = 1 << 20"
     )
     hub.outages["HEAD"] = [503, 429]
-    result = run_ovswap(home, "pull", READY, PYTHONPATH=str(home), **hub.environment)
+    result = run_ovswap(home, "pull", READY, **fault, **hub.environment)
     assert (result.returncode, hub.outages["HEAD"], listed(home)) == (0, [], [READY])
 
 
@@ -106,7 +96,7 @@ def test_a_socks_proxy_that_cannot_be_used_is_a_plain_error(hub, home):
 
 
 def test_serve_pulls_what_it_lacks_but_a_request_pulls_nothing(hub, serve):
-    server = serve("serve", f"chat={READY}", "--no-prewarm", environment=hub.environment)
+    server = serve("serve", f"chat={READY}", environment=hub.environment)
     assert server.say("chat")
     hub.requests.clear()
     with pytest.raises(openai.NotFoundError):
@@ -116,11 +106,8 @@ def test_serve_pulls_what_it_lacks_but_a_request_pulls_nothing(hub, serve):
 
 def test_a_model_in_use_can_be_replaced_and_removed(hub, serve, home):
     """With Windows's way of loading, through links, on every system."""
-    (home / "sitecustomize.py").write_text(
-        "from ovswap.system import host; host.OPEN_FILES_BLOCK_RENAMES = True"
-    )
-    environment = {**hub.environment, "PYTHONPATH": str(home)}
-    server = serve("serve", READY, "--no-prewarm", environment=environment)
+    fault = injected(home, "from ovswap.system import host; host.OPEN_FILES_BLOCK_RENAMES = True")
+    server = serve("serve", READY, environment=hub.environment | fault)
     expected, pid = server.say(READY), server.models()[READY]["pid"]
     mapped = [each.path for each in psutil.Process(pid).memory_maps() if "model.bin" in each.path]
     assert mapped and all("views" in path for path in mapped)
@@ -141,35 +128,3 @@ def test_a_model_that_a_reload_adds_is_pulled(hub, serve):
     server.write_config({"models": {"new": {"source": READY}}})
     server.http.post("/v1/config/reload").raise_for_status()
     assert server.say("new")
-
-
-def test_a_killed_conversion_publishes_nothing_and_leaves_no_process(home):
-    with start_pull(home, gpu_models.int4_decoder().parent / "source") as pull:
-        (converter, *_) = eventually(psutil.Process(pull.pid).children)
-        eventually(lambda: converter.cpu_times().user > 1)
-        pull.kill()
-    eventually(lambda: is_gone(converter))
-    assert listed(home) == []
-
-
-def test_a_models_own_code_does_not_run_unasked(home):
-    folder = home / "custom"
-    folder.mkdir()
-    classes = {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}
-    config = {"model_type": "custom", "architectures": ["CustomForCausalLM"], "auto_map": classes}
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "model.safetensors").touch()
-    (folder / "code.py").write_text(f"open({str(home / 'ran')!r}, 'w')")
-    result = run_ovswap(home, "pull", folder)
-    assert result.returncode == 1 and "--trust-remote-code" in result.stderr
-    assert "Traceback" not in result.stderr and not (home / "ran").exists()
-
-
-def test_a_text_model_for_an_npu_gets_symmetric_channel_wise_weights(home):
-    source = gpu_models.int4_decoder().parent / "source"
-    result = run_ovswap(home, "pull", source, "--device", "NPU")
-    assert result.returncode == 0, result.stderr
-    folder = Path(result.stdout.strip())
-    assert json.loads((folder / "ovswap.json").read_text())["weight_format"] == "int4-cw"
-    graph = (folder / "openvino_model.xml").read_text()
-    assert 'element_type="i4" shape="128, 128"' in graph and 'element_type="u4"' not in graph

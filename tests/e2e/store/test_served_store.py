@@ -1,22 +1,21 @@
 """From an empty store to a first chat, and looking after the store from then on."""
 
 import json
-import shutil
 
 import pytest
-from e2e.gpu import models as gpu_models
-from support.hub import COMMIT, local_hub
+from e2e.store.pulling import pull_through
+from support.hub import local_hub
 from support.models import linked_copy, run_ovswap
 from support.server import eventually, free_port
 from support.tensor_models import adder
 
-CHAT, SUMS, OTHER, ORIGINAL = "Example/chat", "Example/sums", "Example/other", "Example/original"
+CHAT, SUMS, OTHER = "Example/chat", "Example/sums", "Example/other"
 
 
 @pytest.fixture
-def hub(small, home):
-    folders = {CHAT: linked_copy(small, home / "chat"), SUMS: adder(home / "sums", 1)}
-    folders |= {OTHER: folders[SUMS], ORIGINAL: gpu_models.int4_decoder().parent / "source"}
+def hub(tiny_chat, home):
+    sums = adder(home / "sums", 1)
+    folders = {CHAT: linked_copy(tiny_chat, home / "chat"), SUMS: sums, OTHER: sums}
     with local_hub(folders, home / "hf") as hub:
         hub.run = lambda *arguments: run_ovswap(home, *arguments, **hub.environment)
         yield hub
@@ -27,19 +26,11 @@ def add(server, model=SUMS):
     return reply.json().get("predictions", reply.status_code)
 
 
-def pull_through(server, **body):
-    server.http.post("/api/pulls", json=body).raise_for_status()
-
-    def ended():
-        (pull,) = [
-            p for p in server.http.get("/api/pulls").json()["pulls"] if p["model"] == body["model"]
-        ]
-        return pull["state"] != "pulling" and pull
-
-    return eventually(ended, 300)
-
-
-@pytest.mark.parametrize("arguments", [[], ["--config", "empty.yaml"]], ids=["none", "empty"])
+@pytest.mark.parametrize(
+    "arguments",
+    [[], pytest.param(["--config", "empty.yaml"], marks=pytest.mark.long)],
+    ids=["none", "empty"],
+)
 def test_the_store_is_served_as_it_changes(hub, serve, home, arguments):
     (home / "empty.yaml").touch()
     server = serve("serve", *arguments, environment=hub.environment, cwd=home)
@@ -65,16 +56,18 @@ def test_a_config_serves_its_own_models_and_those_pulled_through_it(hub, serve, 
     assert list(serve("serve", "--config", home / "theirs.yaml").models()) == ["listed"]
 
 
-def test_run_pulls_and_starts_a_server_or_uses_the_one_that_is_running(hub, serve):
+def test_run_pulls_and_starts_a_server_or_uses_the_one_that_is_running(hub, serve, home):
     options = "Say hello.", "--max-tokens", "8", "--temperature", "0", "--server"
-    alone = hub.run("run", CHAT, *options, port := free_port())
+    # No reply comes from a cached prefix, whose rounding could decide a near tie differently.
+    port = free_port()
+    alone = run_ovswap(home / "alone", "run", CHAT, *options, port, **hub.environment)
     assert alone.returncode == 0 and "which fits" in alone.stderr, alone.stderr
     assert "no ovswap answers" in hub.run("ps", "--server", port).stderr
-    hub.run("rm", CHAT)
-    server = serve("serve", "--no-prewarm", environment=hub.environment)
+    server = serve("serve", environment=hub.environment)
     joined = hub.run("run", CHAT, *options, server.port)
     assert "Starting a server" not in joined.stderr
-    assert joined.stdout == alone.stdout == f"{server.say(CHAT)}\n"
+    said = server.say(CHAT, extra_body={"cache_prompt": False})
+    assert said and joined.stdout == alone.stdout == f"{said}\n"
     assert "answered 404" in hub.run("run", "Example/absent", *options, server.port).stderr
 
 
@@ -108,25 +101,6 @@ def test_a_served_model_is_updated_only_by_a_revision_that_is_whole(hub, serve, 
     hub.run("pull", SUMS, "--revision", "bad")
     assert unfinished() > 0 and "Freed" in hub.run("prune").stdout and unfinished() == 0
     assert add(server) == [[3, 4]]
-
-
-def test_a_conversion_keeps_no_originals_but_the_users_own(hub, serve, home):
-    pulled = hub.run("pull", ORIGINAL)
-    assert pulled.returncode == 0 and len(pulled.stderr.splitlines()) < 15, pulled.stderr
-    assert not list(home.rglob("*.safetensors"))
-    cache = home / "hf/hub" / f"models--{ORIGINAL.replace('/', '--')}"
-    own = shutil.copytree(hub.folders[ORIGINAL], cache / "snapshots" / COMMIT)
-    hub.requests.clear()
-    server = serve("serve", "--no-prewarm", environment=hub.environment)
-    assert pull_through(server, model=ORIGINAL, weight_format="fp16")["state"] == "done"
-    assert json.loads(hub.run("list", "--json").stdout)["models"][0]["weight_format"] == "fp16"
-    assert server.chat(ORIGINAL).usage.completion_tokens
-    assert not [path for _, path, _ in hub.requests if "/resolve/" in path]
-    server.change("park", ORIGINAL)
-    folders = json.loads(hub.run("doctor", "--json").stdout)["folders"]
-    assert folders["originals of stored models"]["bytes"] and folders["parked models"]["bytes"]
-    hub.run("rm", ORIGINAL), hub.run("prune")
-    assert (own / "model.safetensors").exists()
 
 
 def test_a_reload_shows_in_the_log_in_ps_and_in_the_metrics(serve, home):
