@@ -14,7 +14,7 @@ from ovswap.cli.options import JsonOption, print_table
 from ovswap.config.spec import Config, RequestOptions, ServedName, WorkerOptions, WorkerSpec
 from ovswap.config.values import merge_similar_warnings
 from ovswap.errors import OvswapError
-from ovswap.store.adapters import check_adapter_fits, inspect_adapter
+from ovswap.store.adapters import check_adapter_fits, inspect_adapter, with_adapter
 from ovswap.store.inspection import ModelFacts
 from ovswap.store.repository import Repository
 from ovswap.store.retrieval import check_retrieval
@@ -64,7 +64,11 @@ def _describe(spec: ServedName, config: Config) -> dict[str, Any]:
         how = "nothing"
     elif spec.base:
         how = f"the worker of {spec.base}"
-        error = error or _adapter_problem(spec, repository)
+        try:
+            if not error and (shared_facts := _facts_with_adapter(spec, repository)):
+                templates = asyncio.run(_analyze_templates(spec, shared_facts))
+        except OvswapError as failure:
+            error = str(failure)
     elif not error and repository.needs_pull(worker):
         how = f"a worker, once {worker.source or worker.path} has been pulled"
     else:
@@ -120,15 +124,18 @@ def _device_problem(worker: WorkerSpec) -> str | None:
     return None
 
 
-def _adapter_problem(spec: ServedName, repository: Repository) -> str | None:
-    try:
-        if spec.adapter and not repository.needs_pull(spec.adapter):
-            adapter = inspect_adapter(repository.locate(spec.adapter))
-            if not repository.needs_pull(spec.worker):
-                check_adapter_fits(adapter, spec.worker.name, repository.inspect(spec.worker))
-    except OvswapError as failure:
-        return str(failure)
-    return None
+def _facts_with_adapter(spec: ServedName, repository: Repository) -> ModelFacts | None:
+    """The facts of a shared worker as this name uses it, or None until its files are pulled."""
+    if spec.adapter and repository.needs_pull(spec.adapter):
+        return None
+    adapter = spec.adapter and inspect_adapter(repository.locate(spec.adapter))
+    if repository.needs_pull(spec.worker):
+        return None
+    facts = repository.inspect(spec.worker)
+    if not adapter:
+        return facts
+    check_adapter_fits(adapter, spec.worker.name, facts)
+    return with_adapter(facts, adapter)
 
 
 async def _analyze_templates(spec: ServedName, facts: ModelFacts) -> dict[str, dict[str, str]]:

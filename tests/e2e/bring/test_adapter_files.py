@@ -6,6 +6,7 @@ import shutil
 import pytest
 from support.adapters import peft_reference
 from support.hub import local_hub
+from support.models import run_ovswap
 from support.retrieval_models import write_json
 from support.server import Server
 from support.tiny import random_decoder
@@ -14,6 +15,7 @@ from ovswap.errors import ModelUnavailable
 from ovswap.store.adapters import inspect_adapter
 
 TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}"
     "{% for m in messages %}### {{ m.role }}\n{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}### assistant\n{% endif %}"
 )
@@ -58,6 +60,9 @@ def test_a_pulled_adapter_is_prompted_with_its_own_template_unless_its_entry_has
         local_hub({"Someone/lora": trained}, home / "hf") as hub,
         Server(home, config={"models": models}, environment=hub.environment) as server,
     ):
+        checked = json.loads(run_ovswap(home, "check", server.config_file, "--json").stdout)
+        tools = {each["id"]: each["templates"]["default"]["tools"] for each in checked["models"]}
+        assert [name for name in models if "given to the template" in tools[name]] == ["own"]
         for name, prompt in {"own": own, "set": mine, "over": mine}.items():
             chat = server.chat(name, "Hi", max_tokens=1, logprobs=True)
             raw = server.openai.completions.create(
