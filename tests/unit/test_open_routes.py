@@ -15,7 +15,7 @@ class Runtime:
     def __init__(self):
         self.policy, self.activity, self.searches = Policy(api_keys=("key",)), Activity(), 0
 
-    async def find(self, name, version="", *, starts_work=True):
+    async def find_model(self, name, version="", *, starts_work=True):
         self.searches += starts_work
         raise UnknownModel(name)
 
