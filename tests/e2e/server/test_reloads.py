@@ -144,14 +144,23 @@ def test_streams_that_began_during_a_load_go_on_with_the_files_that_replaced_it(
         assert events[0].response.id == events[-1].response.id and not events[-1].response.error
         return events[-1].response.usage.input_tokens
 
+    def as_echoed_completion():
+        chunks = server.openai.completions.create(
+            model="a", prompt="Echo this.", echo=True, max_tokens=2, temperature=0, stream=True
+        )
+        begun.append(True)
+        return "".join(each.choices[0].text for each in chunks if each.choices)
+
     with claude, ThreadPoolExecutor() as threads:
         lengths = [threads.submit(each) for each in (as_chat, as_message, as_response)]
+        echoed = threads.submit(as_echoed_completion)
         try:
-            eventually(lambda: len(begun) == 3 and (home / "waiting").exists())
+            eventually(lambda: len(begun) == 4 and (home / "waiting").exists())
             replace_weights_and_template(folder)
         finally:
             (home / "slow load").unlink()
         (length,) = {each.result() for each in lengths}
+    assert echoed.result().count("Echo this.") == 1
     assert length == server.chat("a", "1, 2, 3, 4").usage.prompt_tokens
     assert "weights were written to" in server.log
 

@@ -54,13 +54,13 @@ async def completions(ctx: TextContext, body: CompletionRequest) -> Response:
         constraint=body.constraint(),
     )
     texts = [p if isinstance(p, str) else ctx.tokenizer.decode(p) for p in body.prompts]
-    echoed: set[int] = set()
     offsets = [_TextOffsets(len(text)) for text in texts for _ in range(body.n)]
 
     def as_choice(piece: Piece) -> ChoiceJson:
         prompt = texts[piece.choice // body.n]
-        text = prompt + piece.text if body.echo and piece.choice not in echoed else piece.text
-        echoed.add(piece.choice)
+        # A keep-alive may have echoed it already, before the request was retried.
+        echoes = body.echo and ctx.state.opening.send_once(("echo", piece.choice))
+        text = prompt + piece.text if echoes else piece.text
         logprobs = _logprobs(
             piece.prompt_logprobs + piece.logprobs, offsets[piece.choice].of(piece)
         )
