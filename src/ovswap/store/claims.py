@@ -56,9 +56,9 @@ def claims_on(folder: Path) -> list[Claim]:
     return [each for each in claims if uses(each, folder)]
 
 
-def uses(set_claims: Claim, folder: Path) -> bool:
+def uses(claim: Claim, folder: Path) -> bool:
     """Whether either folder lies within the other, as a version does. Links are followed."""
-    claimed, real = Path(set_claims.folder).resolve(), folder.resolve()
+    claimed, real = Path(claim.folder).resolve(), folder.resolve()
     return claimed.is_relative_to(real) or real.is_relative_to(claimed)
 
 

@@ -140,7 +140,7 @@ async def record_prompts(request: Request) -> Response:
 @RouteDoc({"text": "", "last": 0})
 async def log_lines(request: Request, model: str = "", after: int = 0) -> Response:
     """The server's lines and its models' output. Give `last` as the next call's `after`, or 0 if
-    `log_buffer` has changed."""
+    `logbook` has changed."""
     caller_of(request).check_operator("the log")
     log_buffer = runtime_of(request).log_buffer
     text = log_buffer.history(lambda line: not model or line.is_about(model), after)

@@ -28,7 +28,7 @@ class Block:
 class BlockPool:
     """Allocates blocks, finds them by their tokens, and evicts the least recently used.
 
-    A full block can have many ref_count. One that is partly filled has at most one, its writer.
+    A full block can have many users. One that is partly filled has at most one, its writer.
     """
 
     def __init__(self, size: int, before_evicting: Callable[[Block], None]) -> None:
