@@ -56,7 +56,8 @@ def server(small, medium, tiny_chat):
     models = {
         "usual": {"path": small},
         "plain": {"path": small, "speculation": False},
-        "tight": {"path": small, "kvCache": "3MiB"},
+        # Drafting is timed, so it would move each preemption, and with it what is rounded anew.
+        "tight": {"path": small, "kvCache": "3MiB", "speculation": False},
         "exact": {"path": random_decoder(), "properties": EXACT},
         "exact and tight": {"path": random_decoder(), "properties": EXACT, "kvCache": "256KiB"},
         "batched": {"path": tiny_chat, "engine": "batched"},
