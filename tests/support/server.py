@@ -176,6 +176,10 @@ class Server:
     def states(self):
         return {name: model["state"] for name, model in self.models().items()}
 
+    def activity(self):
+        """The recent requests, newest first."""
+        return self.http.get("/api/activity").json()["requests"]
+
     def change(self, verb, model):
         self.http.post(f"/api/models/{verb}/{model}").raise_for_status()
         return self.models()[model]

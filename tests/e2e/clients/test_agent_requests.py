@@ -46,7 +46,7 @@ def after_examples(**turn):
 
 @pytest.fixture
 def last_prompt(server):
-    return lambda: server.http.get("/api/activity").json()["requests"][0]["prompt"]
+    return lambda: server.activity()[0]["prompt"]
 
 
 def test_what_a_model_cannot_read_is_noted_in_the_history_and_refused_when_new(claude, last_prompt):
@@ -205,7 +205,7 @@ def test_an_id_links_the_reply_the_log_and_the_activity(server):
         reply = server.http.post("/v1/chat/completions", json=body, headers={"X-Request-Id": "t-1"})
     assert reply.headers["x-request-id"] == "t-1"
     eventually(lambda: "[t-1]" in server.log)
-    requests = server.http.get("/api/activity").json()["requests"]
+    requests = server.activity()
     (record,) = (each for each in requests if each["request_id"] == "t-1")
     assert 0 < record["shared_seconds"] < record["total_seconds"]
     for path in "/absent", "/api/tags":

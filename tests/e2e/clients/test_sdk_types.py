@@ -319,7 +319,7 @@ def test_an_error_in_the_middle_of_a_stream_has_the_sdks_type(server, route, las
     endless["options"] = {"ignore_eos": True}
     reply = server.http.send(request_for(server, case, stream=True, **endless), stream=True)
     next(lines := reply.iter_lines())
-    newest = server.http.get("/api/activity").json()["requests"][0]
+    newest = server.activity()[0]
     server.http.post(f"/api/activity/cancel/{newest['id']}").raise_for_status()
     checker(last)(documents_in(lines)[-1])
 

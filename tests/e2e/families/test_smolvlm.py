@@ -19,10 +19,6 @@ def noise(width, height):
     return Image.fromarray(np.random.default_rng(width).integers(0, 256, (height, width, 3), "u1"))
 
 
-def activity(server):
-    return server.http.get("/api/activity").json()["requests"]
-
-
 def user(*parts):
     """A message for the server, from texts and pictures."""
 
@@ -107,7 +103,7 @@ def test_a_reply_is_cancelled_and_the_model_parks(server):
     with server.long_stream("smol", tokens=2000) as stream:
         next(iter(stream))
     eventually(lambda: not server.models()["smol"]["running"])
-    cancelled = eventually(lambda: [each for each in activity(server) if each["status"] == 499])
+    cancelled = eventually(lambda: [each for each in server.activity() if each["status"] == 499])
     assert 0 < cancelled[0]["completion_tokens"] < 2000
     assert server.change("park", "smol")["state"] == "parked"
     assert answer(server, question, 8) == before

@@ -58,10 +58,6 @@ def chat(**fields):
     return json.dumps({"model": "chat", "messages": ask("Hi"), **fields})
 
 
-def activity(server):
-    return server.http.get("/api/activity").json()["requests"]
-
-
 def tensor(data):
     return '{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": %s}]}' % data  # noqa: UP031
 
@@ -134,7 +130,7 @@ def test_a_template_can_neither_run_code_nor_spin_nor_delay_another_model(serve,
     server.say("chat", max_tokens=1)
     with ThreadPoolExecutor() as threads:
         spinning = {name: threads.submit(refusal, name) for name in ("loops", "powers")}
-        eventually(lambda: len(activity(server)) == 3)
+        eventually(lambda: len(server.activity()) == 3)
         assert server.say("chat", max_tokens=1) and not spinning["loops"].done()
         messages = {name: refusal(name) for name in TEMPLATES if name not in spinning}
     messages |= {name: reply.result() for name, reply in spinning.items()}
@@ -159,7 +155,7 @@ def stalled_http_stream(server):
         head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
         stalled.sendall(head.encode() + b"\r\n\r\n" + body)
         assert b"200" in stalled.recv(20)
-        yield lambda: next(each for each in activity(server) if each["route"] == "/v1/completions")
+        yield lambda: next(each for each in server.activity() if each["route"] == "/v1/completions")
 
 
 @contextlib.contextmanager
@@ -175,7 +171,9 @@ def stalled_grpc_stream(server):
         infer = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
         replies = infer(iter([request.SerializeToString()]))
         assert next(replies)
-        yield lambda: next(each for each in activity(server) if each["route"] == "ModelStreamInfer")
+        yield lambda: next(
+            each for each in server.activity() if each["route"] == "ModelStreamInfer"
+        )
 
 
 @pytest.mark.parametrize("stalled_stream", [stalled_http_stream, stalled_grpc_stream])

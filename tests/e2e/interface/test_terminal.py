@@ -97,7 +97,7 @@ def test_a_piped_file_comes_before_the_prompt_in_one_message(server, command, en
     options = command, "chat", *prompt, "--max-tokens", "8", "--temperature", "0"
     saved = text.replace("\n", "\r\n").encode(encoding)
     answer = run(server, *options, typed=saved).stdout.decode()
-    tokens = server.http.get("/api/activity").json()["requests"][0]["prompt_tokens"]
+    tokens = server.activity()[0]["prompt_tokens"]
     expected = server.chat("chat", " ".join([text, *prompt]))
     assert answer.splitlines() == f"{expected.choices[0].message.content}\n".splitlines()
     assert tokens == expected.usage.prompt_tokens
@@ -153,7 +153,7 @@ def test_a_switch_and_a_request_are_one_line_each_and_are_counted(fresh_server):
 
 def test_running_and_waiting_requests_can_be_cancelled(server):
     def newest():
-        return server.http.get("/api/activity").json()["requests"][0]
+        return server.activity()[0]
 
     stream = server.long_stream("chat", 8000)
     running = newest()

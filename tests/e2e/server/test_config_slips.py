@@ -52,7 +52,7 @@ def test_names_that_share_a_worker_each_have_their_own_limit(serve, home):
 
     with ThreadPoolExecutor(3) as clients:
         first, other = clients.submit(predict, "a"), clients.submit(predict, "b")
-        eventually(lambda: len(server.http.get("/api/activity").json()["requests"]) == 2)
+        eventually(lambda: len(server.activity()) == 2)
         refused = predict("a")
         (home / "go").touch()
         assert (first.result(), other.result(), refused) == (200, 200, 429)

@@ -193,7 +193,7 @@ def test_a_request_that_joins_the_load_of_replaced_files_is_prepared_again(
 
 
 def stages(server):
-    return [each["stage"] for each in server.http.get("/api/activity").json()["requests"]]
+    return [each["stage"] for each in server.activity()]
 
 
 def test_a_slow_disk_under_one_model_delays_nothing_else(serve, home, faults):

@@ -53,7 +53,7 @@ def test_max_tokens_in_the_config_is_the_default(server):
     predict(server, [PROMPT], parameters={"ignore_eos": True})
 
     def newest():
-        return server.http.get("/api/activity").json()["requests"][0]
+        return server.activity()[0]
 
     eventually(lambda: newest()["stage"] == "done")
     assert newest()["completion_tokens"] == MAX_TOKENS
