@@ -19,6 +19,9 @@ from support.models import OVSWAP
 ONLY_ON_REQUEST = {"prewarm": False, "loadAhead": False}
 """For a test that counts loads, or checks that a model has not been loaded."""
 
+GREEDY_BY_DEFAULT = {"defaults": {"temperature": 0}}
+"""For a model whose replies are checked, but whose requests set no temperature and would sample."""
+
 SLOW_WORKERS = """
 import os, sys, time
 if "ovswap.worker" in sys.orig_argv:

@@ -111,7 +111,8 @@ def release(server, note):
 
 
 def complete(server):
-    return server.openai.completions.create(model="text", prompt="Hi", max_tokens=3, timeout=60)
+    options = {"max_tokens": 3, "temperature": 0, "timeout": 60}
+    return server.openai.completions.create(model="text", prompt="Hi", **options)
 
 
 @each_kind

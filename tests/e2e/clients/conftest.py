@@ -3,7 +3,7 @@ import json
 import pytest
 from support import models, templates
 from support.precision import EXACT
-from support.server import Server, free_port
+from support.server import GREEDY_BY_DEFAULT, Server, free_port
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,11 @@ def entries(small, tiny_chat):
             "thinking": {"path": small, "chatTemplate": thinking},
             "own": {"path": small, "chatTemplate": own},
             "own-batched": {"path": small, "chatTemplate": own, "engine": "batched"},
-            "short": {"path": short, "filters": {"setParams": {"max_tokens?": 3}}},
+            "short": {
+                "path": short,
+                "filters": {"setParams": {"max_tokens?": 3}},
+                **GREEDY_BY_DEFAULT,
+            },
             "capped": {"path": tiny_chat, "contextLength": 512},
             "coder": {"path": coder, "properties": EXACT},
             "embed": {"path": models.pulled(models.EMBEDDER)},

@@ -13,7 +13,8 @@ def post(server, path, body=None, **more):
 
 def test_openais_routes_work_without_their_prefix(server):
     client = openai.OpenAI(base_url=server.url, api_key="unused")
-    reply = client.chat.completions.create(model="plain", messages=ask("Hi"), max_tokens=2)
+    options = {"max_tokens": 2, "temperature": 0}
+    reply = client.chat.completions.create(model="plain", messages=ask("Hi"), **options)
     assert reply.usage.completion_tokens == 2
     counted = post(server, "/chat/completions/input_tokens", model="plain", messages=ask("Hi"))
     assert counted == {"input_tokens": reply.usage.prompt_tokens} and reply.system_fingerprint
@@ -48,6 +49,7 @@ def test_a_completion_whole_streamed_and_in_a_batch(server):
 def test_grammars_schemas_biases_and_penalties(server):
     assert post(server, "/completion", COUNT, grammar='root ::= " yes"')["content"] == " yes"
     chat = {"model": "plain", "messages": ask("Hi"), "max_tokens": -1, "grammar": ""}
+    chat["temperature"] = 0
     (choice,) = post(server, "/chat/completions", chat, json_schema={"const": 7})["choices"]
     assert choice["message"]["content"] == "7"
     (four,) = post(server, "/tokenize", model="plain", content=" four")["tokens"]

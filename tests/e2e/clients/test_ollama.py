@@ -51,7 +51,8 @@ def test_chat_and_generate_give_openais_answer_streamed_or_not(server, client):
     assert (raw.response, raw.done_reason) == (" four, five, ", "stop")
     assert server.models()["plain"]["pid"] == pid
 
-    reply = server.http.post("/ollama/api/chat", json={"model": "plain", "messages": ask("Hi")})
+    body = {"model": "plain", "messages": ask("Hi"), "options": GREEDY}
+    reply = server.http.post("/ollama/api/chat", json=body)
     assert reply.headers["content-type"] == "application/x-ndjson"
     assert json.loads(reply.text.splitlines()[-1])["done"]
 
@@ -79,7 +80,9 @@ def test_thinking_and_formats(client):
     assert (
         "Paris" in client.chat("thinking", ask(FRANCE), think=False, options=GREEDY).message.content
     )
-    reply = client.generate("plain", "Is it deep?", format=Harbour.model_json_schema())
+    reply = client.generate(
+        "plain", "Is it deep?", format=Harbour.model_json_schema(), options=GREEDY
+    )
     assert Harbour.model_validate_json(reply.response)
 
 

@@ -27,13 +27,14 @@ from PIL import Image
 from support import models, templates, tiny
 from support.clients import kserve
 from support.hub import local_hub
-from support.server import Server, ask
+from support.server import GREEDY_BY_DEFAULT, Server, ask
 from support.tensor_models import adder
 
 v2 = kserve.protocol.rest.v2_datamodels
 
 KEY = "a-key"
 SCHEMA = {"type": "object", "properties": {"port": {"enum": ["Oban"]}}, "required": ["port"]}
+SCHEMA |= {"additionalProperties": False}  # So that a call has to end, whatever the model prefers.
 TIDE = {"name": "tide", "parameters": SCHEMA}
 TOOLS = [{"type": "function", "function": TIDE}]
 CALLED = {"tool_calls": [{"function": {"name": "tide", "arguments": {"port": "Oban"}}}]}
@@ -41,7 +42,7 @@ CALLED = {"tool_calls": [{"function": {"name": "tide", "arguments": {"port": "Ob
 HI = {"model": "chat", "messages": ask("Hi"), "max_tokens": 6}
 CHAT = {**HI, "thinking_budget": 2, "logprobs": True, "top_logprobs": 2, "n": 2}
 CHAT |= {"stream_options": {"include_usage": True}, "max_tokens": 12}
-CALLING = {"max_tokens": 60, "temperature": 0, "thinking_budget": 0, "parallel_tool_calls": False}
+CALLING = {"max_tokens": 60, "thinking_budget": 0, "parallel_tool_calls": False}
 CHAT_CALL = {**HI, **CALLING, "tools": TOOLS, "tool_choice": "required"}
 COMPLETION = {"model": "chat", "prompt": "Hi", "max_tokens": 3, "logprobs": 2}
 RESPONSE = {"model": "chat", "input": "Hi", "max_output_tokens": 12, "thinking_budget": 2}
@@ -52,7 +53,7 @@ MESSAGE = {**HI, "max_tokens": 12, "thinking": {"type": "enabled", "budget_token
 MESSAGE_CALL = {**HI, "max_tokens": 60, "tools": [{"name": "tide", "input_schema": SCHEMA}]}
 MESSAGE_CALL |= {"tool_choice": {"type": "any", "disable_parallel_tool_use": True}}
 OLLAMA = {"model": "chat", "options": {"num_predict": 3}, "logprobs": True, "top_logprobs": 2}
-OLLAMA_CALL = {"model": "chat", "options": {"num_predict": 40, "temperature": 0}, "tools": TOOLS}
+OLLAMA_CALL = {"model": "chat", "options": {"num_predict": 40}, "tools": TOOLS}
 OLLAMA_CALL |= {"think": False, "messages": [*ask("Go."), {"role": "assistant", **CALLED}] * 4}
 OLLAMA_CALL["messages"] += ask("Go.")
 DRAWING = {"model": "painter", "prompt": "a cat", "size": "64x64", "steps": 2}
@@ -225,7 +226,7 @@ def server(small):
     with models.scratch_folder() as home:
         thinking = templates.with_template(small, home / "chat", templates.THINKING)
         entries = {
-            "chat": {"path": thinking, "sendLoadingState": True},
+            "chat": {"path": thinking, "sendLoadingState": True, **GREEDY_BY_DEFAULT},
             "embed": {"path": models.pulled(models.EMBEDDER)},
             "whisper": {"path": models.pulled(models.WHISPER), "wordTimestamps": True},
             "painter": {"path": tiny.diffusion()},

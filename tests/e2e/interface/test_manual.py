@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 from support import models, tiny
 from support.hub import local_hub
-from support.server import Server, needs_signals
+from support.server import GREEDY_BY_DEFAULT, Server, needs_signals
 from support.tensor_models import adder
 
 from ovswap.config.formats import read_config
@@ -50,6 +50,7 @@ def server(small, tiny_chat):
             "sums": adder(home / "sums", 1),
         }
         config = {"models": {name: {"path": path} for name, path in paths.items()}}
+        config["models"]["chat"] |= GREEDY_BY_DEFAULT
         config["adminKeys"] = [ADMIN_KEY]
         with (
             local_hub({"ORG/NAME": home / "sums"}, home / "hf") as hub,

@@ -226,6 +226,7 @@ def test_markdown_is_rendered_but_html_stays_text_and_the_chat_outlives_a_reload
 def test_a_load_is_shown_while_it_lasts_and_a_wake_is_timed(page, server):
     server.change("unload", "chat")
     enter(page, "playground")
+    page.get_by_label("Temperature").fill("0")
     page.get_by_label("Most tokens").fill("2")
     for state, turn in ("Loading chat", 0), ("first token", 1):
         page.get_by_label("Message", exact=True).fill("Hello")
@@ -360,6 +361,7 @@ def test_each_task_has_a_form(page):
     page.get_by_label("Images", exact=True).set_input_files(
         {**recording, "mimeType": "image/png", "buffer": picture.getvalue()}
     )
+    page.get_by_label("Temperature").fill("0")
     page.get_by_label("Most tokens").fill("4")
     page.get_by_label("Message", exact=True).fill("What is this?")
     with page.expect_request("**/chat/completions") as sent:

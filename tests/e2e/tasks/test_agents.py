@@ -179,7 +179,7 @@ def test_responses(server):
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "14:05"}
     history = [*ask(QUESTION), call, result]
     with server.openai.responses.stream(
-        model="thinking", input=history, max_output_tokens=3
+        model="thinking", input=history, max_output_tokens=3, temperature=0
     ) as stream:
         last = list(stream)[-1].response
     assert (last.status, last.output[0].type) == ("incomplete", "reasoning")
@@ -214,7 +214,7 @@ def test_anthropic_messages(server, claude):
             assert reply.stop_reason == "tool_use" and reply.content[0].input["port"]
     result = [{"type": "tool_result", "tool_use_id": whole.content[0].id, "content": "14:05"}]
     history = [*ask(QUESTION), {"role": "assistant", "content": whole.content}, *ask(result)]
-    thinking = {"thinking": {"type": "adaptive"}, "max_tokens": 3}
+    thinking = {"thinking": {"type": "adaptive"}, "max_tokens": 3, **greedy}
     last = claude.messages.create(model="thinking", messages=history, **thinking)
     assert (last.content[0].type, last.stop_reason) == ("thinking", "max_tokens")
     with pytest.raises(anthropic.NotFoundError) as refusal:
@@ -226,7 +226,7 @@ def test_streams_stay_alive_with_real_events_while_a_model_is_silent(serve, home
     config = {"models": {"m": {"path": tiny_chat}}}
     server = serve(config=config, environment=injected(home, FREQUENT_KEEP_ALIVES))
     worker = psutil.Process(server.change("load", "m")["pid"])
-    body = {"model": "m", "input": "Hi", "max_output_tokens": 2, "stream": True}
+    body = {"model": "m", "input": "Hi", "max_output_tokens": 2, "temperature": 0, "stream": True}
     worker.suspend()
     try:
         with server.http.stream("POST", "/v1/responses", json=body) as reply:

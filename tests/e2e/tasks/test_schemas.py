@@ -91,14 +91,15 @@ def test_what_only_xgrammar_ignores_is_refused_too(server):
 def test_every_dialect_refuses_before_it_sends_any_text(server, stream):
     chat, text = {"messages": ask("Hi")}, {"prompt": "Hi"}
     wanted = {"type": "json_schema", "name": "x", "schema": REPEATS}
+    for_ollama = {"format": REPEATS, "options": {"temperature": 0}}
     for path, fields in (
         (CHAT, {**chat, "response_format": as_format(REPEATS)}),
         (CHAT, {**chat, "guided_json": REPEATS, "skip_special_tokens": False, "n": 2}),
         ("/v1/completions", {**text, "structured_outputs": {"json": REPEATS}}),
         ("/v1/responses", {"input": "Hi", "text": {"format": wanted}}),
         ("/v1/messages", {**chat, "output_config": {"format": wanted}}),
-        ("/api/chat", {**chat, "format": REPEATS}),
-        ("/api/generate", {**text, "format": REPEATS, "raw": True}),
+        ("/api/chat", {**chat, **for_ollama}),
+        ("/api/generate", {**text, **for_ollama, "raw": True}),
         ("/completion", {**text, "json_schema": REPEATS}),
     ):
         assert_refused(post(server, path, stream=stream, **fields), "uniqueItems")
