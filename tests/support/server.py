@@ -1,5 +1,6 @@
 """A real server process on loopback."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -45,6 +46,14 @@ if "ovswap.worker" in sys.orig_argv:
 While the home has a file "hold loads", no load ends. While it has "slow tokens", each takes 50 ms.
 """
 
+FREQUENT_KEEP_ALIVES = """
+import sys
+if "serve" in sys.orig_argv:
+    from ovswap.api.http import replies
+    replies.KEEP_ALIVE_SECONDS /= 20
+"""
+"""For `faults.injected`. A stream that waits for its model begins with a keep-alive."""
+
 needs_parking = pytest.mark.skipif(sys.platform != "linux", reason="parking is Linux's")
 needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
 
@@ -52,6 +61,14 @@ needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX s
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def refusing_port():
+    """It is bound, so that nothing else takes it, but does not listen."""
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        yield deaf.getsockname()[1]
 
 
 def eventually(check, seconds=60):

@@ -11,7 +11,14 @@ import openai
 import psutil
 import pytest
 from support.llama import LLAMA_SERVER, needs_llama_server, small_gguf
-from support.server import ONLY_ON_REQUEST, eventually, free_port, is_gone, needs_signals
+from support.server import (
+    ONLY_ON_REQUEST,
+    eventually,
+    free_port,
+    is_gone,
+    needs_signals,
+    refusing_port,
+)
 
 PYTHON = f'"{Path(sys.executable).as_posix()}"'
 ECHO = f'{PYTHON} "{(Path(__file__).parents[2] / "support/echo.py").as_posix()}" ${{PORT}}'
@@ -26,10 +33,9 @@ def proxy(serve):
 
 
 @pytest.fixture
-def refusing_port():
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        yield deaf.getsockname()[1]
+def down_port():
+    with refusing_port() as port:
+        yield port
 
 
 def post(server, model, path="/v1/embeddings", **fields):
@@ -131,10 +137,10 @@ def test_failures_limits_and_a_stalled_log_reader(proxy):
         assert [server.http.get("/upstream/one/flood").status_code for _ in range(4)] == [200] * 4
 
 
-def test_a_peer_gets_its_own_key_and_the_bare_name(proxy, refusing_port):
+def test_a_peer_gets_its_own_key_and_the_bare_name(proxy, down_port):
     far = proxy(models={"m": {"cmd": ECHO}}, apiKeys=["far-key"])
     peers = {"far": {"proxy": far.url, "apiKey": "far-key", "models": ["m"]}}
-    peers["down"] = {"proxy": f"http://127.0.0.1:{refusing_port}", "models": ["x"]}
+    peers["down"] = {"proxy": f"http://127.0.0.1:{down_port}", "models": ["x"]}
     peers["keyless"] = {"proxy": far.url, "models": ["k"]}
     near = proxy(peers=peers)
     for name in "far/m", "m":

@@ -1,5 +1,4 @@
 import re
-import socket
 import sys
 from urllib.parse import quote
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 from support import models
 from support.clients import triton_grpc
-from support.server import ONLY_ON_REQUEST, Server, eventually
+from support.server import ONLY_ON_REQUEST, Server, eventually, refusing_port
 from support.tensor_models import adder
 from tritonclient.utils import InferenceServerException
 
@@ -26,9 +25,8 @@ OPEN = {
 
 @pytest.fixture(scope="module")
 def server():
-    with models.scratch_folder() as home, socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))  # It does not listen, so a connection is refused.
-        nowhere = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+    with models.scratch_folder() as home, refusing_port() as port:
+        nowhere = f"http://127.0.0.1:{port}"
         (home / "talker.py").write_text(TALKER)
         command = f'"{sys.executable}" "{home}/talker.py" --api-key {FLAG_KEY} {KEY}'
         config = {

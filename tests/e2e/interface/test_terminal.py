@@ -2,7 +2,6 @@ import contextlib
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support import models
 from support.precision import EXACT
-from support.server import ONLY_ON_REQUEST, Server, ask, eventually, needs_parking
+from support.server import ONLY_ON_REQUEST, Server, ask, eventually, needs_parking, refusing_port
 from support.tensor_models import adder
 
 ODD_NAME = 'a "b"\\é'
@@ -77,10 +76,8 @@ def test_chat_remembers_until_it_is_cleared_and_ps_shows_the_model(server):
     assert json.loads(run(server, "ps", "--json").stdout)["models"][1]["id"] == ODD_NAME
     assert "there is no model 'absent'" in run(server, "chat", "absent").stderr
     assert "set OVSWAP_API_KEY" in run(server, "ps", key="wrong").stderr
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        port = str(deaf.getsockname()[1])
-        assert "no ovswap answers at" in run(server, "ps", "--server", port).stderr
+    with refusing_port() as port:
+        assert "no ovswap answers at" in run(server, "ps", "--server", str(port)).stderr
 
 
 @pytest.mark.parametrize(

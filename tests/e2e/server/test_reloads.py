@@ -11,7 +11,14 @@ import pytest
 from support.faults import injected
 from support.models import linked_copy, run_ovswap
 from support.precision import EXACT
-from support.server import SLOW_WORKERS, Server, ask, eventually, needs_parking
+from support.server import (
+    FREQUENT_KEEP_ALIVES,
+    SLOW_WORKERS,
+    Server,
+    ask,
+    eventually,
+    needs_parking,
+)
 from support.tensor_models import adder
 
 FAULTS = """
@@ -25,10 +32,8 @@ def wait_while(name):
 
 if "serve" in sys.orig_argv:
     import psutil
-    from ovswap.api.http import replies
     from ovswap.chat.tokenizer import Tokenizer
 
-    replies.KEEP_ALIVE_SECONDS /= 20  # A stream that waits for a load begins with a keep-alive.
     encode, stat, memory = Tokenizer.encode, os.stat, psutil.virtual_memory
 
     def slow_encode(self, text, **options):
@@ -64,7 +69,7 @@ if "ovswap.worker" in sys.orig_argv and os.path.exists(f"{home}/loads can be slo
 
 @pytest.fixture
 def faults(home):
-    return injected(home, FAULTS + SLOW_WORKERS)
+    return injected(home, FAULTS + FREQUENT_KEEP_ALIVES + SLOW_WORKERS)
 
 
 def added(server, target):

@@ -13,7 +13,7 @@ from langchain_openai import ChatOpenAI
 from support import templates
 from support.faults import injected
 from support.models import scratch_folder
-from support.server import Server, ask
+from support.server import FREQUENT_KEEP_ALIVES, Server, ask
 
 from ovswap.chat.replies.named_parsers import TOOL_PARSERS
 
@@ -28,12 +28,6 @@ TOOLS = [{"type": "function", "function": TIDE}]
 NAMED = {"type": "function", "function": {"name": "tide"}}
 QUESTION = "When is high tide in Oban?"
 FRANCE = "What is the capital of France?"
-FREQUENT_KEEP_ALIVES = """
-import sys
-if "serve" in sys.orig_argv:
-    from ovswap.api.http import replies
-    replies.KEEP_ALIVE_SECONDS /= 20
-"""
 
 
 @pytest.fixture(scope="module")
