@@ -1,8 +1,13 @@
-"""Errors as users should read them."""
+"""Errors as users should read them, and which of them are a device's."""
 
 import re
 
 _SOURCE_LOCATION = re.compile(r"(Caught exception: |Exception from \S+|(?<= failed) at \S+)")
+# OpenCL's and Level Zero's status codes, by name or by number, and the plugins' failed allocations.
+_DEVICE_ERROR = re.compile(
+    r"\bCL_(OUT_OF|MEM_OBJECT|EXEC_STATUS|DEVICE_NOT|INVALID)_|\bcl[A-Z]\w+.*error code"
+    r"|\bZE_RESULT_ERROR_|\[(GPU|CL ext)\].*(allocat|out of (GPU )?(memory|resources))",
+)
 
 
 def plain_message(error: Exception) -> str:
@@ -14,3 +19,8 @@ def plain_message(error: Exception) -> str:
 def last_line(error: Exception) -> str:
     """The last line of one of GenAI's failed checks is its explanation."""
     return str(error).strip().splitlines()[-1]
+
+
+def is_device_error(error: Exception) -> bool:
+    """Whether a GPU's or NPU's driver failed, so that another process may well succeed."""
+    return bool(_DEVICE_ERROR.search(str(error)))
