@@ -56,3 +56,6 @@ class ToyModel:
 
     def write(self, block, parts):
         self._blocks[block] = np.frombuffer(parts[0], np.uint32)
+
+    def erase(self, block):
+        self.clear(block)

@@ -281,6 +281,7 @@ def test_every_setting_of_a_load_is_in_its_key_or_left_out_on_purpose():
         "storage",
         "is_prewarm",
         "job_follows",
+        "is_beside_paged",
         "restore_latest_conversation",
     }
     assert set(Load.__struct_fields__) - set(CacheKey.__struct_fields__) == left_out

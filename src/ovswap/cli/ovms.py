@@ -118,6 +118,7 @@ def _overrides(flags: Flags) -> Overrides:
             "memory_budget": flags.optional("memory-budget", Value.size),
             "max_resident": flags.optional("max-resident", Value.count),
             "parking": flags.optional("parking", Value.flag),
+            "park_devices": flags.optional("park-devices", Value.flag),
             "prewarm": flags.optional("prewarm", Value.flag),
             "load_ahead": flags.optional("load-ahead", Value.flag),
         },

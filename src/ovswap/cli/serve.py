@@ -49,6 +49,9 @@ def serve(
     device: Annotated[str | None, typer.Option(help="Override every model's device.")] = None,
     prewarm: Annotated[bool | None, typer.Option(help="Load and park models while idle.")] = None,
     load_ahead: Annotated[bool | None, typer.Option(help="Load the likely next model.")] = None,
+    park_devices: Annotated[
+        bool | None, typer.Option(help="Keep GPU and NPU workers alive. The default on Windows.")
+    ] = None,
     weight_format: WeightsOption = None,
     trust_remote_code: TrustOption = False,
 ) -> None:
@@ -87,6 +90,7 @@ def serve(
             "max_resident": max_resident,
             "prewarm": prewarm,
             "load_ahead": load_ahead,
+            "park_devices": park_devices,
         },
     )
     first = [each.worker for each in named_models()]

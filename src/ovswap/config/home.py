@@ -46,6 +46,10 @@ def usage_history_file() -> Path:
     return cache_folder() / "habits.json"
 
 
+def wake_records_file() -> Path:
+    return cache_folder() / "wakes.json"
+
+
 def views_folder() -> Path:
     return cache_folder() / "views"
 

@@ -1,6 +1,7 @@
 """What to serve and under which limits, in no particular file's vocabulary."""
 
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -251,6 +252,8 @@ class Policy:
     max_body_size: int = 256 << 20
     disk_budget: int = 40 << 30
     parking: bool = True
+    park_devices: bool = sys.platform == "win32"
+    """Only Windows's drivers are known to page an idle worker's memory out."""
     prewarm: bool = True
     load_ahead: bool = True
     load_timeout: float = 600

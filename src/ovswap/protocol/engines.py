@@ -25,6 +25,8 @@ class EngineCapabilities:
     maps_weights: bool = False
     """On a CPU, it can use the native kernels."""
     stores_conversations: bool = False
+    releases_kv_cache: bool = False
+    """It frees its KV cache when it parks on a GPU."""
     exports_own_blob: bool = False
     """It keeps its compiled model itself, instead of through OpenVINO's `CACHE_DIR`."""
     imports_cpu_blobs: bool = True
@@ -44,6 +46,7 @@ ENGINES = {
         maps_weights=True,
         follows_long_rope=True,
         stores_conversations=True,
+        releases_kv_cache=True,
         exports_own_blob=True,
         imports_cpu_blobs=False,
         fallbacks=("stateful", "batched", "sequential"),
@@ -65,6 +68,7 @@ ENGINES = {
         maps_weights=True,
         follows_long_rope=True,
         stores_conversations=True,
+        releases_kv_cache=True,
         exports_own_blob=True,
         cpu_kv_precision="f16",
     ),

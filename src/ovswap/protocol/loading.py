@@ -81,6 +81,8 @@ class Load(Message, frozen=True, kw_only=True):
     """A request is expected, which may well continue the latest conversation."""
     job_follows: bool = False
     """A job is waiting, which could serve as the warm-up."""
+    is_beside_paged: bool = False
+    """Parked models may hold the device's memory, so its errors are no reason to change engine."""
 
     @property
     def capabilities(self) -> EngineCapabilities:
@@ -142,3 +144,5 @@ class Fatal(Message, frozen=True, kw_only=True):
     """Why the worker is about to exit."""
 
     cause: str
+    may_be_device_fault: bool = True
+    """On a GPU or NPU, another worker may then succeed."""

@@ -24,7 +24,12 @@ from ovswap.runtime.models.model import Model
 from ovswap.runtime.models.scan import Scan
 from ovswap.runtime.models.served import LastLoad, ServedModels, read_disk
 from ovswap.runtime.monitoring.record import Contention
-from ovswap.runtime.planning.machine import Machine, has_spare_memory, is_short_of_memory
+from ovswap.runtime.planning.machine import (
+    Machine,
+    has_spare_memory,
+    is_short_of_memory,
+    spare_commit,
+)
 from ovswap.runtime.planning.placement import budgets_for
 from ovswap.runtime.planning.planner import Planner
 from ovswap.runtime.planning.storage import prefetch_files
@@ -34,6 +39,7 @@ from ovswap.runtime.processes.supervisor import Supervisor
 from ovswap.runtime.processes.worker import Worker
 from ovswap.runtime.request_state import RequestState
 from ovswap.runtime.usage_history_file import UsageHistoryFile
+from ovswap.runtime.wake_records_file import read_wake_records, write_wake_records
 from ovswap.scheduler import commands
 from ovswap.scheduler.core import Scheduler
 from ovswap.scheduler.slot import Limits, Slot, State
@@ -48,6 +54,7 @@ class Dispatcher:
     def __init__(self, policy: Policy) -> None:
         self.measurements = Measurements(home.cache_folder() / "measurements.json")
         self.scheduler = Scheduler(Limits(budgets={}))
+        self.scheduler.wake_judge.records = read_wake_records(home.wake_records_file())
         self.usage_history_file = UsageHistoryFile(
             home.usage_history_file(), self.scheduler.predictor
         )
@@ -98,6 +105,7 @@ class Dispatcher:
         keys = (plan.storage for plan in slotted if plan)
         self.disk.configure(policy, keys, (scan.spec for scan in scans.values()))
         self._update_spill_budget()
+        self._read_spare_commit()
         if has_less_disk:
             self._unload_excess_spills()
         self.activity.set()
@@ -134,8 +142,9 @@ class Dispatcher:
         self.disk.check_for_forget()
         was_short = self.scheduler.is_short_of_memory
         is_short = self.scheduler.is_short_of_memory = is_short_of_memory()
+        is_near_limit = self._read_spare_commit() < 0
         # A decision looks at every model, which is too much for an idle server with thousands.
-        if is_short or was_short or self.activity.is_set():
+        if is_short or was_short or is_near_limit or self.activity.is_set():
             self._decide()
 
     async def prune_disk(self) -> None:
@@ -164,6 +173,8 @@ class Dispatcher:
         record = state.record
         grant = self._grants[ticket] = asyncio.get_running_loop().create_future()
         was_resident, was_alone = slot.state is State.RESIDENT, len(self._grants) == 1
+        if not was_resident:
+            self._read_spare_commit()
         if for_job:
             self._job_tickets.add(ticket)
         self.scheduler.request(ticket, slot.id, arrival, state.client, state.keep_alive)
@@ -247,6 +258,8 @@ class Dispatcher:
                     self._start(command, model)
                 case commands.LoadAheadOutcome():
                     self.supervisor.timeline.note_outcome(model.name, was_right=command.was_right)
+                case commands.PagingVerdict():
+                    self._announce_verdict(model, command.problem)
                 case commands.Prefetch():
                     # The page cache would otherwise push out the weights that are in use.
                     if has_spare_memory(2 * model.require_plan().facts.weight_bytes):
@@ -264,6 +277,7 @@ class Dispatcher:
                 grant.set_exception(ShuttingDown("the server is shutting down"))
         await asyncio.gather(self.supervisor.close(), self.save_usage_history())
         await self.disk.close()
+        self._save_wake_records()
         for done in self._evictions_done.values():
             done.set()
 
@@ -291,7 +305,8 @@ class Dispatcher:
         self.supervisor.timeline.note(model.name, "loaded", backend.pid)
         if report.private_bytes is not None:
             self._note_measurement(model, Measurement(report.private_bytes, work_seconds))
-        self.scheduler.loaded(slot, time.monotonic())
+        load_seconds = work_seconds - report.phases.get("restore", 0)
+        self.scheduler.loaded(slot, time.monotonic(), load_seconds)
         self.models.record(slot, LastLoad(report))
         if model.worker_plan and (entry := self.catalog.entries.get(model.name)):
             keys = [each.worker_plan.storage for each in (model, *entry.models) if each.worker_plan]
@@ -313,9 +328,18 @@ class Dispatcher:
             asyncio.get_running_loop().run_in_executor(None, self.measurements.save)
 
     def spilled(self, slot: int, report: Spilled) -> None:
-        self.scheduler.spilled(slot, report.private_bytes, report.disk_bytes)
+        if report.step_seconds is not None:
+            self.scheduler.step_timed(slot, time.monotonic(), report.step_seconds)
+        self.scheduler.spilled(
+            slot, report.private_bytes, report.disk_bytes, report.committed_bytes
+        )
         self._reported_spills[slot] = report.disk_bytes
         self.disk.prune_soon()
+        self._decide()
+
+    def woke(self, slot: int, seconds: float) -> None:
+        log.debug("%s: awake after %.2f s", self.catalog.by_slot[slot].name, seconds)
+        self.scheduler.woke(slot, time.monotonic(), seconds)
         self._decide()
 
     def cannot_park(self, slot: int, cause: str) -> None:
@@ -333,7 +357,7 @@ class Dispatcher:
             last_load = LastLoad(last_load.load, cause, backend.has_crashed)
             self.supervisor.timeline.note(model.name, "failed", backend.pid, cause)
             log.error("%s: %s", model.name, cause)
-        self.scheduler.exited(slot, time.monotonic())
+        self.scheduler.exited(slot, time.monotonic(), has_crashed=backend.has_crashed)
         self._reported_spills.pop(slot, None)
         self.disk.worker_ended(slot)
         self.models.record(slot, last_load)
@@ -349,6 +373,23 @@ class Dispatcher:
             for slot, backend in self.supervisor.backends.items()
             if not isinstance(backend, SharedWorkerModel)
         )
+
+    def _read_spare_commit(self) -> float:
+        """Only models that park on a device depend on it."""
+        if not self.policy.park_devices:
+            return math.inf
+        self.scheduler.note_spare_commit(spare := spare_commit())
+        return spare
+
+    def _announce_verdict(self, model: Model, problem: str | None) -> None:
+        if problem:
+            log.warning("%s: it will be unloaded instead of parked, since %s", model.name, problem)
+        else:
+            log.info("%s: it will be parked again, since a load was no quicker", model.name)
+        self._save_wake_records()
+
+    def _save_wake_records(self) -> None:
+        write_wake_records(home.wake_records_file(), self.scheduler.wake_judge.records)
 
     def _update_spill_budget(self) -> None:
         """Spill files get what the compile caches and conversations leave of the budget."""

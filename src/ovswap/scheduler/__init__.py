@@ -8,4 +8,5 @@ The rules:
   Then its victims are drained, and overdue models go oldest first.
 - Idle time goes to spilling and prewarming, which never cost another model its process.
 - It also goes to the model that is likely to be next, where that is expected to save waiting.
+- A model parks on a GPU or NPU only until that proves worse than unloading it.
 """

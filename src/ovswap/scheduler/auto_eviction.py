@@ -1,6 +1,9 @@
 """Evictions that make way for no request: a client's order, `ttl`, retirement, and limits."""
 
+import math
+
 from ovswap.scheduler.commands import EvictionDone
+from ovswap.scheduler.commit_limit import over_commit_budget
 from ovswap.scheduler.slot import HOST, RETIRED_PERMANENTLY, Slot, State
 from ovswap.scheduler.step import Step
 
@@ -21,14 +24,20 @@ def evict_as_due(step: Step) -> None:
         _enforce_budget(step, [s for s in step.live if s.profile.pool == pool], budget)
     if step.limits.max_resident is not None:
         _enforce_max_resident(step, step.limits.max_resident)
+    if step.limits.commit_budget < math.inf:
+        for slot in over_commit_budget(step.live, {}, step.limits.commit_budget, step.staleness):
+            step.stop(slot, "the system is near its commit limit")
 
 
 def evict_for_memory_pressure(step: Step) -> None:
     """The machine is short of memory, whatever the budget says."""
     for slot in step.live:
-        movable = slot.profile.pool == HOST and not slot.profile.pinned and not slot.waiting
-        if movable and (slot.is_idle or slot.is_loading_unrequested):
-            step.evict(slot, "the machine is short of memory")
+        is_unused = slot.profile.pool == HOST and (slot.is_idle or slot.is_loading_unrequested)
+        is_paged = slot.is_paged and slot.state is not State.STOPPING
+        if (is_unused or is_paged) and not slot.profile.pinned and not slot.waiting:
+            # If paging kept up, the machine would not be short.
+            leave = step.stop if slot.profile.paging else step.evict
+            leave(slot, "the machine is short of memory")
 
 
 def _evict_as_requested(step: Step, slot: Slot) -> None:

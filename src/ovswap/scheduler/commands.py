@@ -29,10 +29,12 @@ class Start(Struct, frozen=True):
     prewarming: bool
     ahead_reason: str = ""
     """Why it is loaded ahead of a request, if it is."""
+    is_beside_paged: bool = False
+    """Models are parked on its device, and may be holding the memory that it needs."""
 
 
 class Wake(Struct, frozen=True):
-    """Bring back a parked model. It takes requests at once."""
+    """Bring back a parked model. It takes requests at once. On a device, answer with `woke`."""
 
     slot: int
     ahead_reason: str = ""
@@ -49,6 +51,13 @@ class LoadAheadOutcome(Struct, frozen=True):
 
     slot: int
     was_right: bool
+
+
+class PagingVerdict(Struct, frozen=True):
+    """Parking this model on its device has been given up, or with no problem is tried again."""
+
+    slot: int
+    problem: str | None
 
 
 class Park(Struct, frozen=True):
@@ -68,6 +77,8 @@ class Spill(Struct, frozen=True):
     park: bool
     """False when the model stays resident and is only made quick to park."""
     is_memory_needed: bool = False
+    step_target: float | None = None
+    """If set, time a step too, and try again while it takes more seconds than this."""
 
 
 class Stop(Struct, frozen=True):
@@ -98,6 +109,5 @@ class Forget(Struct, frozen=True):
 
 
 ProcessCommand = Wake | Park | Spill | Stop | Suspend
-Command = (
-    Grant | Refuse | Start | ProcessCommand | EvictionDone | Forget | Prefetch | LoadAheadOutcome
-)
+Notice = EvictionDone | Forget | LoadAheadOutcome | PagingVerdict
+Command = Grant | Refuse | Start | Prefetch | ProcessCommand | Notice

@@ -1,9 +1,11 @@
 """Work out whether a model fits, and which others to evict so that it does."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from ovswap.scheduler.commit_limit import over_commit_budget
 from ovswap.scheduler.slot import EvictionMode, Limits, Slot, State
 
 Evictions = dict[Slot, EvictionMode]
@@ -24,6 +26,8 @@ class EvictionPlanner:
             return False
         if self.target.state is State.RESIDENT:
             return True
+        if self._over_commit_budget({}) or any(map(self._is_leaving_device, self.others)):
+            return False
         if any(self.target.profile.name in s.profile.coexistence.conflicts_with for s in reserved):
             return False
         incoming = set(reserved)
@@ -66,7 +70,19 @@ class EvictionPlanner:
             fewer = [other for other in chosen if other != option]
             if self._would_fit(forced | dict(fewer)):
                 chosen = fewer
-        return forced | dict(chosen)
+        evictions = forced | dict(chosen)
+        return evictions | dict.fromkeys(self._over_commit_budget(evictions), EvictionMode.UNLOAD)
+
+    def _over_commit_budget(self, evictions: Evictions) -> list[Slot]:
+        if self.target.state is State.RESIDENT or self.limits.commit_budget == math.inf:
+            return []
+        budget = self.limits.commit_budget - self.target.profile.committed_bytes
+        return over_commit_budget(self.others, evictions, budget, self.staleness)
+
+    @staticmethod
+    def _is_leaving_device(slot: Slot) -> bool:
+        """It counts for little in its pool, but is being ended for the memory that it holds."""
+        return slot.state is State.STOPPING and slot.is_paged
 
     def _forced_victims(self) -> list[Slot]:
         """The models that must be evicted however much memory there is."""

@@ -48,7 +48,8 @@ def use_idle_time(step: Step, quiet_since: float | None) -> None:
 
 def _should_spill(step: Step, slot: Slot) -> bool:
     may_leave = not slot.profile.pinned and (len(step.slots) > 1 or slot.ttl is not None)
-    ready = slot.is_idle and slot.process.is_dirty and slot.can_park
+    # A model that has stopped parking on its device is still timed, which may clear it.
+    ready = slot.is_idle and slot.process.is_dirty and bool(slot.can_park or slot.profile.paging)
     return may_leave and ready and step.has_disk_for(slot)
 
 

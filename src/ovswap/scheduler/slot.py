@@ -39,6 +39,22 @@ class Limits:
     max_queue: int = 1024
     prewarm: bool = False
     load_ahead: bool = False
+    commit_budget: float = math.inf
+    """What all workers together may commit, whether or not it is in RAM."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Paging:
+    """How a model parks on a GPU or NPU: its worker stays alive, and the system pages it out."""
+
+    device: str
+    """With its driver."""
+    model: str
+    """The same for the same files and settings."""
+    committed_bytes: int
+    """What the parked worker is expected to commit."""
+    min_load_seconds: float
+    """What a wake is compared with, until a load from the compile cache has been measured."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +67,7 @@ class ModelProfile:
     resident_bytes: int
     parked_bytes: int | None = None
     """What stays in memory when parked. None if the model cannot park."""
+    paging: Paging | None = None
     spill_bytes: int = 0
     mapped_bytes: int = 0
     """Weights that stay in their file. A park writes none of them, but a wake may read them."""
@@ -65,6 +82,11 @@ class ModelProfile:
     coexistence: Coexistence = field(default_factory=Coexistence)
     address: str | None = None
     """Where its process listens, which a retired one has to give up first."""
+
+    @property
+    def committed_bytes(self) -> int:
+        """While it is resident. Mapped weights are backed by their own file."""
+        return max(0, self.resident_bytes - self.mapped_bytes)
 
 
 @dataclass(eq=False)
@@ -89,6 +111,19 @@ class Process:
     resident_since: float = 0
     evicted_at: float = 0
     state_before_stop: State = State.COLD
+    is_typical_load: bool = False
+    """Its load uses the compile cache and has not been frozen, so it shows what unloading costs."""
+    is_released: bool = False
+    """It has been told to give its memory back, and has not been woken since."""
+    was_woken: bool = False
+    measured_committed_bytes: int | None = None
+    step_seconds: float | None = None
+    """What a probing step took before its first wake."""
+    is_step_timed: bool = False
+    """Since its load or its last wake."""
+    slow_steps: int = 0
+    stop_reason: str | None = None
+    """Why it should end as soon as it has no requests."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +159,9 @@ class Slot:
     failures: int = 0
     """Loads that have failed since the last one that worked."""
     retry_at: float = -math.inf
+    paging_problem: str | None = None
+    """Why parking it on its device has been given up."""
+    measured_wake_seconds: float | None = None
 
     @property
     def has_process(self) -> bool:
@@ -147,7 +185,29 @@ class Slot:
 
     @property
     def can_park(self) -> bool:
-        return self.profile.parked_bytes is not None and not self.process.spill_failed
+        has_failed = self.process.spill_failed or self.paging_problem
+        return self.profile.parked_bytes is not None and not has_failed
+
+    @property
+    def is_paged(self) -> bool:
+        """It is parked on a GPU or NPU, or was until it was told to stop."""
+        state = self.process.state_before_stop if self.state is State.STOPPING else self.state
+        return self.profile.paging is not None and state in (State.PARKING, State.PARKED)
+
+    def shares_device_with(self, other: "Slot") -> bool:
+        """Only among models that may be paged."""
+        own, others = self.profile.paging, other.profile.paging
+        return own is not None and others is not None and own.device == others.device
+
+    @property
+    def paged_bytes(self) -> int:
+        """What it commits while `is_paged`."""
+        expected = self.profile.paging.committed_bytes if self.profile.paging else 0
+        return self.process.measured_committed_bytes or expected
+
+    @property
+    def committed_bytes(self) -> int:
+        return self.paged_bytes if self.is_paged else self.profile.committed_bytes
 
     @property
     def waiting_since(self) -> float:
@@ -155,6 +215,8 @@ class Slot:
 
     @property
     def parked_bytes(self) -> int:
+        if self.profile.pool != HOST:
+            return 0  # A card's driver moves all of it to the host.
         measured_parked_bytes = self.process.measured_parked_bytes
         expected = (
             (self.profile.parked_bytes or 0)
@@ -190,6 +252,8 @@ class Slot:
 
     @property
     def wake_seconds(self) -> float:
+        if paging := self.profile.paging:
+            return max(0.1, self.measured_wake_seconds or paging.min_load_seconds / 2)
         return 0.1 + (self.profile.spill_bytes + self.profile.mapped_bytes) / _WAKE_BYTES_PER_SECOND
 
     @property

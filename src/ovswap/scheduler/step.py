@@ -8,6 +8,7 @@ from ovswap.scheduler.commands import Command, Park, Spill, Start, Stop, Suspend
 from ovswap.scheduler.eviction import EvictionPlanner, Evictions
 from ovswap.scheduler.predictor import Prediction, Predictor
 from ovswap.scheduler.slot import EvictionMode, Limits, Process, Slot, State
+from ovswap.scheduler.wake_judge import MAX_SLOWDOWN
 
 _RECENCY_WEIGHT = 0.01
 """The weight of idle time alone, which decides where the predictor knows little."""
@@ -53,9 +54,12 @@ class Step:
         slot.state = State.LOADING
         slot.process = Process(memory=slot.profile.resident_bytes, resident_since=self.now)
         slot.process.is_prewarm = prewarming
+        is_cached = slot.has_loaded or not slot.profile.needs_compiling
+        slot.process.is_typical_load = is_cached and not prewarming
         slot.prewarm_tried = True
         self.live.append(slot)
-        self.commands.append(Start(slot.id, prewarming, ahead_reason))
+        is_beside_paged = any(s.is_paged and s.shares_device_with(slot) for s in self.live)
+        self.commands.append(Start(slot.id, prewarming, ahead_reason, is_beside_paged))
 
     def activate(self, slot: Slot, ahead_reason: str = "") -> None:
         """Load, wake or resume the model. Call only once it fits."""
@@ -68,6 +72,9 @@ class Step:
             self.freeze(slot, frozen=False)
         elif slot.state is not State.RESIDENT:
             slot.state = State.RESIDENT
+            if slot.process.is_released:
+                slot.process.was_woken, slot.process.is_step_timed = True, False
+            slot.process.is_released = False
             slot.process.memory = slot.profile.resident_bytes
             slot.process.spilling = False
             slot.process.must_serve_queue = bool(slot.waiting)
@@ -76,7 +83,7 @@ class Step:
     def freeze(self, slot: Slot, *, frozen: bool) -> None:
         frozen &= not slot.eviction_request  # A client is waiting for that load to end.
         if slot.process.frozen != frozen:
-            slot.process.frozen = frozen
+            slot.process.frozen, slot.process.is_typical_load = frozen, False
             self.commands.append(Suspend(slot.id, frozen))
 
     def evict_all(self, evictions: Evictions, reason: str, successor: str | None = None) -> None:
@@ -103,10 +110,13 @@ class Step:
 
     def spill(self, slot: Slot, *, is_memory_needed: bool = False) -> None:
         # A spill cannot be larger than the model, so that much is held until it reports.
-        slot.process.disk = min(self.free_disk_bytes(slot), slot.profile.resident_bytes)
-        slot.process.spilling = True
-        parks = slot.state is State.PARKING
-        self.commands.append(Spill(slot.id, slot.process.disk, parks, is_memory_needed))
+        process, parks, step_target = slot.process, slot.state is State.PARKING, None
+        if not slot.profile.paging:
+            process.disk = min(self.free_disk_bytes(slot), slot.profile.resident_bytes)
+        elif not (process.is_step_timed or is_any_working(self.live)):
+            step_target = (process.step_seconds or 0) * MAX_SLOWDOWN
+        process.spilling, process.is_released = True, parks
+        self.commands.append(Spill(slot.id, process.disk, parks, is_memory_needed, step_target))
 
     def free_disk_bytes(self, slot: Slot) -> int:
         taken = sum(other.process.disk for other in self.live if other is not slot)
@@ -124,3 +134,8 @@ class Step:
         while parked and not self.has_disk_for(slot):
             self.stop(parked.pop(), f"{slot.profile.name} needs its share of diskBudget")
         return self.has_disk_for(slot)
+
+
+def is_any_working(slots: Collection[Slot]) -> bool:
+    """Whether a reply or a load is under way, which would spoil a timing."""
+    return any(s.running or (s.state is State.LOADING and not s.process.frozen) for s in slots)

@@ -1,6 +1,6 @@
 """The size of oneDNN's cache of kernels, which only the environment can set.
 
-Unbounded, the cache grows a parked worker with every prompt length. On a GPU, which cannot park,
+Unbounded, the cache grows a parked worker with every prompt length. On a GPU, though,
 each miss compiles a kernel again. A spare worker does not know its device yet, so it starts with
 the bound. oneDNN reads the variable when it makes its first kernel.
 """
@@ -17,6 +17,6 @@ def limit_variables() -> dict[str, str]:
 
 
 def remove_limit() -> None:
-    """Undo `limit_variables` in a worker that will not park. Call before it compiles anything."""
+    """Undo `limit_variables` in a GPU's or NPU's worker. Call before it compiles anything."""
     if os.environ.pop(_IS_OURS, None):
         del os.environ[_CAPACITY]

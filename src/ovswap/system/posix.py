@@ -118,6 +118,16 @@ def private_bytes(pid: int) -> int:
     return int(memory.rss - getattr(memory, "shared", 0))
 
 
+def committed_bytes(pid: int) -> int | None:
+    """Unknown, since a GPU's driver does not charge its buffers to the process."""
+    return None
+
+
+def spare_commit_bytes() -> int:
+    """Linux promises any amount, so the limit is what RAM and swap can really hold."""
+    return int(psutil.virtual_memory().available + psutil.swap_memory().free)
+
+
 def unlinked_file_bytes(folder: Path) -> int:
     """The disk taken by files that processes hold open there, and that no listing shows."""
     sizes = {}

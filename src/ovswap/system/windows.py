@@ -55,6 +55,17 @@ class _JobLimits(ctypes.Structure):
     )
 
 
+class _MemoryStatus(ctypes.Structure):
+    _fields_ = (
+        ("length", wintypes.DWORD),
+        ("load", wintypes.DWORD),
+        ("physical", ctypes.c_uint64 * 2),
+        ("commit_limit", ctypes.c_uint64),
+        ("spare_commit", ctypes.c_uint64),
+        ("virtual", ctypes.c_uint64 * 3),
+    )
+
+
 class _Proactor(asyncio.IocpProactor):
     def accept(self, listener: socket.socket) -> asyncio.Future[Any]:
         accept_once = functools.partial(super().accept, listener)
@@ -155,6 +166,19 @@ def private_bytes(pid: int) -> int:
     """Committed memory counts only while it is in the working set."""
     memory = psutil.Process(pid).memory_info()
     return int(min(memory.private, memory.rss))
+
+
+def committed_bytes(pid: int) -> int | None:
+    """What RAM or the page file has to hold for it, a GPU's buffers included."""
+    return int(psutil.Process(pid).memory_info().private)
+
+
+def spare_commit_bytes() -> int:
+    """psutil leaves the commit limit out."""
+    status = _MemoryStatus(length=ctypes.sizeof(_MemoryStatus))
+    if not _kernel32.GlobalMemoryStatusEx(ctypes.byref(status)):
+        raise ctypes.WinError(ctypes.get_last_error())
+    return int(status.spare_commit)
 
 
 def unlinked_file_bytes(folder: Path) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 from ovswap.protocol.loading import Fatal, Started
 from ovswap.system import host
 from ovswap.worker.channel import Channel
-from ovswap.worker.failures import plain_message
+from ovswap.worker.failures import is_device_error, plain_message
 from ovswap.worker.parking import ParkingError, open_parking
 
 
@@ -19,6 +19,7 @@ def main() -> None:
     channel = Channel()
     # OpenVINO would import its converter, which stays in the memory of a parked worker.
     sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
+    loop = None
     try:
         # Imported late, so that a broken OpenVINO install is reported like any other failure.
         from ovswap.worker.loop import WorkerLoop
@@ -36,12 +37,15 @@ def main() -> None:
             problem = str(error)
         started = Started(parking_problem=problem, kernels=kernels, kernels_problem=kernels_problem)
         channel.send([started])
-        WorkerLoop(channel, parking).run()
+        loop = WorkerLoop(channel, parking)
+        loop.run()
     except (EOFError, BrokenPipeError):
         os._exit(0)
     except Exception as error:
         traceback.print_exc()
-        channel.send([Fatal(cause=plain_message(error))])
+        # A load fails for many reasons, but a model that has loaded seldom does.
+        blames_device = loop is not None or is_device_error(error)
+        channel.send([Fatal(cause=plain_message(error), may_be_device_fault=blames_device)])
     # Engines can hang or crash in their destructors.
     os._exit(1)
 

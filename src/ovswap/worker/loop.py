@@ -18,6 +18,7 @@ from ovswap.worker.handlers.text import TextHandler
 from ovswap.worker.loading import load_engine
 from ovswap.worker.mapped.weights_file import mapped_weights
 from ovswap.worker.parking import Parking, ParkingError
+from ovswap.worker.parking.device import DeviceParking
 from ovswap.worker.parking.wake_timer import WakeTimer
 from ovswap.worker.weights.guard import WEIGHTS_CHANGED, WeightGuard
 
@@ -45,6 +46,8 @@ class WorkerLoop:
             self._engine, loaded = load_engine(order)
         self._takes_adapters = ENGINES[loaded.engine].takes_adapters
         self._engine.send, self._engine.reloading = self._send, self._weights.loading
+        on_cpu = order.device == "CPU"
+        self._device_parking = None if on_cpu else DeviceParking(self._engine, parking)
         channel.send([loaded])
 
     def run(self) -> None:
@@ -59,7 +62,7 @@ class WorkerLoop:
                     self._check_weights()
                     engine.save_some()
             elif self._spill:
-                self._channel.send([self._spill_slice(self._spill)])
+                self._channel.send([self._continue_spill(self._spill)])
             else:
                 self._handle(self._channel.receive())
 
@@ -75,7 +78,7 @@ class WorkerLoop:
     def _check_weights(self) -> None:
         """End the worker before it sends or stores anything that came from changed weights."""
         if not self._weights.is_intact():
-            self._channel.send([Fatal(cause=WEIGHTS_CHANGED)])
+            self._channel.send([Fatal(cause=WEIGHTS_CHANGED, may_be_device_fault=False)])
             os._exit(1)
 
     def _handle(self, order: Order) -> None:
@@ -98,10 +101,7 @@ class WorkerLoop:
                 self._spill = order
             case Wake():
                 self._spill = None
-                if self._parking:
-                    self._wake_timer = WakeTimer(
-                        self._parking, everything=order.restore_latest_conversation
-                    )
+                self._wake(restores=order.restore_latest_conversation)
             case Finish():
                 while self._engine.has_unsaved_state:
                     self._check_weights()
@@ -112,20 +112,36 @@ class WorkerLoop:
             case _:
                 assert_never(order)
 
-    def _spill_slice(self, order: Spill) -> Report:
+    def _wake(self, *, restores: bool) -> None:
+        if self._device_parking:
+            self._check_weights()
+            if awake := self._device_parking.wake(restore_latest_conversation=restores):
+                self._channel.send([awake])
+        elif self._parking:
+            self._wake_timer = WakeTimer(self._parking, everything=restores)
+
+    def _continue_spill(self, order: Spill) -> Report:
         try:
-            if self._parking is None:
-                raise ParkingError("this worker cannot park")
-            if not self._parking.spill_slice(order.disk_limit):
-                return Progress()
-            if order.park:
-                self._parking.park(mapped_weights(), is_memory_needed=order.is_memory_needed)
-            report: Report = Spilled(
-                serial=order.serial,
-                private_bytes=host.private_bytes(os.getpid()),
-                disk_bytes=self._parking.disk_bytes(),
-            )
+            if self._device_parking:
+                self._check_weights()
+                report: Report = self._device_parking.spill(order)
+            else:
+                report = self._spill_slice(order)
         except ParkingError as error:
             report = SpillFailed(cause=str(error))
-        self._spill = None
+        if not isinstance(report, Progress):
+            self._spill = None
         return report
+
+    def _spill_slice(self, order: Spill) -> Spilled | Progress:
+        if self._parking is None:
+            raise ParkingError("this worker cannot park")
+        if not self._parking.spill_slice(order.disk_limit):
+            return Progress()
+        if order.park:
+            self._parking.park(mapped_weights(), is_memory_needed=order.is_memory_needed)
+        return Spilled(
+            serial=order.serial,
+            private_bytes=host.private_bytes(os.getpid()),
+            disk_bytes=self._parking.disk_bytes(),
+        )

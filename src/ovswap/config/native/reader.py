@@ -71,6 +71,7 @@ def _policy(top: Section) -> Policy:
         max_body_size=min(top.read("maxBodySize", Value.size, default.max_body_size), 2 << 30),
         disk_budget=top.read("diskBudget", Value.size, default.disk_budget),
         parking=top.read("parking", Value.flag, default.parking),
+        park_devices=top.read("parkDevices", Value.flag, default.park_devices),
         prewarm=top.read("prewarm", Value.flag, default.prewarm),
         load_ahead=top.read("loadAhead", Value.flag, default.load_ahead),
         load_timeout=top.optional("loadTimeout", Value.seconds) or default.load_timeout,

@@ -35,7 +35,8 @@ _OTHER_FLAGS = (
     *("metrics_list", "allowed_origins", "allowed_methods", "allowed_headers", "api_key_file"),
     *("allowed_local_media_path", "allowed_media_domains", "idle_unload_timeout_seconds"),
     *("source_loras", "model_type"),
-    *("device", "memory-budget", "max-resident", "parking", "prewarm", "load-ahead"),  # ovswap's.
+    *("device", "memory-budget", "max-resident", "prewarm", "load-ahead"),  # ovswap's own.
+    *("parking", "park-devices"),
 )
 KNOWN = {*SWITCHES, *_SWITCH_OR_PATH, *PROPERTY_FLAGS, *GRAPH_FLAGS, *CLASSIC_KEYS, *_OTHER_FLAGS}
 

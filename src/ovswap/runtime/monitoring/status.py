@@ -36,6 +36,8 @@ class ModelStatus:
     load_phases: dict[str, float] | None = None
     error: str | None = None
     """Why it has failed, or why newer files or settings have not replaced it."""
+    parking_problem: str | None = None
+    """Why it is unloaded instead of being parked on its GPU or NPU."""
     removable: bool = False
     """No config lists it, so it can be deleted from the store."""
 
@@ -88,6 +90,7 @@ def status_of(model: Model, dispatcher: Dispatcher) -> ModelStatus:
         vision=bool(plan and plan.facts.vision),
         load_phases=last_load.load.phases if last_load.load else None,
         context_length=plan.context_length if plan and plan.facts.has_tokenizer else None,
+        parking_problem=slot.paging_problem,
         error=last_load.failure if slot.state is State.FAILED else reload_problem or None,
     )
 

@@ -12,10 +12,11 @@ from ovswap.errors import ModelUnavailable
 from ovswap.protocol.base import Property
 from ovswap.runtime.processes.probes import ProbeFailed, run_probe
 from ovswap.scheduler.slot import HOST
-from ovswap.system import cgroup
+from ovswap.system import cgroup, host
 from ovswap.system.memory import default_budget
 
 _PROBE_SECONDS = 60
+_COMMIT_MARGIN = 1 << 30
 
 
 class Device(msgspec.Struct, frozen=True):
@@ -120,6 +121,13 @@ def is_short_of_memory() -> bool:
 
 def has_spare_memory(size: int) -> bool:
     return all(available >= size for _, available in _host_memory())
+
+
+def spare_commit() -> int:
+    """What models may still commit, which is negative once the system's limit is near."""
+    container = cgroup.limit_and_headroom()
+    spare = host.spare_commit_bytes()
+    return (min(spare, container[1]) if container else spare) - _COMMIT_MARGIN
 
 
 def _host_memory() -> list[tuple[int, int]]:

@@ -19,12 +19,14 @@ from ovswap.runtime.planning.device_properties import (
 from ovswap.runtime.planning.machine import Machine
 from ovswap.runtime.planning.placement import Placement, place
 from ovswap.runtime.planning.storage import DiskFacts, StorageKeys, storage_keys
-from ovswap.scheduler.slot import ModelProfile
+from ovswap.scheduler.slot import HOST, ModelProfile, Paging
 from ovswap.store.files import FileIdentity
 from ovswap.store.inspection import ModelFacts
 from ovswap.store.measurements import Measurement, Measurements
 
 _LOAD_BYTES_PER_SECOND = 150 << 20
+_MIN_DEVICE_LOAD_SECONDS, _MAX_IMPORT_BYTES_PER_SECOND = 0.3, 5e9
+"""Twice as quick as any cached load that has been published."""
 _MAX_PARKED_NEIGHBOURS = 4
 _EMPTY_DISK = DiskFacts()
 
@@ -96,9 +98,7 @@ class Planner:
         """`budgets` is each pool's, less what is pinned. A `running` process keeps its choices."""
         placement = place(self.machine, spec, facts.task)
         device, pool = placement.name, placement.main.pool
-        can_park = device == "CPU" and self.policy.parking and not self.machine.parking_problem
-        # A handler may start threads, and none may run during a spill.
-        can_park = can_park and not spec.handler
+        can_park = self._can_park(spec, placement)
         choice = engine_choice.choose_engine(spec, facts, placement)
         kv_tokens = None
         if running:
@@ -153,7 +153,7 @@ class Planner:
             kv_tokens = 0
             sizing.check_fits(footprint, capacity)
         elif kv_tokens is None or actual.engine != load.engine:  # Its tokens may be larger.
-            parked = min(neighbours, _MAX_PARKED_NEIGHBOURS) if can_park else 0
+            parked = min(neighbours, _MAX_PARKED_NEIGHBOURS) if can_park and pool == HOST else 0
             fitting = sizing.choose_kv_tokens(footprint, facts, spec, capacity, parked)
             kv_tokens = min(fitting, kv_tokens or fitting)
             if device == "NPU":
@@ -164,13 +164,24 @@ class Planner:
         keys = storage_keys(spec.name, filed_under, placement, maps_weights=load.maps_weights)
         is_mapped = load.maps_weights and actual.capabilities.maps_weights
         mapped_bytes = facts.graph.quantized_bytes if is_mapped else 0
+        paging = None
+        if can_park and device != "CPU":
+            committed = footprint.fixed_bytes if actual.capabilities.releases_kv_cache else size
+            seconds = _MIN_DEVICE_LOAD_SECONDS + facts.weight_bytes / _MAX_IMPORT_BYTES_PER_SECOND
+            paging = Paging(
+                device=f"{device} {placement.hardware}",
+                model=fingerprint,
+                committed_bytes=committed,
+                min_load_seconds=seconds,
+            )
         profile = replace(
             _profile(spec),
             on_cpu=device == "CPU",
             pool=pool,
             resident_bytes=min(size, budgets[pool]),
             parked_bytes=sizing.PARKED_BYTES if can_park else None,
-            spill_bytes=facts.weight_bytes - mapped_bytes,
+            paging=paging,
+            spill_bytes=0 if paging else facts.weight_bytes - mapped_bytes,
             mapped_bytes=mapped_bytes,
             needs_compiling=load.uses_compile_cache and keys.compiled not in disk.compiled,
             load_seconds=_load_seconds(facts, measured),
@@ -201,6 +212,14 @@ class Planner:
             address=spec.upstream.url if spec.upstream else None,
         )
         return Plan(fingerprint=fingerprint, profile=profile)
+
+    def _can_park(self, spec: WorkerSpec, placement: Placement) -> bool:
+        # A handler may start threads, and none may run during a spill.
+        if not self.policy.parking or spec.handler:
+            return False
+        if placement.name == "CPU":
+            return not self.machine.parking_problem
+        return self.policy.park_devices and placement.name == placement.main.name
 
     def _tuning(self, spec: WorkerSpec, draft: ModelFacts | None) -> TextEngineOptions:
         device = spec.tuning.draft_device

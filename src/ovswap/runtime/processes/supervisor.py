@@ -5,6 +5,7 @@ import asyncio
 import msgspec
 
 from ovswap.config.spec import Policy
+from ovswap.protocol import parking
 from ovswap.protocol.loading import Started
 from ovswap.runtime.models.model import Model
 from ovswap.runtime.monitoring.timeline import Timeline
@@ -56,6 +57,7 @@ class Supervisor:
                 is_prewarm=command.prewarming,
                 restore_latest_conversation=bool(command.ahead_reason),
                 job_follows=job_follows,
+                is_beside_paged=command.is_beside_paged,
             )
             if plan.uses_shared_worker and plan.fingerprint not in self._needs_own_worker:
                 if not (self._shared and self._shared.worker.is_alive):
@@ -85,9 +87,7 @@ class Supervisor:
             case Park():
                 self.timeline.note_eviction(model.name, backend.pid, command)
             case Spill() if isinstance(backend, Worker):
-                backend.spill(
-                    command.disk_limit, park=command.park, is_memory_needed=command.is_memory_needed
-                )
+                backend.spill(msgspec.convert(command, parking.Spill, from_attributes=True))
 
     def remove(self, slot: int, model: Model) -> Backend:
         backend = self.backends.pop(slot)

@@ -108,13 +108,9 @@ class Worker(Backend):
         if self._inboxes.pop(job, None):
             self._send(Cancel(job=job))
 
-    def spill(self, disk_limit: int, *, park: bool, is_memory_needed: bool) -> None:
-        serial = self._awaited_spill = next(self._numbers)
-        self._send(
-            Spill(
-                serial=serial, disk_limit=disk_limit, park=park, is_memory_needed=is_memory_needed
-            )
-        )
+    def spill(self, order: Spill) -> None:
+        self._awaited_spill = next(self._numbers)
+        self._send(msgspec.structs.replace(order, serial=self._awaited_spill))
 
     def wake(self, *, restore_latest_conversation: bool) -> None:
         self._awaited_spill = None
@@ -249,6 +245,8 @@ class Worker(Backend):
                 for listener in self._wake_listeners or ():
                     listener(report.seconds)
                 self._wake_listeners = None
+                if self._observer and not self._on_cpu:
+                    self._observer.woke(self._slot, report.seconds)
             case DiskSpaceRequest() | FilesChanged() if self.on_disk_report:
                 self.on_disk_report(report)
             case DiskSpaceRequest():
@@ -256,6 +254,9 @@ class Worker(Backend):
             case Started():
                 self.started.set_result(report)
             case Fatal():
+                self.has_crashed |= (
+                    self.is_alive and report.may_be_device_fault and not self._on_cpu
+                )
                 self.stop(report.cause)
             case Loaded() if self._observer:
                 self._loading = False

@@ -66,6 +66,22 @@ class Engine(ABC, Generic[J]):
         """Bring the latest stored conversation into memory, if this engine can."""
 
     @property
+    def can_probe(self) -> bool:
+        """False while a probe would cost the engine a cached conversation."""
+        return True
+
+    def probe(self) -> None:
+        """The smallest inference that reads all the weights. It may run between any two jobs."""
+        self.warm_up(thorough=False)
+
+    def release_kv_cache(self) -> None:
+        """Give a device its memory back, if this engine can. Only probes follow, until
+        `allocate_kv_cache`. Whatever has not been saved is lost."""
+
+    def allocate_kv_cache(self) -> None:
+        """Undo `release_kv_cache`."""
+
+    @property
     def signature(self) -> Signature | None:
         return None
 

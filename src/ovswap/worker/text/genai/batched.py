@@ -111,7 +111,7 @@ class BatchedEngine(Engine[Generate]):
         self._queued: dict[int, _Sequence] = {}
         self._running: dict[int, _Sequence] = {}
         self._request_ids = itertools.count()
-        self._cancelled_hold_blocks = False
+        self._cancelled_hold_blocks = self._is_probing = False
         self._open_pipeline(caches_prefixes=self._can_cache)
 
     def _open_pipeline(self, *, caches_prefixes: bool) -> None:
@@ -158,6 +158,12 @@ class BatchedEngine(Engine[Generate]):
         super().warm_up(thorough=thorough)
         self._recent_scopes, self._cached_scope = RecentScopes(), None  # Its prompt is no secret.
 
+    def probe(self) -> None:
+        """Unlike the warm-up, it leaves the prefix cache with the scope whose prompts it holds."""
+        self._is_probing = True
+        super().warm_up(thorough=False)
+        self._is_probing = False
+
     @property
     def busy(self) -> bool:
         has_jobs = bool(self._running or self._queued) or self._check_grammar.busy
@@ -174,7 +180,8 @@ class BatchedEngine(Engine[Generate]):
         except RuntimeError as error:
             return [JobFailed(job=job.job, cause=last_line(error), caller_at_fault=True)]
         self._queued[job.job] = _Sequence(job, config, self._check_grammar.start(config))
-        self._recent_scopes.note(job, time.monotonic())
+        if not self._is_probing:
+            self._recent_scopes.note(job, time.monotonic())
         return []
 
     def cancel(self, job: int) -> None:
@@ -202,7 +209,7 @@ class BatchedEngine(Engine[Generate]):
     def _can_start(self) -> bool:
         if self._cancelled_hold_blocks:
             return False
-        if not self._prepare_cache_for_queue():
+        if not (self._is_probing or self._prepare_cache_for_queue()):
             return False
         return not self._caches_prefixes or all(map(self._is_settled, self._running.values()))
 

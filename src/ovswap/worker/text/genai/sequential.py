@@ -81,6 +81,12 @@ class SequentialEngine(ThreadedEngine[Generate]):
         super().warm_up(thorough=thorough)
         self._cached_scope = None  # Its prompt is nobody's secret.
 
+    def probe(self) -> None:
+        """Unlike the warm-up, it leaves the prefix cache with the scope whose prompts it holds."""
+        super().submit(self.warm_up_job(thorough=False))
+        while self.busy:
+            self.step()
+
     def warm_up_job(self, *, thorough: bool) -> Generate:
         return warm_up_generation(thorough=thorough, vision=self._order.vision)
 

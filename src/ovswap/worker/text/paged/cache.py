@@ -116,6 +116,11 @@ class PagedCache(KVCache[BlockTable]):
         for block in self._pool.idle_blocks_of(owner):
             self._drop(block)
 
+    def reset(self) -> None:
+        """Forget what memory holds, since the model has dropped it. No sequence may be open."""
+        self._pool = BlockPool(self._model.block_count, self._before_evicting)
+        self._unsaved.clear()
+
     def restore_latest(self) -> None:
         """Restoring ahead is not a use, so its files expire as before."""
         scope, tokens = self._files.latest()
@@ -202,8 +207,8 @@ class PagedCache(KVCache[BlockTable]):
 
     def _erase(self, block: Block) -> None:
         """Keep unstored values out of the spill file, and out of the next user's unfilled rows."""
-        if block.scope.is_private:  # On a GPU, `clear` does nothing.
-            self._model.write(block.number, [bytes(size) for size in self._model.part_sizes])
+        if block.scope.is_private:
+            self._model.erase(block.number)
         elif not block.scope.is_stored:
             self._model.clear(block.number)
 

@@ -14,7 +14,6 @@ from ovswap.worker.text.decoding.sampler import Samplers
 from ovswap.worker.text.decoding.self_test import CacheSelfTest
 from ovswap.worker.text.decoding.speculation import Speculator
 from ovswap.worker.text.paged.cache import PagedCache
-from ovswap.worker.text.paged.interface import Span
 from ovswap.worker.text.paged.migration import Migration
 from ovswap.worker.text.paged.model import PagedModel
 from ovswap.worker.text.paged.self_test import measure_errors
@@ -33,9 +32,14 @@ class PagedEngine(DecodingEngine):
         self._read_self_test(order, model.check)  # Only now is it sure which graph runs.
         migration = Migration(model, OlderConversations(order, model.check.run().loses_window))
         cache = PagedCache(model, BlockFiles(order.storage, model.layout), migration)
-        speculator = None
+        self._caches = {model: cache}
+        speculator = draft = None
+        if order.tuning.speculation and order.tuning.draft_path:
+            small = _draft_model(order, order.tuning.draft_path)
+            self._caches[small] = PagedCache(small, BlockFiles(None, small.layout))
+            draft = DraftModel(self._caches[small], time.perf_counter)
         if order.tuning.speculation:
-            speculator = Speculator(order.vocabulary_size, _draft(order))
+            speculator = Speculator(order.vocabulary_size, draft)
         samplers, use_adapter = Samplers(order.path), model.adapters.use
         loop = DecodeLoop(cache, order.tuning, samplers, rope, speculator, use_adapter=use_adapter)
         super().__init__(model.cached, cache, loop)
@@ -46,7 +50,7 @@ class PagedEngine(DecodingEngine):
 
     @property
     def saving_delays_parking(self) -> bool:
-        return False
+        return not self._on_cpu
 
     def warm_up(self, *, thorough: bool) -> None:
         # A CPU's blocks are plain memory, so there the self-test is not worth a wait.
@@ -55,6 +59,19 @@ class PagedEngine(DecodingEngine):
             self._self_test.record(measure_errors(self._paged))
             self._raise_if_failed()
         super().warm_up(thorough=thorough)
+
+    def probe(self) -> None:
+        for model in self._caches:
+            model.probe()
+
+    def release_kv_cache(self) -> None:
+        for model, cache in self._caches.items():
+            cache.reset()
+            model.release()
+
+    def allocate_kv_cache(self) -> None:
+        for model in self._caches:
+            model.allocate()
 
     def _read_self_test(self, order: Load, check: PagedCheck) -> None:
         self._self_test = CacheSelfTest(order.storage, check.marked("paged"))
@@ -65,9 +82,7 @@ class PagedEngine(DecodingEngine):
             raise RuntimeError(f"on this device, {problem}")
 
 
-def _draft(order: Load) -> DraftModel | None:
-    if not (path := order.tuning.draft_path):
-        return None
+def _draft_model(order: Load, path: str) -> PagedModel:
     device = order.tuning.draft_device or order.device
     properties = order.properties if device == order.device else {}
     own = msgspec.structs.replace(
@@ -81,6 +96,5 @@ def _draft(order: Load) -> DraftModel | None:
     maps_weights = order.maps_weights and device == "CPU"
     own = msgspec.structs.replace(own, maps_weights=maps_weights, short_rope_length=None)
     model = PagedModel(own, is_draft=True)
-    model.clear(model.scratch_block)
-    model.run([Span([model.scratch_block], 0, [0], 1)])  # A first inference is slow.
-    return DraftModel(PagedCache(model, BlockFiles(None, model.layout)), time.perf_counter)
+    model.probe()  # A first inference is slow.
+    return model

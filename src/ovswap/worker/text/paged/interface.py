@@ -15,6 +15,11 @@ class Span(NamedTuple):
     num_logits: int
     first_position: int = 0
 
+    def filled_blocks(self, block_tokens: int) -> list[int]:
+        """Those that its tokens go into."""
+        end = self.start + len(self.tokens)
+        return self.blocks[self.start // block_tokens : -(-end // block_tokens)]
+
 
 class BlockModel(Protocol):
     block_tokens: int
@@ -32,3 +37,6 @@ class BlockModel(Protocol):
         """The first part of each block, then the second, and so on."""
 
     def write(self, block: int, parts: list[bytes]) -> None: ...
+
+    def erase(self, block: int) -> None:
+        """Overwrite it now. On a GPU, `clear` does nothing and `write` may wait."""

@@ -42,28 +42,45 @@ class PagedModel:
         self.adapters = Adapters(self._request, self.cached.compiled.inputs, on_cpu=on_cpu)
         self.block_tokens = _CPU_BLOCK_TOKENS if on_cpu else _GPU_BLOCK_TOKENS
         self.block_count = -(-order.kv_tokens // self.block_tokens) + 1
-        self.scratch_block = self.block_count
-        """One more, which is not the cache's to use."""
         self.caches: dict[str, HostBlocks | DeviceBlocks] = {}
-        layouts, kinds = [], set()
+        self._device = order.device
+        self._layouts: dict[str, tuple[ov.Type, list[int]]] = {}
         for port in sorted(self.cached.compiled.inputs, key=lambda each: each.any_name):
             if port.any_name.startswith(_CACHE_PREFIXES):
-                kind = port.element_type
                 shape = [d.get_length() for d in list(port.partial_shape)[1:]]
-                whole = [self.block_count + 1, *shape]
-                blocks = (
-                    HostBlocks(kind, whole) if on_cpu else DeviceBlocks(order.device, kind, whole)
-                )
-                self._request.set_tensor(port.any_name, blocks.tensor)
-                self.caches[port.any_name] = blocks
-                kinds.add(kind.get_type_name())
-                layouts.append(f"{port.any_name} {kind.get_type_name()} {shape}")
+                self._layouts[port.any_name] = port.element_type, shape
+        self.allocate()
+        kinds = {kind.get_type_name() for kind, _ in self._layouts.values()}
+        layouts = [f"{n} {k.get_type_name()} {shape}" for n, (k, shape) in self._layouts.items()]
         self.layout = self.check.marked(", ".join(layouts))
         self.part_sizes = [blocks.block_bytes for blocks in self.caches.values()]
         # Keys that are quantized by channel have more rows, and are rounded anew at each write.
         key_rows = self.caches["key_cache.0"].tensor.get_shape()[2]
         self._scores_alone = on_cpu and key_rows == self.block_tokens
         self._is_quantized = kinds <= {"u8", "u4"}
+
+    def allocate(self) -> None:
+        self._bind_caches(self.block_count)
+
+    def release(self) -> None:
+        """Keep only the scratch block."""
+        self._bind_caches(0)
+        self.probe()  # The plugin holds an inference's inputs until the next.
+
+    def probe(self) -> None:
+        self.clear(self.scratch_block)
+        self.run([Span([self.scratch_block], 0, [0], 1)])
+
+    def _bind_caches(self, block_count: int) -> None:
+        self.scratch_block = block_count
+        """One more, which is not the cache's to use."""
+        for name, (kind, shape) in self._layouts.items():
+            whole, device = [block_count + 1, *shape], self._device
+            blocks = (
+                HostBlocks(kind, whole) if device == "CPU" else DeviceBlocks(device, kind, whole)
+            )
+            self._request.set_tensor(name, blocks.tensor)
+            self.caches[name] = blocks
 
     def prepare(self, model: ov.Model) -> None:
         """The transformation is private to OpenVINO, so nothing about its result is assumed."""
@@ -91,6 +108,10 @@ class PagedModel:
             # The CPU plugin uses a third attention kernel when every span has one token. An empty
             # span avoids it, so that results do not depend on the batch.
             spans = [*itertools.chain.from_iterable(map(self._split, spans)), Span([], 0, [], 0)]
+        if self._device != "CPU":
+            filled = [block for span in spans for block in span.filled_blocks(self.block_tokens)]
+            for blocks in self.caches.values():
+                blocks.flush(filled)
         outputs = self._request.infer(inputs_for(spans, self.block_tokens), share_outputs=True)
         logits: Logits = outputs[0].reshape(max(1, count), -1)[:count]
         return logits
@@ -115,15 +136,20 @@ class PagedModel:
 
     def copy(self, source: int, target: int) -> None:
         for blocks in self.caches.values() if source != target else ():
-            blocks.write(target, blocks.read(source))
+            blocks.write(target, *blocks.read([source]))
 
     def read(self, blocks: list[int]) -> Iterator[list[memoryview]]:
         for each in self.caches.values():
-            yield [each.read(block) for block in blocks]
+            yield each.read(blocks)
 
     def write(self, block: int, parts: list[bytes]) -> None:
         for blocks, part in zip(self.caches.values(), parts, strict=True):
             blocks.write(block, part)
+
+    def erase(self, block: int) -> None:
+        for blocks in self.caches.values():
+            blocks.write(block, bytes(blocks.block_bytes))
+            blocks.flush()
 
 
 def inputs_for(spans: list[Span], block_tokens: int) -> dict[str, Any]:

@@ -1,9 +1,15 @@
 """One layer's keys or values, as blocks of raw bytes."""
 
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
 import numpy as np
 import openvino as ov
 
 from ovswap.worker.devices import core
+
+_BLOCKS_ZEROED_AT_ONCE = 8
+_MAX_PENDING_BLOCKS = 32
 
 
 class HostBlocks:
@@ -11,44 +17,81 @@ class HostBlocks:
 
     def __init__(self, kind: ov.Type, shape: list[int]) -> None:
         self.tensor = ov.Tensor(kind, shape)
-        self._rows = self.tensor.data.reshape(shape[0], -1).view(np.uint8)
-        self.block_bytes: int = self._rows.shape[1]
+        self.rows = self.tensor.data.reshape(shape[0], -1).view(np.uint8)
+        self.block_bytes: int = self.rows.shape[1]
 
     def clear(self, block: int) -> None:
         """So that a block's file holds nothing of the sequence that had it before."""
-        self._rows[block] = 0
+        self.rows[block] = 0
 
-    def read(self, block: int) -> memoryview:
-        return memoryview(self._rows[block])
+    def read(self, blocks: Sequence[int]) -> list[memoryview]:
+        return [memoryview(self.rows[block]) for block in blocks]
 
     def write(self, block: int, content: bytes | memoryview) -> None:
-        self._rows[block] = np.frombuffer(content, np.uint8)
+        self.rows[block] = np.frombuffer(content, np.uint8)
+
+    def flush(self, first_used: Iterable[int] = ()) -> None:
+        """Its writes take effect at once."""
 
 
 class DeviceBlocks:
-    """The GPU plugin would accept an ordinary tensor too, and then give wrong results."""
+    """The GPU plugin would accept an ordinary tensor too, and then give wrong results.
+
+    A transfer has a fixed cost, so neighbouring blocks move together, and writes wait for `flush`.
+    """
 
     def __init__(self, device: str, kind: ov.Type, shape: list[int]) -> None:
         self.tensor = core().get_default_context(device).create_tensor(kind, ov.Shape(shape), {})
-        zeros = ov.Tensor(kind, shape)
-        zeros.data[:] = 0  # Attention multiplies unused places by zero, which a NaN would survive.
-        self.tensor.copy_from(zeros)
-        self._staging = HostBlocks(kind, [1, *shape[1:]])
-        self._shape = shape
-        self.block_bytes: int = self._staging.block_bytes
+        self._kind, self._shape = kind, shape
+        self._pending: dict[int, bytes | memoryview | None] = {}
+        """None stands for zeros."""
+        self._is_written = bytearray(shape[0])
+        self.block_bytes: int = self.tensor.get_byte_size() // shape[0]
 
     def clear(self, block: int) -> None:
         """Do nothing, because zeroing a block would cost a transfer for each layer. Its unused
         rows keep an earlier sequence's values, and are stored with it."""
 
-    def read(self, block: int) -> memoryview:
-        self._region(block).copy_to(self._staging.tensor)
-        return memoryview(bytes(self._staging.read(0)))
+    def read(self, blocks: Sequence[int]) -> list[memoryview]:
+        self.flush()
+        contents: dict[int, memoryview] = {}
+        for run in _neighbours(blocks):
+            staging = self._staging_for(run)
+            self._region(run).copy_to(staging.tensor)
+            contents |= {block: memoryview(bytes(staging.rows[block - run.start])) for block in run}
+        return [contents[block] for block in blocks]
 
     def write(self, block: int, content: bytes | memoryview) -> None:
-        self._staging.write(0, content)
-        self._region(block).copy_from(self._staging.tensor)
+        self._pending[block], self._is_written[block] = content, True
+        if len(self._pending) >= _MAX_PENDING_BLOCKS:
+            self.flush()
 
-    def _region(self, block: int) -> ov.RemoteTensor:
-        begin, end = ov.Coordinate([block, 0, 0, 0]), ov.Coordinate([block + 1, *self._shape[1:]])
-        return ov.RemoteTensor(self.tensor, begin, end)
+    def flush(self, first_used: Iterable[int] = ()) -> None:
+        """Finish the writes, and zero any of these blocks that has never been written.
+
+        Attention multiplies a block's unused places by zero, which a NaN in new memory would
+        survive. Zeroing the whole cache at once would delay every load and wake.
+        """
+        for block in (each for each in first_used if not self._is_written[each]):
+            for each in range(block, min(block + _BLOCKS_ZEROED_AT_ONCE, self._shape[0])):
+                if not self._is_written[each]:
+                    self._pending[each], self._is_written[each] = None, True
+        for run in _neighbours(self._pending) if self._pending else ():
+            staging = self._staging_for(run)
+            for at, content in enumerate(map(self._pending.pop, run)):
+                staging.clear(at) if content is None else staging.write(at, content)
+            self._region(run).copy_from(staging.tensor)
+
+    def _staging_for(self, run: range) -> HostBlocks:
+        return HostBlocks(self._kind, [len(run), *self._shape[1:]])
+
+    def _region(self, run: range) -> ov.RemoteTensor:
+        begin, end = [run.start, 0, 0, 0], [run.stop, *self._shape[1:]]
+        return ov.RemoteTensor(self.tensor, ov.Coordinate(begin), ov.Coordinate(end))
+
+
+def _neighbours(blocks: Iterable[int]) -> Iterator[range]:
+    """The runs of consecutive numbers."""
+    for _, group in itertools.groupby(enumerate(sorted(set(blocks))), lambda at: at[1] - at[0]):
+        run = [block for _, block in group]
+        yield range(run[0], run[-1] + 1)

@@ -41,7 +41,7 @@ class StatefulEngine(DecodingEngine):
             score_only_last_tokens(model)
 
         model = CachedModel(order, properties, check, prepare, "model.blob")
-        context = Context(
+        context = self._context = Context(
             model.new_request,
             stored_as=check.marked("stateful"),
             is_readable=all(str(each).lower() in usable for each in precisions),
@@ -57,6 +57,17 @@ class StatefulEngine(DecodingEngine):
         self._state.read_layout()
         if thorough:  # Otherwise someone is waiting, and it is left until it is needed.
             self._state.run_self_test()
+
+    @property
+    def can_probe(self) -> bool:
+        return not self._context.tokens
+
+    def probe(self) -> None:
+        self._context.clear()
+        self._context.prime()
+
+    def release_kv_cache(self) -> None:
+        self.probe()  # The plugin holds the last request's state until another has run.
 
 
 def score_only_last_tokens(model: ov.Model) -> None:
