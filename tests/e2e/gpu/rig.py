@@ -1,4 +1,4 @@
-"""A simulated GPU: Intel's OpenCL runtime for CPUs, which layer.c presents as an Intel GPU.
+"""A simulated GPU: Intel's OpenCL runtime for CPUs, which layer/ presents as an Intel GPU.
 
 OpenVINO's real GPU plugin runs on it. `python -m e2e.gpu.rig COMMAND...` runs any command there.
 """
@@ -10,6 +10,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from support.precision import EXACT
 from support.server import Server
 
 RUNTIME_VERSION = "2026.2.1"
-LAYER_SOURCE = Path(__file__).with_name("layer.c")
+LAYER_SOURCES = Path(__file__).with_name("layer")
 COMPILER = os.environ.get("CC", "cc")
 
 EXACT_CPU = {"device": "CPU", "properties": EXACT}
@@ -66,11 +67,12 @@ def _installed_runtime(folder):
 
 
 def _compiled_layer(folder):
-    layer = folder / f"layer-{hashlib.sha256(LAYER_SOURCE.read_bytes()).hexdigest()[:16]}.so"
+    sources = b"".join(file.read_bytes() for file in sorted(LAYER_SOURCES.glob("*.[ch]")))
+    layer = folder / f"layer-{hashlib.sha256(sources).hexdigest()[:16]}.so"
     if not layer.exists():
         draft = layer.with_suffix(".draft")
         options = ["-O2", "-Wall", "-Wextra", "-shared", "-fPIC"]
-        subprocess.run([COMPILER, *options, "-o", draft, LAYER_SOURCE], check=True)
+        subprocess.run([COMPILER, *options, "-o", draft, *LAYER_SOURCES.glob("*.c")], check=True)
         draft.rename(layer)
     return layer
 
@@ -81,25 +83,86 @@ class Program(NamedTuple):
     kernel_cache_capacity: str
 
 
+class MemoryEvent(NamedTuple):
+    kind: str
+    """One of `ALLOCATIONS`, or `host-buffer`, `sub-buffer`, `copy` or `free`."""
+    handle: int
+    """For a sub-buffer, its parent's."""
+    size: int
+    host_address: int
+
+
+ALLOCATIONS = {"buffer", "usm-host", "usm-device"}
+"""A `host-buffer` is not among them, since it only wraps memory that the process has already."""
+
+
 class GpuServer(Server):
+    """A method that takes a model acts on that model's present worker."""
+
     def __init__(self, home, config, *, discrete=False, driver="1.0"):
         self.home = home
+        self._folder = Path(tempfile.mkdtemp(prefix="gpu-rig-", dir=home))
         settings = {
             "GPU_RIG_DISCRETE": int(discrete),
             "GPU_RIG_DRIVER": driver,
-            "GPU_RIG_LOG": home / "programs-{port}.log",
+            "GPU_RIG_FOLDER": self._folder,
         }
         super().__init__(home, config=config, environment=environment() | settings)
 
     def programs(self, model):
-        """The OpenCL programs that the model's present worker has made."""
-        lines = map(str.split, (self.home / f"programs-{self.port}.log").read_text().splitlines())
-        worker = self.models()[model]["pid"]
-        return [Program(*rest) for pid, *rest in lines if int(pid) == worker]
+        """The OpenCL programs that the worker has made."""
+        return [Program(*words) for words in self._records(model, "programs")]
+
+    def memory_events(self, model):
+        records = self._records(model, "memory")
+        return [MemoryEvent(kind, *map(int, numbers)) for kind, *numbers in records]
+
+    def device_memory(self, model):
+        """The number of the worker's live allocations, and their bytes."""
+        live = {}
+        for event in self.memory_events(model):
+            if event.kind in ALLOCATIONS:
+                live[event.handle] = event.size
+            elif event.kind == "free":
+                live.pop(event.handle, None)
+        return len(live), sum(live.values())
+
+    def fail_next_kernel(self, model):
+        """The worker's next launch returns CL_OUT_OF_RESOURCES."""
+        self._add_fault(model, "fail-next")
+
+    def delay_next_kernel(self, model, seconds):
+        self._add_fault(model, "delay-next", seconds)
+
+    def slow_kernels(self, model, seconds):
+        """Each launch from now on waits this long. A token takes dozens of launches."""
+        self._add_fault(model, "delay-all", seconds)
+
+    def hold_memory(self, model):
+        """While the worker lives, other processes get no memory, as if the driver did not page."""
+        link = self._folder / "holder"
+        link.unlink(missing_ok=True)
+        link.symlink_to(f"/proc/{self._worker(model)}/exe")
 
     def hit_compile_cache(self, model):
         """Even after a hit, the plugin compiles some kernels for the shapes that it meets."""
         return self.programs(model)[0].origin == "binary"
+
+    def _worker(self, model):
+        pid = self.models()[model]["pid"]
+        assert pid, f"{model} has no worker"
+        return pid
+
+    def _records(self, model, name):
+        file = self._folder / f"{self._worker(model)}.{name}"
+        *whole_lines, _ = (file.read_text() if file.exists() else "").split("\n")
+        return [line.split() for line in whole_lines]
+
+    def _add_fault(self, model, name, seconds=0):
+        faults = self._folder / f"{self._worker(model)}.faults"
+        faults.mkdir(exist_ok=True)
+        (faults / "draft").write_text(str(round(seconds * 1e6)))
+        (faults / "draft").replace(faults / name)
 
 
 if __name__ == "__main__":
