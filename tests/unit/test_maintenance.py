@@ -17,7 +17,7 @@ def test_an_idle_front_sleeps_until_something_happens(tmp_path, monkeypatch):
 
     async def scenario():
         dispatcher, calls = Dispatcher(Policy()), Counter()
-        dispatcher.supervisor.keep_spare = lambda: None
+        dispatcher.supervisor.spares.replenish = lambda: None
         dispatcher.supervisor.watch = lambda: calls.update(["watch"])
         task = asyncio.create_task(maintenance.run_maintenance(dispatcher, None))
         for watches in 1, 2:

@@ -45,9 +45,10 @@ class Storage(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Open(Message, frozen=True, kw_only=True):
-    """Get a spare worker ready for these devices."""
+    """Get a spare worker ready for these devices and engines."""
 
-    devices: list[str]
+    devices: list[str] = []
+    engines: list[str] = []
 
 
 class Load(Message, frozen=True, kw_only=True):

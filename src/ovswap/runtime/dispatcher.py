@@ -99,8 +99,8 @@ class Dispatcher:
         )
         self.models.replace_all(scans, Planner(machine, policy, self.measurements))
         plans = [entry.served.worker_plan for entry in self.catalog.entries.values()]
-        devices = {plan.load.device for plan in plans if plan}
-        self.supervisor.prepare_for(devices, parking=policy.parking and not machine.parking_problem)
+        parking = policy.parking and not machine.parking_problem
+        self.supervisor.spares.prepare_for([plan.load for plan in plans if plan], parking=parking)
         slotted = (model.worker_plan for model in self.catalog.by_slot.values())
         keys = (plan.storage for plan in slotted if plan)
         self.disk.configure(policy, keys, (scan.spec for scan in scans.values()))
@@ -137,7 +137,7 @@ class Dispatcher:
         """Poll for what sends no event: hangs, a dead spare, `ovswap forget`, memory pressure."""
         self.supervisor.watch()
         if not self._is_loading():  # Starting a process would slow the load.
-            self.supervisor.keep_spare()
+            self.supervisor.spares.replenish()
         self.usage_history_file.refresh()
         self.disk.check_for_forget()
         was_short = self.scheduler.is_short_of_memory

@@ -6,15 +6,18 @@ import importlib
 import os
 import time
 import traceback
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import msgspec
 import openvino_genai  # noqa: F401  So that a spare worker has done this slow import already.
 
-from ovswap.protocol.loading import Load, Loaded
+from ovswap.protocol.engines import ENGINES
+from ovswap.protocol.loading import Load, Loaded, Open
 from ovswap.system import host, kernel_cache
 from ovswap.worker.cache_files.pipeline_files import pipeline_files
 from ovswap.worker.cache_files.writing import with_linked_view
+from ovswap.worker.devices import open_device
 from ovswap.worker.engines.base import Engine
 from ovswap.worker.failures import is_device_error, plain_message
 from ovswap.worker.mapped.weights_file import mapped_weights
@@ -41,10 +44,23 @@ def load_engine(order: Load) -> tuple[Engine[Any], Loaded]:
 
 
 def build_engine(order: Load) -> Engine[Any]:
-    """Only the module of the engine that is asked for is imported."""
-    module, name = order.capabilities.implementation.rsplit(".", 1)
-    engine: Engine[Any] = getattr(importlib.import_module(f"ovswap.worker.{module}"), name)(order)
-    return engine
+    return _engine_class(order.engine)(order)
+
+
+def get_ready(order: Open, is_wanted: Callable[[], bool]) -> None:
+    """Do what needs no model, until one `is_wanted`, since that may need other parts."""
+    for prepare, names in (open_device, order.devices), (_engine_class, order.engines):
+        for name in names:
+            if not is_wanted():
+                with contextlib.suppress(ImportError):  # A load will report it.
+                    prepare(name)
+
+
+def _engine_class(engine: str) -> Callable[[Load], Engine[Any]]:
+    """Only the modules of the engines that are asked for are imported."""
+    module, name = ENGINES[engine].implementation.rsplit(".", 1)
+    found = getattr(importlib.import_module(f"ovswap.worker.{module}"), name)
+    return cast("Callable[[Load], Engine[Any]]", found)
 
 
 def _load(order: Load, fallback_causes: list[str]) -> tuple[Engine[Any], Loaded]:

@@ -13,9 +13,8 @@ from ovswap.protocol.text import Generate
 from ovswap.system import host
 from ovswap.worker.cache_files.disk_budget import DISK_BUDGET
 from ovswap.worker.channel import Channel
-from ovswap.worker.devices import open_device
 from ovswap.worker.handlers.text import TextHandler
-from ovswap.worker.loading import load_engine
+from ovswap.worker.loading import get_ready, load_engine
 from ovswap.worker.mapped.weights_file import mapped_weights
 from ovswap.worker.parking import Parking, ParkingError
 from ovswap.worker.parking.device import DeviceParking
@@ -34,8 +33,7 @@ class WorkerLoop:
         self._spill: Spill | None = None
         self._wake_timer: WakeTimer | None = None
         while isinstance(order := channel.receive(), Open):
-            for device in order.devices:
-                open_device(device)
+            get_ready(order, channel.has_order)
         assert isinstance(order, Load)
         DISK_BUDGET.connect(channel.request_disk_space, channel.send)
         self._weights = WeightGuard(order)

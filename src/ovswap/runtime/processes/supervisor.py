@@ -1,4 +1,4 @@
-"""The processes behind the scheduler's slots, and the spare worker."""
+"""The processes behind the scheduler's slots."""
 
 import asyncio
 
@@ -13,6 +13,7 @@ from ovswap.runtime.planning.storage import storage_for
 from ovswap.runtime.processes.backend import Backend, Observer
 from ovswap.runtime.processes.external_server import ExternalServer
 from ovswap.runtime.processes.shared_worker import SharedWorker, SharedWorkerModel
+from ovswap.runtime.processes.spares import Spares
 from ovswap.runtime.processes.worker import Worker
 from ovswap.scheduler.commands import Park, ProcessCommand, Spill, Start, Stop, Suspend, Wake
 
@@ -23,29 +24,14 @@ class Supervisor:
     def __init__(self, observer: Observer, *, parking: bool) -> None:
         self.backends: dict[int, Backend] = {}
         self.timeline = Timeline()
+        self.spares = Spares(parking=parking)
         self._observer = observer
-        self._parking = parking
-        self._spare: Worker | None = None
-        self._spare_devices: list[str] = []
         self._shared: SharedWorker | None = None
         self._needs_own_worker: set[str] = set()
         """Small models that were loading when the shared worker died, and so may be the cause."""
 
-    def prepare_for(self, devices: set[str], *, parking: bool) -> None:
-        """What the next spare workers should get ready for."""
-        # A worker that may be parked should not carry a GPU's driver with it.
-        self._spare_devices = [] if parking and "CPU" in devices else sorted(devices)
-        self._parking = parking
-        if parking and self._spare and not self._spare.may_park:
-            self._spare.stop("parking has been turned on")
-
     async def first_report(self) -> Started:
-        return await asyncio.shield(self.keep_spare().started)
-
-    def keep_spare(self) -> Worker:
-        if self._spare is None or not self._spare.is_alive:
-            self._spare = Worker(self._spare_devices, may_park=self._parking)
-        return self._spare
+        return await asyncio.shield(self.spares.replenish().started)
 
     def start(self, command: Start, model: Model, policy: Policy, *, job_follows: bool) -> None:
         slot, name, spec = command.slot, model.name, model.spec.worker
@@ -61,11 +47,13 @@ class Supervisor:
             )
             if plan.uses_shared_worker and plan.fingerprint not in self._needs_own_worker:
                 if not (self._shared and self._shared.worker.is_alive):
-                    self._shared = SharedWorker(self._take_spare(), policy)
+                    self._shared = SharedWorker(self.spares.take(load), policy)
                 backend = SharedWorkerModel(slot, name, load, self._shared, self._observer)
             else:
-                backend = self._take_spare()
+                backend = self.spares.take(load)
                 backend.assign(slot, name, load, policy, self._observer)
+                if load.device != "CPU":  # Such a load leaves cores free, and another may follow.
+                    self.spares.replenish()
         else:
             assert spec.launch is not None
             grace = spec.unload_timeout or policy.unload_timeout
@@ -99,12 +87,8 @@ class Supervisor:
         for backend in *self.backends.values(), *([self._shared.worker] if self._shared else ()):
             backend.watch()
 
-    def _take_spare(self) -> Worker:
-        worker, self._spare = self.keep_spare(), None
-        return worker
-
     async def close(self) -> None:
-        backends = [*self.backends.values(), *filter(None, [self._spare])]
+        backends = [*self.backends.values(), *self.spares.workers]
         backends += [self._shared.worker] if self._shared else []
         for backend in backends:
             backend.retire("the server is shutting down")

@@ -7,7 +7,7 @@ import logging
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import msgspec
 
@@ -47,9 +47,10 @@ class Worker(Backend):
     It starts as a spare that has only imported its libraries, and `assign` gives it a model.
     """
 
-    def __init__(self, devices: Sequence[str] = (), *, may_park: bool = False) -> None:
+    def __init__(self, *, may_park: bool = False) -> None:
         super().__init__("spare worker")
         self.may_park = may_park
+        self.has_opened_devices = False
         self.on_disk_report: Callable[[DiskSpaceRequest | FilesChanged], None] | None = None
         """Set with the load. Whoever gets a `DiskSpaceRequest` has to call `allow`."""
         self._stores_conversations = False
@@ -58,7 +59,7 @@ class Worker(Backend):
         self._observer: Observer | None = None
         self._policy = Policy()
         self._process: asyncio.subprocess.Process | None = None
-        self._unsent: list[Message] = [Open(devices=list(devices))]
+        self._unsent: list[Message] = []
         self._inboxes: dict[int, Inbox] = {}
         self._numbers = itertools.count()
         self._awaited_spill: int | None = None
@@ -80,6 +81,10 @@ class Worker(Backend):
     @property
     def awaits_first_answer(self) -> bool:
         return bool(self._inboxes) and not self._has_answered
+
+    def open(self, order: Open) -> None:
+        self.has_opened_devices |= any(device != "CPU" for device in order.devices)
+        self._send(order)
 
     def assign(self, slot: int, name: str, load: Load, policy: Policy, observer: Observer) -> None:
         self._slot, self._name, self._policy, self._observer = slot, name, policy, observer

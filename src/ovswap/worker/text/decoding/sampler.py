@@ -5,6 +5,7 @@ from collections import Counter, deque
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.random import default_rng  # NumPy would leave this import to the first request.
 from numpy.typing import NDArray
 
 from ovswap.protocol.text import FinishReason, Logprob, Sampling
@@ -29,7 +30,7 @@ class Sampler:
             prompt if sampling.repetition_penalty != 1 else (), sampling.penalty_window
         )
         self._counts: Counter[int] = Counter()
-        self._random = np.random.default_rng(sampling.seed)
+        self._random = default_rng(sampling.seed)
 
     @property
     def finish(self) -> FinishReason | None:
