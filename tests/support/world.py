@@ -20,6 +20,8 @@ def profile(name, size=100, parks=True, **more):
 
 
 class World:
+    load_seconds = LOAD_SECONDS
+
     def __init__(self, profiles, budget=1000, disk_budget=10_000, **limits):
         self.limits = Limits(budgets={"host": budget}, disk_budget=disk_budget, **limits)
         self.scheduler = Scheduler(self.limits)
@@ -121,7 +123,7 @@ class World:
                 self._memory[slot] = self.profiles[slot].resident_bytes
                 if not command.prewarming:
                     self._active.add(slot)
-                self._later(LOAD_SECONDS, lambda: self._loaded(slot), slot)
+                self._later(self.load_seconds, lambda: self._loaded(slot), slot)
             case commands.Wake():
                 self._spill[slot] += 1
                 self._memory[slot] = self.profiles[slot].resident_bytes
@@ -159,7 +161,7 @@ class World:
         else:
             if not self.scheduler.slots[slot].process.is_prewarm:
                 self._active.add(slot)
-            self.scheduler.loaded(slot, self.now)
+            self.scheduler.loaded(slot, self.now, self.load_seconds)
 
     def _spilled(self, command, serial):
         slot, each = command.slot, self.profiles[command.slot]
@@ -173,11 +175,11 @@ class World:
             self._memory[slot] = each.parked_bytes
         self.scheduler.spilled(slot, each.parked_bytes, each.spill_bytes)
 
-    def _exit(self, slot):
+    def _exit(self, slot, has_crashed=False):
         self._epoch[slot] += 1
         del self._memory[slot]
         self._disk.pop(slot, None)
         for group in self._active, self.frozen, self._paused_loads, self._stopping:
             group.discard(slot)
         self._holders = {ticket: held for ticket, held in self._holders.items() if held != slot}
-        self.scheduler.exited(slot, self.now)
+        self.scheduler.exited(slot, self.now, has_crashed=has_crashed)

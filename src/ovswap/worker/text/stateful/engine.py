@@ -67,7 +67,11 @@ class StatefulEngine(DecodingEngine):
         self._context.prime()
 
     def release_kv_cache(self) -> None:
-        self.probe()  # The plugin holds the last request's state until another has run.
+        """The GPU plugin holds on to a request's state until another has taken two steps."""
+        self._context.clear()
+        for _ in range(2):
+            self._context.extend([0])
+        self._context.clear()
 
 
 def score_only_last_tokens(model: ov.Model) -> None:
