@@ -1,6 +1,7 @@
 """A simulated GPU: Intel's OpenCL runtime for CPUs, which layer/ presents as an Intel GPU.
 
 OpenVINO's real GPU plugin runs on it. `python -m e2e.gpu.rig COMMAND...` runs any command there.
+GPU_RIG_DISCRETE=1 makes it a discrete GPU, and GPU_RIG_LUNAR_LAKE=1 one of that generation.
 """
 
 import functools
@@ -99,15 +100,16 @@ ALLOCATIONS = {"buffer", "usm-host", "usm-device"}
 class GpuServer(Server):
     """A method that takes a model acts on that model's present worker."""
 
-    def __init__(self, home, config, *, discrete=False, driver="1.0"):
+    def __init__(self, home, config, *, discrete=False, lunar_lake=False, driver="1.0", **variables):
         self.home = home
         self._folder = Path(tempfile.mkdtemp(prefix="gpu-rig-", dir=home))
         settings = {
             "GPU_RIG_DISCRETE": int(discrete),
+            "GPU_RIG_LUNAR_LAKE": int(lunar_lake),
             "GPU_RIG_DRIVER": driver,
             "GPU_RIG_FOLDER": self._folder,
         }
-        super().__init__(home, config=config, environment=environment() | settings)
+        super().__init__(home, config=config, environment=environment() | settings | variables)
 
     def programs(self, model):
         """The OpenCL programs that the worker has made."""
