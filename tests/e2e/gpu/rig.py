@@ -100,7 +100,9 @@ ALLOCATIONS = {"buffer", "usm-host", "usm-device"}
 class GpuServer(Server):
     """A method that takes a model acts on that model's present worker."""
 
-    def __init__(self, home, config, *, discrete=False, lunar_lake=False, driver="1.0", **variables):
+    def __init__(
+        self, home, config, *, discrete=False, lunar_lake=False, driver="1.0", **variables
+    ):
         self.home = home
         self._folder = Path(tempfile.mkdtemp(prefix="gpu-rig-", dir=home))
         settings = {

@@ -3,6 +3,8 @@ that they answer rightly, free what they can, and are unloaded when that goes wr
 
 import functools
 
+import numpy as np
+import psutil
 import pytest
 from e2e.gpu import models, rig
 from e2e.gpu.models import QUESTIONS, TOKENS
@@ -12,7 +14,8 @@ from support.server import ONLY_ON_REQUEST, eventually
 
 pytestmark = [pytest.mark.long, pytest.mark.starts_first]
 
-STORY = " ".join(f"Ship {number} left at {(number * 7 + 9) % 24}." for number in range(11, 19))
+STORY = " ".join(f"Ship {number} left at {(number * 7 + 9) % 24}." for number in range(11, 38))
+"""After this one, with or without a question mark, the best tokens stay 0.13 apart."""
 KV_BYTES = 64 << 20
 TURNS = 200
 
@@ -30,6 +33,18 @@ if "ovswap.worker" in sys.orig_argv:
     from ovswap.worker import loading
     build = loading.build_engine
     loading.build_engine = lambda order: time.sleep({LOAD_SECONDS}) or build(order)
+"""
+UNCLEARED_MEMORY = """
+if "ovswap.worker" in sys.orig_argv:
+    import openvino as ov
+    from ovswap.worker.text.paged.tensors import DeviceBlocks
+    allocate = DeviceBlocks.__init__
+    def full_of_nans(self, device, kind, shape):
+        allocate(self, device, kind, shape)
+        nans = ov.Tensor(kind, shape)
+        nans.data[:] = float("nan")
+        self.tensor.copy_from(nans)
+    DeviceBlocks.__init__ = full_of_nans
 """
 
 on_both_kinds = pytest.mark.parametrize("discrete", [False, True], ids=["integrated", "discrete"])
@@ -85,7 +100,8 @@ def park(server, model):
 @pytest.fixture
 def start(folder, monkeypatch):
     """Starts a server that has judged no wake yet, unless it `remembers`."""
-    monkeypatch.setenv("PYTHONPATH", faults.injected(folder, WIDE_MARGINS)["PYTHONPATH"])
+    injected = faults.injected(folder, WIDE_MARGINS + UNCLEARED_MEMORY)
+    monkeypatch.setenv("PYTHONPATH", injected["PYTHONPATH"])
 
     def start(config, *, remembers=False, **device):
         if not remembers:
@@ -97,6 +113,13 @@ def start(folder, monkeypatch):
 
 def pids(server):
     return {name: model["pid"] for name, model in server.models().items()}
+
+
+def all_programs(server, model):
+    """The plugin compiles some in the background, so this waits until the worker is at rest."""
+    worker = psutil.Process(pids(server)[model])
+    eventually(lambda: worker.cpu_percent(0.5) < 5)
+    return server.programs(model)
 
 
 def problems(server):
@@ -113,13 +136,20 @@ def test_two_live_workers_take_turns_and_nothing_grows(start, folder, expected, 
     def holdings():
         for name in "ab":
             park(server, name)
-        return [(len(server.programs(name)), server.device_memory(name)) for name in "ab"]
+        programs = [all_programs(server, name) for name in "ab"]
+        return programs, np.array([server.device_memory(name) for name in "ab"])
 
-    with start(config_of(folder), discrete=discrete) as server:
+    config = config_of(folder)
+    for entry in config["models"].values():
+        entry["speculation"] = False  # It tries new sizes of step, and each has its own kernels.
+    with start(config, discrete=discrete) as server:
         take_turns(4 * len(QUESTIONS))  # The plugin makes some kernels for each shape it meets.
-        workers, before = pids(server), holdings()
+        workers, (programs, memory) = pids(server), holdings()
         take_turns(TURNS)
-        assert (pids(server), holdings()) == (workers, before)
+        later_programs, later_memory = holdings()
+        assert (pids(server), later_programs) == (workers, programs)
+        # The plugin's small buffers come and go. One lost at each wake would double their number.
+        assert (later_memory <= 1.1 * memory).all()
         assert problems(server) == {"a": None, "b": None}
         events = server.http.get("/api/timeline").json()["events"]
         assert sum(event["change"] == "woken" for event in events) >= TURNS
@@ -134,12 +164,13 @@ def test_a_park_stores_the_conversation_and_frees_its_cache(
         assert say(server, "a", STORY) == expected["a", STORY]
         worker, (_, resident) = pids(server)["a"], server.device_memory("a")
         park(server, "a")
-        programs, (_, parked) = server.programs("a"), server.device_memory("a")
-        state_bytes = len(STORY) * 2 * 2 * 64 * 2  # Two layers' keys and values, in f16.
+        programs, (_, parked) = all_programs(server, "a"), server.device_memory("a")
+        # Two layers' keys and values in f16. The plugin keeps room for 128 tokens of a new state.
+        state_bytes = (len(STORY) - 128) * 2 * 2 * 64 * 2
         assert resident - parked >= (KV_BYTES * 0.99 if engine == "paged" else state_bytes)
         server.change("load", "a")
         eventually(lambda: engine != "paged" or server.device_memory("a")[1] > KV_BYTES)
-        assert server.programs("a") == programs
+        assert all_programs(server, "a") == programs
         reply = complete(server, "a", STORY + "?")
         assert reply.choices[0].text == expected["a", STORY + "?"]
         assert reply.usage.prompt_tokens_details.cached_tokens == len(STORY)

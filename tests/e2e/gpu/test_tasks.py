@@ -27,7 +27,8 @@ def server():
         }
         entries |= {f"{name}-cpu": entry | rig.EXACT_CPU for name, entry in entries.items()}
         # A prewarm would fill the compile cache, which a first load is checked not to hit.
-        with rig.GpuServer(home, {"models": entries, "prewarm": False}) as server:
+        config = {"models": entries, "prewarm": False, "parkDevices": True}
+        with rig.GpuServer(home, config) as server:
             yield server
 
 
@@ -48,12 +49,16 @@ def test_a_vision_model_sees_what_the_cpu_sees(server):
     assert expected[0] != expected[1]
     assert [describe("vision", seed) for seed in (0, 1)] == expected
     assert server.programs("vision")
+    assert server.change("park", "vision")["state"] == "parked"
+    assert describe("vision", 0) == expected[0]
 
 
-def test_embeddings_match_the_cpus_also_from_the_compile_cache(server):
+def test_embeddings_match_the_cpus_also_after_a_wake_and_from_the_compile_cache(server):
     expected = embed(server, "embed-cpu")
     assert np.allclose(embed(server, "embed"), expected, atol=5e-3)
     assert not server.hit_compile_cache("embed")
+    assert server.change("park", "embed")["state"] == "parked"
+    assert np.allclose(embed(server, "embed"), expected, atol=5e-3)
     server.change("unload", "embed")
     assert np.allclose(embed(server, "embed"), expected, atol=5e-3)
     assert server.hit_compile_cache("embed")

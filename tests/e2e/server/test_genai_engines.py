@@ -73,12 +73,15 @@ def greedy(kind, prompt, count):
     return tokens[len(prompt) :]
 
 
-def test_the_prefix_cache_serves_one_scope_and_no_other(root, monkeypatch):
+@pytest.mark.parametrize("is_probed", [False, True])
+def test_the_prefix_cache_serves_one_scope_and_no_other(root, monkeypatch, is_probed):
     now = 0
     monkeypatch.setattr(batched, "time", types.SimpleNamespace(monotonic=lambda: now))
     engine = load(root / "causal", "batched")
 
     def is_cached(owner, **fields):
+        if is_probed:  # As at each park and wake on a GPU.
+            engine.probe()
         steps = steps_of(engine, request(LONG, owner=owner, **fields))
         assert ids_of(steps[-1]) == greedy("causal", LONG, 1)
         return {1: True, UNCACHED_STEPS: False}[len(steps)]
@@ -123,6 +126,7 @@ def test_an_npus_prefix_cache_is_emptied_for_another_scope(root, monkeypatch):
     counts = []
     for owner, caches in ("a", True), ("a", True), ("b", True), ("b", False), ("b", True):
         assert ids_of(reports_of(engine, request([1, 2], owner=owner, cache_prompt=caches)))
+        engine.probe()
         counts.append(len(opened))
     assert counts == [1, 1, 2, 3, 4] and opened[-1] == properties
 

@@ -121,6 +121,8 @@ def test_an_npus_image_pipeline_has_one_shape(engine):
     free, fixed = engine(tiny.diffusion()), engine(tiny.diffusion(), "NPU", image_size=(96, 64))
     fixed.warm_up(thorough=True)
     expected = draw(free, width=96, height=64)
+    for each in free, fixed:
+        each.probe()  # As at a wake.
     first, second = pixels(draw(fixed, num_images_per_prompt=2))
     assert np.abs(first - pixels(expected)[0]).max() <= 1 < np.abs(first - second).max()
     edits = (pixels(draw(each, expected.contents[0], strength=0.7)) for each in (free, fixed))
