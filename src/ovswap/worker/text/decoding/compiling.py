@@ -13,9 +13,11 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from ovswap.protocol.loading import Load
+from ovswap.protocol.zero_copy import ZeroCopyStatus
 from ovswap.worker.cache_files.disk_budget import DISK_BUDGET
 from ovswap.worker.cache_files.writing import atomic_write, discard, make_private_folder
 from ovswap.worker.devices import core
+from ovswap.worker.failures import is_device_error
 from ovswap.worker.mapped.blob_notes import read_notes, write_notes
 from ovswap.worker.mapped.rewriting import carries_head_sizes
 from ovswap.worker.mapped.weights_file import KERNEL_PROPERTIES, WeightsFile
@@ -23,6 +25,8 @@ from ovswap.worker.parking.spans import size_of
 from ovswap.worker.text.attention.check import AttentionCheck
 from ovswap.worker.text.decoding.long_rope import with_precise_angles
 from ovswap.worker.text.defaults import device_properties
+from ovswap.worker.text.zero_copy.importer import DeviceImporter
+from ovswap.worker.text.zero_copy.plugin import pad_to_page, supports_zero_copy
 
 SCORED = "scored"
 """The input that says which tokens get logits."""
@@ -46,6 +50,7 @@ class CachedModel:
         self._prepare = prepare
         self._widens_angles = bool(order.short_rope_length) and order.device != "CPU"
         self._mappings: list[ov.Tensor] = []
+        self._importer = DeviceImporter(order)
         self._file = Path(order.path, "openvino_model.xml")
         self._weights = WeightsFile(self._file.with_suffix(".bin")) if order.maps_weights else None
         self._properties = properties
@@ -58,12 +63,19 @@ class CachedModel:
         self._exported: io.BytesIO | None = None
         if self.compiled is None:
             self.compiled = self._compile()
+            if self._blob:
+                self._importer.forget_verdict(self._blob)
 
     @property
     def _blob(self) -> Path | None:
         if not (self._order.storage and self._order.uses_compile_cache):
             return None
         return Path(self._order.storage.compiled, self._check.marked(self._blob_name))
+
+    @property
+    def zero_copy(self) -> ZeroCopyStatus:
+        blob = self._blob
+        return self._importer.status(blob, self._properties) if blob else ZeroCopyStatus()
 
     def new_request(self) -> Any:
         if self._weights:
@@ -105,6 +117,8 @@ class CachedModel:
                         file.write(exported.getbuffer())
                     else:
                         self.compiled.export_model(_FileStream(file))
+                    if supports_zero_copy(self._order.device):
+                        pad_to_page(file)
                     file.flush()
                     os.fsync(file.fileno())
 
@@ -134,13 +148,19 @@ class CachedModel:
                 self._weights.multiplied = notes.multiplied
                 for name, default in notes.default_properties.items():
                     properties.setdefault(name, default)
-            compiled = core().import_model(self._map(self._blob), self._order.device, properties)
+            if self._order.device == "CPU":
+                compiled = core().import_model(self._map(self._blob), "CPU", properties)
+            else:
+                compiled = self._importer.import_model(self._blob, properties)
             if any(SCORED in port.get_names() for port in compiled.inputs):
                 return compiled
             del compiled  # An earlier release made it.
         except (OSError, RuntimeError, ValueError) as error:
+            if is_device_error(error):
+                raise  # The blob is not at fault, and compiling would fail too.
             print(f"The compile cache was not usable: {error}", file=sys.stderr, flush=True)
         self._mappings.clear()
+        self._importer.release()
         discard(self._blob)
         return None
 
