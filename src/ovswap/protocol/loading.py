@@ -7,6 +7,7 @@ import msgspec
 from ovswap.protocol.base import Job, Message, Outcome, Property, Task
 from ovswap.protocol.engines import ENGINES, EngineCapabilities, EngineName
 from ovswap.protocol.tensors import Signature, TensorOptions
+from ovswap.protocol.zero_copy import ZeroCopyStatus
 
 Pooling = Literal["cls", "mean", "last"]
 ADAPTER_CACHE_BYTES = 256 << 20
@@ -129,6 +130,7 @@ class Loaded(Message, frozen=True, kw_only=True):
     private_bytes: int | None
     """With the mapped weights. None if the warm-up was left to the first job."""
     mapped_bytes: int = 0
+    zero_copy: ZeroCopyStatus = ZeroCopyStatus()
     phases: dict[str, float]
     """Seconds."""
     engine: str

@@ -40,6 +40,7 @@ from ovswap.runtime.processes.worker import Worker
 from ovswap.runtime.request_state import RequestState
 from ovswap.runtime.usage_history_file import UsageHistoryFile
 from ovswap.runtime.wake_records_file import read_wake_records, write_wake_records
+from ovswap.runtime.zero_copy_trials import ZeroCopyTrials, withdraw_approval
 from ovswap.scheduler import commands
 from ovswap.scheduler.core import Scheduler
 from ovswap.scheduler.slot import Limits, Slot, State
@@ -64,6 +65,7 @@ class Dispatcher:
         self.disk = DiskCache(policy, lambda: self.spilled_bytes, self._restart_to_forget)
         self.activity = asyncio.Event()
         """Set when something happens that maintenance should follow, until it finds all quiet."""
+        self.zero_copy_trials = ZeroCopyTrials(lambda: self.is_quiet, self.activity)
         self._is_started = self._is_closed = False
         self._reported_spills: dict[int, int] = {}
         self._restarts: set[asyncio.Task[None]] = set()
@@ -303,6 +305,7 @@ class Dispatcher:
         report = msgspec.structs.replace(report, phases=phases)
         log.info("%s: loaded in %.1f s %s", model.name, seconds, _describe_load(model, report))
         self.supervisor.timeline.note(model.name, "loaded", backend.pid)
+        self.zero_copy_trials.note_load(model.name, report.zero_copy)
         if report.private_bytes is not None:
             self._note_measurement(model, Measurement(report.private_bytes, work_seconds))
         load_seconds = work_seconds - report.phases.get("restore", 0)
@@ -357,6 +360,8 @@ class Dispatcher:
             last_load = LastLoad(last_load.load, cause, backend.has_crashed)
             self.supervisor.timeline.note(model.name, "failed", backend.pid, cause)
             log.error("%s: %s", model.name, cause)
+            if model.worker_plan:
+                withdraw_approval(model.worker_plan.storage)
         self.scheduler.exited(slot, time.monotonic(), has_crashed=backend.has_crashed)
         self._reported_spills.pop(slot, None)
         self.disk.worker_ended(slot)
@@ -462,6 +467,8 @@ def _describe_load(model: Model, report: Loaded) -> str:
     timings = ", ".join(f"{name.replace('_', ' ')} {s:.2f}" for name, s in report.phases.items())
     if report.mapped_bytes:
         timings += f"; {format_size(report.mapped_bytes)} of weights stay in their file"
+    if report.zero_copy.is_used:
+        timings += "; the weights stay in the compile cache, without a copy"
     if not (model.worker_plan and model.worker_plan.facts.task == "text"):
         return f"({timings})"
     reason = report.fallback_cause or model.worker_plan.engine_reason

@@ -69,5 +69,6 @@ async def run_maintenance(
         repeat(watch, until_next_watch, delay=_TICK_SECONDS),
         repeat(prepare_started_models, until_next_activity, delay=_TICK_SECONDS),
         repeat(dispatcher.prune_disk, dispatcher.disk.until_pruning_is_due),
+        repeat(dispatcher.zero_copy_trials.run_next, _TICK_SECONDS),
         repeat(save_and_trim, _SAVE_SECONDS),
     )

@@ -6,7 +6,8 @@ _SOURCE_LOCATION = re.compile(r"(Caught exception: |Exception from \S+|(?<= fail
 # OpenCL's and Level Zero's status codes, by name or by number, and the plugins' failed allocations.
 _DEVICE_ERROR = re.compile(
     r"\bCL_(OUT_OF|MEM_OBJECT|EXEC_STATUS|DEVICE_NOT|INVALID)_|\bcl[A-Z]\w+.*error code"
-    r"|\bZE_RESULT_ERROR_|\[(GPU|CL ext)\].*(allocat|out of (GPU )?(memory|resources))",
+    r"|\bZE_RESULT_ERROR_|\[(GPU|CL ext)\].*(allocat|out of (GPU )?(memory|resources))"
+    r"|\bbad.alloc",
 )
 
 
@@ -21,6 +22,6 @@ def last_line(error: Exception) -> str:
     return str(error).strip().splitlines()[-1]
 
 
-def is_device_error(error: Exception) -> bool:
+def is_device_error(error: BaseException) -> bool:
     """Whether a GPU's or NPU's driver failed, so that another process may well succeed."""
-    return bool(_DEVICE_ERROR.search(str(error)))
+    return isinstance(error, MemoryError) or bool(_DEVICE_ERROR.search(str(error)))

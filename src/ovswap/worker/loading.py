@@ -72,7 +72,9 @@ def _load(order: Load, fallback_causes: list[str]) -> tuple[Engine[Any], Loaded]
         warms_up = not (order.job_follows and engine.can_skip_warm_up)
         if warms_up:
             engine.warm_up(thorough=order.is_prewarm)
-    phases = {"compile": built - began, "warm_up": time.perf_counter() - built}
+    compile_seconds = engine.compile_seconds or built - began
+    phases = {"compile": compile_seconds, "set_up": built - began - compile_seconds}
+    phases["warm_up"] = time.perf_counter() - built
     mapped_bytes = size_of(mapped_weights())
     private_bytes = host.private_bytes(os.getpid()) + mapped_bytes if warms_up else None
     if order.restore_latest_conversation:
@@ -86,4 +88,5 @@ def _load(order: Load, fallback_causes: list[str]) -> tuple[Engine[Any], Loaded]
         engine=order.engine,
         fallback_cause=" and ".join(fallback_causes),
         signature=engine.signature,
+        zero_copy=engine.zero_copy,
     )

@@ -147,7 +147,8 @@ def test_a_conversation_outlives_a_side_request_an_unload_and_a_restart(
     assert complete(server, prompt) == (expected, length - 1, length)
     mapped = [each.path for each in psutil.Process(server.models()["a"]["pid"]).memory_maps()]
     assert any(path.endswith("model.blob") for path in mapped)
-    assert set(server.models()["a"]["load_phases"]) == {"wait_for_process", "compile", "warm_up"}
+    phases = server.models()["a"]["load_phases"]
+    assert set(phases) == {"wait_for_process", "compile", "set_up", "warm_up"}
     first = stored(home)
     server.stop()
 

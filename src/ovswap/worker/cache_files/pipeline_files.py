@@ -13,6 +13,7 @@ from ovswap.protocol.storage import UNFINISHED
 from ovswap.worker.cache_files.disk_budget import DISK_BUDGET
 from ovswap.worker.cache_files.tokenizer_ir import folder_with_tokenizer
 from ovswap.worker.cache_files.writing import make_private_folder
+from ovswap.worker.failures import is_device_error
 
 
 @contextlib.contextmanager
@@ -50,8 +51,10 @@ def compile_cache(order: Load) -> Iterator[Load]:
         properties = order.properties | {"CACHE_DIR": str(cache)}
         try:
             yield msgspec.structs.replace(order, properties=properties)
-        except BaseException:
-            shutil.rmtree(cache, ignore_errors=True)  # The cache may be what failed.
+        except BaseException as error:
+            is_crowded_out = order.is_beside_paged and is_device_error(error)
+            if cache != folder or not is_crowded_out:  # The cache may be what failed.
+                shutil.rmtree(cache, ignore_errors=True)
             raise
         if cache != folder:
             with contextlib.suppress(OSError):

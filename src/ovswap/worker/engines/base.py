@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from ovswap.protocol.base import Job, JobFailed
 from ovswap.protocol.frames import Report
 from ovswap.protocol.tensors import Signature
+from ovswap.protocol.zero_copy import ZeroCopyStatus
 
 J = TypeVar("J", bound=Job)
 
@@ -84,6 +85,15 @@ class Engine(ABC, Generic[J]):
     @property
     def signature(self) -> Signature | None:
         return None
+
+    @property
+    def compile_seconds(self) -> float | None:
+        """OpenVINO's part in building it, where that can be told from the rest."""
+        return None
+
+    @property
+    def zero_copy(self) -> ZeroCopyStatus:
+        return ZeroCopyStatus()
 
     @property
     def can_skip_warm_up(self) -> bool:

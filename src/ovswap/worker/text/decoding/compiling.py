@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -57,14 +58,18 @@ class CachedModel:
         self._blob_name = f"precise-{blob_name}" if self._widens_angles else blob_name
         if self._weights:
             properties |= KERNEL_PROPERTIES
+        began = time.perf_counter()
         self.compiled: Any = self._import(properties) if check.result else None
         self.was_imported = self.compiled is not None
         self.is_unsaved = self.compiled is None and self._blob is not None
         self._exported: io.BytesIO | None = None
         if self.compiled is None:
             self.compiled = self._compile()
-            if self._blob:
+            if self._blob:  # Only now is it sure that the blob was at fault, and not the device.
+                discard(self._blob)
                 self._importer.forget_verdict(self._blob)
+        self.seconds = time.perf_counter() - began
+        """OpenVINO's time to import or compile it."""
 
     @property
     def _blob(self) -> Path | None:
@@ -156,12 +161,11 @@ class CachedModel:
                 return compiled
             del compiled  # An earlier release made it.
         except (OSError, RuntimeError, ValueError) as error:
-            if is_device_error(error):
-                raise  # The blob is not at fault, and compiling would fail too.
+            if self._order.is_beside_paged and is_device_error(error):
+                raise  # The load will be tried again with the device to itself.
             print(f"The compile cache was not usable: {error}", file=sys.stderr, flush=True)
         self._mappings.clear()
         self._importer.release()
-        discard(self._blob)
         return None
 
 

@@ -7,6 +7,7 @@ import msgspec
 from ovswap.protocol.base import JobFailed
 from ovswap.protocol.frames import Report
 from ovswap.protocol.text import Generate
+from ovswap.protocol.zero_copy import ZeroCopyStatus
 from ovswap.worker.engines.base import BadJob, Engine
 from ovswap.worker.text.decoding.cache import KVCache
 from ovswap.worker.text.decoding.compiling import CachedModel
@@ -33,6 +34,14 @@ class DecodingEngine(Engine[Generate]):
     @property
     def can_skip_warm_up(self) -> bool:
         return self._model.was_imported
+
+    @property
+    def compile_seconds(self) -> float:
+        return self._model.seconds
+
+    @property
+    def zero_copy(self) -> ZeroCopyStatus:
+        return self._model.zero_copy
 
     def save_some(self) -> None:
         (self._cache if self._cache.is_unsaved else self._model).save()
