@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support.fuzzing import SCALE
 from support.world import LOAD_SECONDS, World
 
-from ovswap.runtime.wake_records_file import read_wake_records, write_wake_records
+from ovswap.runtime.paging import read_wake_records, write_wake_records
 from ovswap.scheduler.commands import Grant, PagingVerdict, Park, Start, Stop, Wake
 from ovswap.scheduler.slot import ModelProfile, Paging
 from ovswap.scheduler.wake_judge import WakeRecord

@@ -24,12 +24,8 @@ from ovswap.runtime.models.model import Model
 from ovswap.runtime.models.scan import Scan
 from ovswap.runtime.models.served import LastLoad, ServedModels, read_disk
 from ovswap.runtime.monitoring.record import Contention
-from ovswap.runtime.planning.machine import (
-    Machine,
-    has_spare_memory,
-    is_short_of_memory,
-    spare_commit,
-)
+from ovswap.runtime.paging import PagingMonitor
+from ovswap.runtime.planning.machine import Machine, has_spare_memory, is_short_of_memory
 from ovswap.runtime.planning.placement import budgets_for
 from ovswap.runtime.planning.planner import Planner
 from ovswap.runtime.planning.storage import prefetch_files
@@ -39,7 +35,6 @@ from ovswap.runtime.processes.supervisor import Supervisor
 from ovswap.runtime.processes.worker import Worker
 from ovswap.runtime.request_state import RequestState
 from ovswap.runtime.usage_history_file import UsageHistoryFile
-from ovswap.runtime.wake_records_file import read_wake_records, write_wake_records
 from ovswap.runtime.zero_copy_trials import ZeroCopyTrials, withdraw_approval
 from ovswap.scheduler import commands
 from ovswap.scheduler.core import Scheduler
@@ -55,7 +50,7 @@ class Dispatcher:
     def __init__(self, policy: Policy) -> None:
         self.measurements = Measurements(home.cache_folder() / "measurements.json")
         self.scheduler = Scheduler(Limits(budgets={}))
-        self.scheduler.wake_judge.records = read_wake_records(home.wake_records_file())
+        self._paging = PagingMonitor(self.scheduler)
         self.usage_history_file = UsageHistoryFile(
             home.usage_history_file(), self.scheduler.predictor
         )
@@ -107,7 +102,8 @@ class Dispatcher:
         keys = (plan.storage for plan in slotted if plan)
         self.disk.configure(policy, keys, (scan.spec for scan in scans.values()))
         self._update_spill_budget()
-        self._read_spare_commit()
+        if policy.park_devices:
+            self._paging.read_commit_limit()
         if has_less_disk:
             self._unload_excess_spills()
         self.activity.set()
@@ -144,7 +140,7 @@ class Dispatcher:
         self.disk.check_for_forget()
         was_short = self.scheduler.is_short_of_memory
         is_short = self.scheduler.is_short_of_memory = is_short_of_memory()
-        is_near_limit = self._read_spare_commit() < 0
+        is_near_limit = self.policy.park_devices and self._paging.read_commit_limit()
         # A decision looks at every model, which is too much for an idle server with thousands.
         if is_short or was_short or is_near_limit or self.activity.is_set():
             self._decide()
@@ -175,8 +171,8 @@ class Dispatcher:
         record = state.record
         grant = self._grants[ticket] = asyncio.get_running_loop().create_future()
         was_resident, was_alone = slot.state is State.RESIDENT, len(self._grants) == 1
-        if not was_resident:
-            self._read_spare_commit()
+        if self.policy.park_devices and not was_resident:
+            self._paging.read_commit_limit()
         if for_job:
             self._job_tickets.add(ticket)
         self.scheduler.request(ticket, slot.id, arrival, state.client, state.keep_alive)
@@ -261,7 +257,7 @@ class Dispatcher:
                 case commands.LoadAheadOutcome():
                     self.supervisor.timeline.note_outcome(model.name, was_right=command.was_right)
                 case commands.PagingVerdict():
-                    self._announce_verdict(model, command.problem)
+                    self._paging.note_verdict(model.name, command.problem)
                 case commands.Prefetch():
                     # The page cache would otherwise push out the weights that are in use.
                     if has_spare_memory(2 * model.require_plan().facts.weight_bytes):
@@ -279,7 +275,7 @@ class Dispatcher:
                 grant.set_exception(ShuttingDown("the server is shutting down"))
         await asyncio.gather(self.supervisor.close(), self.save_usage_history())
         await self.disk.close()
-        self._save_wake_records()
+        self._paging.save()
         for done in self._evictions_done.values():
             done.set()
 
@@ -303,8 +299,7 @@ class Dispatcher:
         seconds, work_seconds = time.monotonic() - backend.began, sum(report.phases.values())
         phases = {"wait_for_process": max(0, seconds - work_seconds), **report.phases}
         report = msgspec.structs.replace(report, phases=phases)
-        log.info("%s: loaded in %.1f s %s", model.name, seconds, _describe_load(model, report))
-        self.supervisor.timeline.note(model.name, "loaded", backend.pid)
+        self.supervisor.timeline.note_load(model, backend.pid, seconds, report)
         self.zero_copy_trials.note_load(model.name, report.zero_copy)
         if report.private_bytes is not None:
             self._note_measurement(model, Measurement(report.private_bytes, work_seconds))
@@ -379,23 +374,6 @@ class Dispatcher:
             if not isinstance(backend, SharedWorkerModel)
         )
 
-    def _read_spare_commit(self) -> float:
-        """Only models that park on a device depend on it."""
-        if not self.policy.park_devices:
-            return math.inf
-        self.scheduler.note_spare_commit(spare := spare_commit())
-        return spare
-
-    def _announce_verdict(self, model: Model, problem: str | None) -> None:
-        if problem:
-            log.warning("%s: it will be unloaded instead of parked, since %s", model.name, problem)
-        else:
-            log.info("%s: it will be parked again, since a load was no quicker", model.name)
-        self._save_wake_records()
-
-    def _save_wake_records(self) -> None:
-        write_wake_records(home.wake_records_file(), self.scheduler.wake_judge.records)
-
     def _update_spill_budget(self) -> None:
         """Spill files get what the compile caches and conversations leave of the budget."""
         if (budget := self.disk.spill_budget) != self.scheduler.limits.disk_budget:
@@ -461,16 +439,3 @@ def _prefetch(model: Model) -> None:
     if plan := model.worker_plan:
         arguments = model.spec.worker.name, plan.facts.folder, plan.load.maps_weights
         asyncio.get_running_loop().run_in_executor(None, prefetch_files, *arguments)
-
-
-def _describe_load(model: Model, report: Loaded) -> str:
-    timings = ", ".join(f"{name.replace('_', ' ')} {s:.2f}" for name, s in report.phases.items())
-    if report.mapped_bytes:
-        timings += f"; {format_size(report.mapped_bytes)} of weights stay in their file"
-    if report.zero_copy.is_used:
-        timings += "; the weights stay in the compile cache, without a copy"
-    if not (model.worker_plan and model.worker_plan.facts.task == "text"):
-        return f"({timings})"
-    reason = report.fallback_cause or model.worker_plan.engine_reason
-    engine = model.worker_plan.public_engine_name(report.engine)
-    return f"({timings}); it uses the {engine} engine, because {reason}"

@@ -196,8 +196,8 @@ class Scheduler:
         is_out = slot.state in (State.PARKING, State.PARKED)
         if slot.state is State.PARKING and slot.process.spill_failed:
             step.stop(slot, "it could not be parked")
-        elif slot.paging_problem and is_out:
-            step.stop(slot, slot.paging_problem)
+        elif is_out and not slot.can_park:
+            step.stop(slot, slot.paging_problem or "parking has been turned off")
         elif slot.process.stop_reason and (slot.is_idle or is_out):
             step.stop(slot, slot.process.stop_reason)
         elif slot.state is State.RESIDENT and slot.process.is_prewarm:

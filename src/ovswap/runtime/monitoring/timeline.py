@@ -8,6 +8,9 @@ from typing import Literal
 
 import msgspec
 
+from ovswap.config.quantities import format_size
+from ovswap.protocol.loading import Loaded
+from ovswap.runtime.models.model import Model
 from ovswap.scheduler.commands import Park, Start, Stop, Wake
 
 log = logging.getLogger("ovswap")
@@ -61,6 +64,10 @@ class Timeline:
         message = f"{verb} ahead ({reason})" if ahead else reason or verb
         log.info("%s: %s%s", model, message, f", in place of {victims}" if victims else "")
 
+    def note_load(self, model: Model, pid: int | None, seconds: float, report: Loaded) -> None:
+        log.info("%s: loaded in %.1f s %s", model.name, seconds, _describe_load(model, report))
+        self.note(model.name, "loaded", pid)
+
     def note_outcome(self, model: str, *, was_right: bool) -> None:
         self.load_ahead_outcomes[model, "right" if was_right else "wrong"] += 1
         message = "was asked for, as guessed" if was_right else "left before it was asked for"
@@ -76,3 +83,16 @@ class Timeline:
         else:
             earlier = self._victims.get(successor, [])[-9:]
             self._victims[successor] = [*earlier, f"{model} ({change})"]
+
+
+def _describe_load(model: Model, report: Loaded) -> str:
+    timings = ", ".join(f"{name.replace('_', ' ')} {s:.2f}" for name, s in report.phases.items())
+    if report.mapped_bytes:
+        timings += f"; {format_size(report.mapped_bytes)} of weights stay in their file"
+    if report.zero_copy.is_used:
+        timings += "; the weights stay in the compile cache, without a copy"
+    if not (model.worker_plan and model.worker_plan.facts.task == "text"):
+        return f"({timings})"
+    reason = report.fallback_cause or model.worker_plan.engine_reason
+    engine = model.worker_plan.public_engine_name(report.engine)
+    return f"({timings}); it uses the {engine} engine, because {reason}"
