@@ -20,8 +20,6 @@ def profile(name, size=100, parks=True, **more):
 
 
 class World:
-    load_seconds = LOAD_SECONDS
-
     def __init__(self, profiles, budget=1000, disk_budget=10_000, **limits):
         self.limits = Limits(budgets={"host": budget}, disk_budget=disk_budget, **limits)
         self.scheduler = Scheduler(self.limits)
@@ -123,7 +121,7 @@ class World:
                 self._memory[slot] = self.profiles[slot].resident_bytes
                 if not command.prewarming:
                     self._active.add(slot)
-                self._later(self.load_seconds, lambda: self._loaded(slot), slot)
+                self._later(LOAD_SECONDS, lambda: self._loaded(slot), slot)
             case commands.Wake():
                 self._spill[slot] += 1
                 self._memory[slot] = self.profiles[slot].resident_bytes
@@ -161,7 +159,10 @@ class World:
         else:
             if not self.scheduler.slots[slot].process.is_prewarm:
                 self._active.add(slot)
-            self.scheduler.loaded(slot, self.now, self.load_seconds)
+            self.scheduler.loaded(slot, self.now, self._measured_load(slot))
+
+    def _measured_load(self, slot):
+        return LOAD_SECONDS
 
     def _spilled(self, command, serial):
         slot, each = command.slot, self.profiles[command.slot]

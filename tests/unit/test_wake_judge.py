@@ -25,11 +25,13 @@ class Driver:
     slowdown: float = 1
     """Of a worker's steps once it has been woken."""
     pages: bool = True
+    crowded_load_seconds: float = LOAD_SECONDS
+    """What a load measures while another model is being paged out."""
 
 
 def on_gpu(name, device="GPU 1.0", parks=True, **more):
     paging = Paging(device=device, model=name, committed_bytes=80, min_load_seconds=0.5)
-    parking = {"parked_bytes": 10, "paging": paging} if parks else {}
+    parking = {"parked_bytes": 0, "paging": paging} if parks else {}
     return ModelProfile(name=name, resident_bytes=100, on_cpu=False, **parking, **more)
 
 
@@ -69,6 +71,11 @@ class GpuWorld(World):
         else:
             self._exit(slot, has_crashed=True)
 
+    def _measured_load(self, slot):
+        if self.profiles[slot].needs_compiling and not self.scheduler.slots[slot].has_loaded:
+            return None
+        return self.driver.crowded_load_seconds if self._paged else LOAD_SECONDS
+
     def _spilled(self, command, serial):
         slot = command.slot
         if serial == self._spill[slot]:
@@ -107,8 +114,10 @@ def test_with_a_quick_driver_each_model_is_loaded_once():
     assert max(later) < wait_when_unloading() / 4
 
 
-def test_with_a_slow_driver_each_model_is_woken_once():
-    world = GpuWorld(Driver(wake_seconds=3 * LOAD_SECONDS))
+@pytest.mark.parametrize("needs_compiling", [False, True])
+def test_with_a_slow_driver_each_model_is_woken_once(needs_compiling):
+    driver = Driver(wake_seconds=3 * LOAD_SECONDS, crowded_load_seconds=5 * LOAD_SECONDS)
+    world = GpuWorld(driver, [on_gpu(name, needs_compiling=needs_compiling) for name in "ab"])
     later = waits(world, "ab" * 50)[5:]
     assert world.count(Wake) == world.count(PagingVerdict) == 2
     assert later == pytest.approx([wait_when_unloading()] * len(later))
@@ -125,13 +134,31 @@ def test_with_a_driver_that_does_not_page_the_device_is_given_up_and_no_request_
     assert world.problem("elsewhere") is None
 
 
-def test_a_first_compilation_is_not_the_load_that_a_wake_has_to_beat():
-    profiles = [on_gpu(name, needs_compiling=True) for name in "ab"]
-    world = GpuWorld(Driver(wake_seconds=6), profiles)
-    world.load_seconds = 25
+def test_a_model_that_cannot_be_judged_gets_the_device_to_itself():
+    world = GpuWorld(
+        Driver(), [*map(on_gpu, "ab"), on_gpu("c", parks=False, needs_free_device=True)]
+    )
     waits(world, "ab")
-    world.load_seconds = LOAD_SECONDS
-    assert waits(world, "ab" * 5)[-1] == pytest.approx(wait_when_unloading())
+    world.driver.pages = False
+    waits(world, "c")
+    assert (world.count(Start, "c"), world.state("a"), world.state("b")) == (1, "cold", "cold")
+
+
+def test_a_model_that_fails_alone_too_is_not_held_against_parking():
+    world = GpuWorld(Driver())
+    waits(world, "a")
+    ticket = world.request("b")
+    for _ in range(2):
+        world.run(1)
+        world.fail_device("b")
+    assert ticket in world.refused and world.count(PagingVerdict) == 0
+
+
+def test_the_victim_has_freed_its_cache_before_the_next_load_starts():
+    world = GpuWorld(Driver(), budget=1000, max_resident=1)
+    waits(world, "a")
+    world.request("b")
+    assert world.count(Start, "b") == 0 and world.history[-1].park
 
 
 def test_a_wake_that_only_seemed_slow_is_forgiven_once_a_load_has_been_measured():
@@ -139,8 +166,10 @@ def test_a_wake_that_only_seemed_slow_is_forgiven_once_a_load_has_been_measured(
     world = GpuWorld(Driver(wake_seconds=LOAD_SECONDS / 2), profiles)
     waits(world, "aba")
     assert world.problem("a") == "a wake took 1.0 s, and a load may be quicker"
+    waits(world, "ba" * 5)
+    loads = world.count(Start)
     waits(world, "ba" * 20)
-    assert (world.problem("a"), world.problem("b"), world.count(Start)) == (None, None, 4)
+    assert (world.problem("a"), world.problem("b"), world.count(Start)) == (None, None, loads)
 
 
 @pytest.mark.parametrize("pause", [30, 1.2])
@@ -193,18 +222,19 @@ def test_after_an_error_at_a_wake_the_retry_has_the_device_to_itself():
     assert (world.problem("a"), world.problem("b")) == ("its device failed after a wake", None)
 
 
-def test_a_crash_with_nothing_parked_says_nothing_of_parking():
+@pytest.mark.parametrize("earlier", ["a", "ba", "aba"])
+def test_a_crash_after_an_answer_says_nothing_of_parking(earlier):
     world = GpuWorld(Driver())
-    waits(world, "a")
+    waits(world, earlier)
     world.fail_device("a")
     waits(world, "aba")
-    assert (world.count(PagingVerdict), world.count(Wake)) == (0, 1)
+    assert (world.count(PagingVerdict), world.state("b")) == (0, "parked")
 
 
 def test_a_verdict_outlasts_the_server_but_not_the_driver_or_a_month(tmp_path):
     world = GpuWorld(Driver(wake_seconds=6))
     world.scheduler.predictor.wall_clock_offset = time.time()
-    waits(world, "abab")
+    waits(world, "ababab")
     write_wake_records(file := tmp_path / "wakes.json", world.scheduler.wake_judge.records)
     assert GpuWorld(Driver(), records=read_wake_records(file)).problem("a")
     updated = [on_gpu("a", device="GPU 2.0")]
@@ -240,12 +270,18 @@ def test_the_commit_limit_only_ever_takes_the_server_back_to_unloading():
     assert (world.count(Park), world.state("b")) == (0, "resident")
 
 
-def test_a_shortage_of_memory_unloads_the_parked():
+def test_a_shortage_of_memory_unloads_the_parked_first_and_in_the_end_for_good():
     world = GpuWorld(Driver())
-    waits(world, "ab")
-    world.scheduler.is_short_of_memory = True
-    world.run(1)
-    assert (world.state("a"), world.state("b")) == ("cold", "cold")
+    waits(world, "a")
+    for parked, resident in "ab", "ba", "ab":
+        assert world.problem("a") is None
+        waits(world, resident)
+        world.scheduler.is_short_of_memory = True
+        world.run(0.01)
+        world.scheduler.is_short_of_memory = False
+        world.run(1)
+        assert (world.state(parked), world.state(resident)) == ("cold", "resident")
+    assert "short of memory" in world.problem("a")
 
 
 @settings(max_examples=40 * SCALE, derandomize=True, deadline=None)

@@ -133,6 +133,8 @@ class Loaded(Message, frozen=True, kw_only=True):
     zero_copy: ZeroCopyStatus = ZeroCopyStatus()
     phases: dict[str, float]
     """Seconds."""
+    was_uncached: bool = False
+    """Its compile cache was empty, so later loads will be quicker."""
     engine: str
     fallback_cause: str = ""
     """Why the engine is not the one that was asked for."""

@@ -304,7 +304,7 @@ class Dispatcher:
         if report.private_bytes is not None:
             self._note_measurement(model, Measurement(report.private_bytes, work_seconds))
         load_seconds = work_seconds - report.phases.get("restore", 0)
-        self.scheduler.loaded(slot, time.monotonic(), load_seconds)
+        self.scheduler.loaded(slot, time.monotonic(), None if report.was_uncached else load_seconds)
         self.models.record(slot, LastLoad(report))
         if model.worker_plan and (entry := self.catalog.entries.get(model.name)):
             keys = [each.worker_plan.storage for each in (model, *entry.models) if each.worker_plan]
@@ -358,6 +358,8 @@ class Dispatcher:
             if model.worker_plan:
                 withdraw_approval(model.worker_plan.storage)
         self.scheduler.exited(slot, time.monotonic(), has_crashed=backend.has_crashed)
+        if self.scheduler.is_short_of_memory:  # Its end may have been enough.
+            self.scheduler.is_short_of_memory = is_short_of_memory()
         self._reported_spills.pop(slot, None)
         self.disk.worker_ended(slot)
         self.models.record(slot, last_load)

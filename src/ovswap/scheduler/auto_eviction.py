@@ -29,15 +29,18 @@ def evict_as_due(step: Step) -> None:
             step.stop(slot, "the system is near its commit limit")
 
 
-def evict_for_memory_pressure(step: Step) -> None:
-    """The machine is short of memory, whatever the budget says."""
-    for slot in step.live:
-        is_unused = slot.profile.pool == HOST and (slot.is_idle or slot.is_loading_unrequested)
-        is_paged = slot.is_paged and slot.state is not State.STOPPING
-        if (is_unused or is_paged) and not slot.profile.pinned and not slot.waiting:
-            # If paging kept up, the machine would not be short.
-            leave = step.stop if slot.profile.paging else step.evict
-            leave(slot, "the machine is short of memory")
+def evict_for_memory_pressure(step: Step) -> list[Slot]:
+    """The machine is short of memory, whatever the budget says. Gives the paged models that it has
+    stopped. They may well be the cause, so others stay until those have gone."""
+    movable = [slot for slot in step.live if not slot.profile.pinned and not slot.waiting]
+    paged = [slot for slot in movable if slot.is_paged]
+    stopped = [slot for slot in paged if slot.state is not State.STOPPING]
+    unused = [
+        s for s in movable if s.profile.pool == HOST and (s.is_idle or s.is_loading_unrequested)
+    ]
+    for slot in stopped if paged else unused:
+        (step.stop if slot.profile.paging else step.evict)(slot, "the machine is short of memory")
+    return stopped
 
 
 def _evict_as_requested(step: Step, slot: Slot) -> None:

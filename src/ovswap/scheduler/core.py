@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ovswap.scheduler.admission import admit
 from ovswap.scheduler.auto_eviction import evict_as_due, evict_for_memory_pressure
-from ovswap.scheduler.commands import Command, Forget, PagingVerdict, Refusal, Refuse
+from ovswap.scheduler.commands import Command, Forget, Refusal, Refuse
 from ovswap.scheduler.idle_work import spill_victims, use_idle_time
 from ovswap.scheduler.load_ahead import LoadAhead
 from ovswap.scheduler.predictor import Predictor
@@ -26,14 +26,13 @@ class Scheduler:
         self.next_deadline = math.inf
         """When to call `decide` again if nothing else happens."""
         self.predictor = Predictor()
-        self.wake_judge = WakeJudge()
         self._load_ahead = LoadAhead()
         self._slots: dict[int, Slot] = {}
+        self.wake_judge = WakeJudge(self._slots.values())
         self._tickets: dict[int, Slot] = {}
         self._origins: dict[int, tuple[str, str]] = {}
         """By ticket, its client and the model's name."""
-        self._pending: list[Command] = []
-        """Commands that events have caused, for the next decision."""
+        self._refusals: list[Command] = []
         self._quiet_since = -math.inf
 
     @property
@@ -52,7 +51,7 @@ class Scheduler:
         slot.profile, slot.retired_at = profile, None
         if slot.is_active:
             slot.process.memory = profile.resident_bytes
-        self._apply_verdicts([slot])
+        self.wake_judge.review(slot)
 
     def note_spare_commit(self, size: int) -> None:
         """The system can commit this much more than it has now."""
@@ -72,7 +71,7 @@ class Scheduler:
         takes the place of the model's own, until the next request."""
         slot = self._slots[slot_id]
         if self._would_overfill_queue(slot):
-            self._pending.append(Refuse(ticket, slot_id, Refusal.QUEUE_FULL))
+            self._refusals.append(Refuse(ticket, slot_id, Refusal.QUEUE_FULL))
         else:
             self._tickets[ticket] = slot
             slot.waiting[ticket], slot.was_evicted_on_request = now, False
@@ -97,6 +96,8 @@ class Scheduler:
             if ticket in slot.running:
                 slot.running.remove(ticket)
                 slot.last_used = now
+                if ticket in self._origins:
+                    self.wake_judge.note_answer(slot, self._date(now))
             self._quiet_since = now
         if origin := self._origins.pop(ticket, None):
             self.predictor.note_release(*origin, now)
@@ -111,29 +112,22 @@ class Scheduler:
             slot.eviction_request = EvictionRequest(unload, deadline)
 
     def loaded(self, slot_id: int, now: float, seconds: float | None = None) -> None:
-        """`seconds` is the worker's own time for the load."""
+        """`seconds` is the worker's own time for the load, unless it had to compile."""
         slot = self._slots[slot_id]
         if slot.state is State.LOADING:
-            if seconds and slot.profile.paging and slot.process.is_typical_load:
-                self.wake_judge.note_load(slot.profile.paging, seconds)
-                self._apply_verdicts([slot])
+            if seconds:
+                self.wake_judge.note_load(slot, seconds)
             slot.state, slot.failures, slot.last_used = State.RESIDENT, 0, now
             slot.has_loaded = True
             slot.process.must_serve_queue = bool(slot.waiting) and not slot.process.is_prewarm
 
     def woke(self, slot_id: int, now: float, seconds: float) -> None:
-        slot = self._slots[slot_id]
-        if slot.profile.paging:
-            slot.measured_wake_seconds = seconds
-            self.wake_judge.note_wake(slot.profile.paging, seconds, self._date(now))
-            self._apply_verdicts([slot])
+        self.wake_judge.note_wake(self._slots[slot_id], seconds, self._date(now))
 
     def step_timed(self, slot_id: int, now: float, seconds: float) -> None:
         """Answers a `Spill` that has a `step_target`, before `spilled` does."""
-        slot = self._slots[slot_id]
-        if slot.profile.paging and not is_any_working(self._slots.values()):
-            self.wake_judge.note_step(slot, slot.profile.paging, seconds, self._date(now))
-            self._apply_verdicts([slot])
+        if not is_any_working(self._slots.values()):
+            self.wake_judge.note_step(self._slots[slot_id], seconds, self._date(now))
 
     def spilled(
         self, slot_id: int, private_bytes: int, disk_bytes: int, committed_bytes: int | None = None
@@ -141,7 +135,8 @@ class Scheduler:
         slot = self._slots[slot_id]
         process = slot.process
         if slot.state in (State.RESIDENT, State.PARKING) and process.spilling:
-            process.spilling, process.is_dirty, process.spilled_once = False, False, True
+            process.spilling = process.is_dirty = False
+            process.spilled_once = not slot.profile.paging  # There, a park has all its work left.
             process.disk, process.measured_parked_bytes = disk_bytes, private_bytes
             if slot.state is State.PARKING:
                 slot.state, process.memory = State.PARKED, slot.parked_bytes
@@ -154,13 +149,14 @@ class Scheduler:
     def exited(self, slot_id: int, now: float, *, has_crashed: bool = False) -> None:
         """The process has ended, whether or not it was told to. A device's error is a crash."""
         slot = self._slots[slot_id]
-        was_crowded = has_crashed and slot.is_active and self._blame_paging(slot, now)
+        if slot.is_active:
+            self.wake_judge.note_failure(slot, self._date(now), has_crashed=has_crashed)
         # Such a load is tried again for its queue, once the device is free.
-        if slot.state is State.LOADING and not was_crowded:
+        if slot.state is State.LOADING and not slot.failed_beside_paged:
             # One failure may be bad luck, so the first retry is free.
             back_off = min(_MAX_BACK_OFF, 2 ** min(slot.failures, 10) - 1)
             slot.failures, slot.retry_at = slot.failures + 1, now + back_off
-            self._pending += [Refuse(ticket, slot_id, Refusal.FAILED) for ticket in slot.waiting]
+            self._refusals += [Refuse(ticket, slot_id, Refusal.FAILED) for ticket in slot.waiting]
             slot.waiting.clear()
         slot.state = State.COLD if slot.state is State.STOPPING else State.FAILED
         slot.process = Process()
@@ -168,14 +164,15 @@ class Scheduler:
 
     def decide(self, now: float) -> list[Command]:
         step = Step(self._slots.values(), self.limits, self.predictor, now)
-        step.commands, self._pending = self._pending, []
+        step.commands, self._refusals = self._refusals, []
         for slot in step.live:
             self._advance_state(step, slot)
         self._load_ahead.score_outcomes(step)
         evict_as_due(step)
         if self.is_short_of_memory:
             self._load_ahead.pause()
-            evict_for_memory_pressure(step)
+            self.wake_judge.note_shortage(evict_for_memory_pressure(step), self._date(now))
+        step.commands += self.wake_judge.take_verdicts()
         admit(step)
         busy = bool(self._tickets) or self.is_short_of_memory
         quiet_since = None if busy else self._quiet_since
@@ -207,30 +204,6 @@ class Scheduler:
             step.freeze(slot, frozen=False)
         if not slot.waiting:
             slot.process.must_serve_queue = False
-
-    def _blame_paging(self, failed: Slot, now: float) -> bool:
-        """Judge a crash on a device. True if other models that are parked there get the blame."""
-        if (paging := failed.profile.paging) is None:
-            return False
-        on_device = [slot for slot in self._slots.values() if slot.shares_device_with(failed)]
-        parked = [slot for slot in on_device if slot.is_paged]
-        for slot in parked:  # A request is retried only once, so that try gets the whole device.
-            slot.process.stop_reason = f"{failed.profile.name} has failed on its device"
-        was_crowded = bool(parked) and not failed.process.was_woken
-        if failed.process.was_woken:
-            self.wake_judge.note_failure_after_wake(paging, self._date(now))
-        elif was_crowded:
-            self.wake_judge.note_failure_beside_parked(paging, self._date(now))
-        self._apply_verdicts(on_device)
-        return was_crowded
-
-    def _apply_verdicts(self, slots: list[Slot]) -> None:
-        for slot in slots:
-            paging = slot.profile.paging
-            problem = self.wake_judge.problem_of(paging) if paging else None
-            if paging and bool(problem) != bool(slot.paging_problem):
-                self._pending.append(PagingVerdict(slot.id, problem))
-            slot.paging_problem = problem
 
     def _date(self, now: float) -> float:
         return now + self.predictor.wall_clock_offset

@@ -26,7 +26,7 @@ class EvictionPlanner:
             return False
         if self.target.state is State.RESIDENT:
             return True
-        if self._over_commit_budget({}) or any(map(self._is_leaving_device, self.others)):
+        if self._paged_victims({}) or any(map(self._is_leaving_device, self.others)):
             return False
         if any(self.target.profile.name in s.profile.coexistence.conflicts_with for s in reserved):
             return False
@@ -71,12 +71,14 @@ class EvictionPlanner:
             if self._would_fit(forced | dict(fewer)):
                 chosen = fewer
         evictions = forced | dict(chosen)
-        return evictions | dict.fromkeys(self._over_commit_budget(evictions), EvictionMode.UNLOAD)
+        return evictions | dict.fromkeys(self._paged_victims(evictions), EvictionMode.UNLOAD)
 
-    def _over_commit_budget(self, evictions: Evictions) -> list[Slot]:
-        if self.target.state is State.RESIDENT or self.limits.commit_budget == math.inf:
-            return []
+    def _paged_victims(self, evictions: Evictions) -> list[Slot]:
         budget = self.limits.commit_budget - self.target.profile.committed_bytes
+        if self.target.needs_free_device:
+            budget = -math.inf
+        if self.target.state is State.RESIDENT or budget == math.inf:
+            return []
         return over_commit_budget(self.others, evictions, budget, self.staleness)
 
     @staticmethod

@@ -68,6 +68,8 @@ class ModelProfile:
     parked_bytes: int | None = None
     """What stays in memory when parked. None if the model cannot park."""
     paging: Paging | None = None
+    needs_free_device: bool = False
+    """It may use a GPU or NPU, but its failures and speed there cannot be judged."""
     spill_bytes: int = 0
     mapped_bytes: int = 0
     """Weights that stay in their file. A park writes none of them, but a wake may read them."""
@@ -112,15 +114,15 @@ class Process:
     evicted_at: float = 0
     state_before_stop: State = State.COLD
     is_typical_load: bool = False
-    """Its load uses the compile cache and has not been frozen, so it shows what unloading costs."""
+    """Its load is not frozen, nor beside a paged model, so it shows what unloading costs."""
     is_released: bool = False
     """It has been told to give its memory back, and has not been woken since."""
     was_woken: bool = False
     measured_committed_bytes: int | None = None
-    step_seconds: float | None = None
-    """What a probing step took before its first wake."""
-    is_step_timed: bool = False
+    has_answered: bool = False
     """Since its load or its last wake."""
+    is_step_timed: bool = False
+    """Likewise."""
     slow_steps: int = 0
     stop_reason: str | None = None
     """Why it should end as soon as it has no requests."""
@@ -161,7 +163,15 @@ class Slot:
     retry_at: float = -math.inf
     paging_problem: str | None = None
     """Why parking it on its device has been given up."""
+    lacks_load_time: bool = False
+    """A wake seemed slow, and only a load with the device to itself can tell."""
+    failed_beside_paged: bool = False
+    """It is tried again with the device to itself."""
+    suspects_paging: bool = False
+    """If it then answers, the paged models had kept the device's memory from it."""
     measured_wake_seconds: float | None = None
+    step_seconds: float | None = None
+    """What a probe last took in a worker that had not been woken."""
 
     @property
     def has_process(self) -> bool:
@@ -194,6 +204,12 @@ class Slot:
         state = self.process.state_before_stop if self.state is State.STOPPING else self.state
         return self.profile.paging is not None and state in (State.PARKING, State.PARKED)
 
+    @property
+    def needs_free_device(self) -> bool:
+        """Paged models have to be unloaded before it loads."""
+        is_on_trial = self.lacks_load_time or self.failed_beside_paged
+        return self.profile.needs_free_device or (is_on_trial and not self.has_process)
+
     def shares_device_with(self, other: "Slot") -> bool:
         """Only among models that may be paged."""
         own, others = self.profile.paging, other.profile.paging
@@ -215,8 +231,8 @@ class Slot:
 
     @property
     def parked_bytes(self) -> int:
-        if self.profile.pool != HOST:
-            return 0  # A card's driver moves all of it to the host.
+        if self.profile.paging:
+            return 0  # It counts against the commit limit instead.
         measured_parked_bytes = self.process.measured_parked_bytes
         expected = (
             (self.profile.parked_bytes or 0)

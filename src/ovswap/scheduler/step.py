@@ -8,7 +8,7 @@ from ovswap.scheduler.commands import Command, Park, Spill, Start, Stop, Suspend
 from ovswap.scheduler.eviction import EvictionPlanner, Evictions
 from ovswap.scheduler.predictor import Prediction, Predictor
 from ovswap.scheduler.slot import EvictionMode, Limits, Process, Slot, State
-from ovswap.scheduler.wake_judge import MAX_SLOWDOWN
+from ovswap.scheduler.wake_judge import slowest_usual_step
 
 _RECENCY_WEIGHT = 0.01
 """The weight of idle time alone, which decides where the predictor knows little."""
@@ -54,11 +54,10 @@ class Step:
         slot.state = State.LOADING
         slot.process = Process(memory=slot.profile.resident_bytes, resident_since=self.now)
         slot.process.is_prewarm = prewarming
-        is_cached = slot.has_loaded or not slot.profile.needs_compiling
-        slot.process.is_typical_load = is_cached and not prewarming
         slot.prewarm_tried = True
         self.live.append(slot)
         is_beside_paged = any(s.is_paged and s.shares_device_with(slot) for s in self.live)
+        slot.process.is_typical_load = not (prewarming or is_beside_paged)
         self.commands.append(Start(slot.id, prewarming, ahead_reason, is_beside_paged))
 
     def activate(self, slot: Slot, ahead_reason: str = "") -> None:
@@ -73,7 +72,8 @@ class Step:
         elif slot.state is not State.RESIDENT:
             slot.state = State.RESIDENT
             if slot.process.is_released:
-                slot.process.was_woken, slot.process.is_step_timed = True, False
+                slot.process.was_woken = True
+                slot.process.has_answered = slot.process.is_step_timed = False
             slot.process.is_released = False
             slot.process.memory = slot.profile.resident_bytes
             slot.process.spilling = False
@@ -114,7 +114,7 @@ class Step:
         if not slot.profile.paging:
             process.disk = min(self.free_disk_bytes(slot), slot.profile.resident_bytes)
         elif not (process.is_step_timed or is_any_working(self.live)):
-            step_target = (process.step_seconds or 0) * MAX_SLOWDOWN
+            step_target = slowest_usual_step(slot) if process.was_woken else 0
         process.spilling, process.is_released = True, parks
         self.commands.append(Spill(slot.id, process.disk, parks, is_memory_needed, step_target))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import glob
 import importlib
 import os
 import time
@@ -63,8 +64,14 @@ def _engine_class(engine: str) -> Callable[[Load], Engine[Any]]:
     return cast("Callable[[Load], Engine[Any]]", found)
 
 
+def _has_empty_cache(order: Load) -> bool:
+    if not (order.storage and order.uses_compile_cache):
+        return False
+    return not glob.glob("**/*.blob", root_dir=order.storage.compiled, recursive=True)
+
+
 def _load(order: Load, fallback_causes: list[str]) -> tuple[Engine[Any], Loaded]:
-    began = time.perf_counter()
+    began, was_uncached = time.perf_counter(), _has_empty_cache(order)
     # The text engines see to their own files, since GenAI's may have to open them again.
     with contextlib.nullcontext(order) if order.task == "text" else pipeline_files(order) as ready:
         engine = build_engine(ready)
@@ -85,6 +92,7 @@ def _load(order: Load, fallback_causes: list[str]) -> tuple[Engine[Any], Loaded]
         private_bytes=private_bytes,
         mapped_bytes=mapped_bytes,
         phases=phases,
+        was_uncached=was_uncached,
         engine=order.engine,
         fallback_cause=" and ".join(fallback_causes),
         signature=engine.signature,

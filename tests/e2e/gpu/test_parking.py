@@ -220,7 +220,9 @@ def test_a_device_error_loses_no_request_without_parking_either(start, folder, e
 @on_both_kinds
 def test_a_slow_wake_is_the_models_last(start, folder, expected, discrete):
     with start(config_of(folder, **ONLY_ON_REQUEST), discrete=discrete) as server:
-        say(server, "a")
+        for _ in range(2):  # The second load is surely from the compile cache.
+            server.change("unload", "a")
+            say(server, "a")
         park(server, "a")
         server.delay_next_kernel("a", 5 * LOAD_SECONDS)
         for name in "aba":

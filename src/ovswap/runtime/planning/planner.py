@@ -19,7 +19,7 @@ from ovswap.runtime.planning.device_properties import (
 from ovswap.runtime.planning.machine import Machine
 from ovswap.runtime.planning.placement import Placement, place
 from ovswap.runtime.planning.storage import DiskFacts, StorageKeys, storage_keys
-from ovswap.scheduler.slot import HOST, ModelProfile, Paging
+from ovswap.scheduler.slot import ModelProfile, Paging
 from ovswap.store.files import FileIdentity
 from ovswap.store.inspection import ModelFacts
 from ovswap.store.measurements import Measurement, Measurements
@@ -153,7 +153,7 @@ class Planner:
             kv_tokens = 0
             sizing.check_fits(footprint, capacity)
         elif kv_tokens is None or actual.engine != load.engine:  # Its tokens may be larger.
-            parked = min(neighbours, _MAX_PARKED_NEIGHBOURS) if can_park and pool == HOST else 0
+            parked = min(neighbours, _MAX_PARKED_NEIGHBOURS) if can_park and device == "CPU" else 0
             fitting = sizing.choose_kv_tokens(footprint, facts, spec, capacity, parked)
             kv_tokens = min(fitting, kv_tokens or fitting)
             if device == "NPU":
@@ -181,6 +181,7 @@ class Planner:
             resident_bytes=min(size, budgets[pool]),
             parked_bytes=sizing.PARKED_BYTES if can_park else None,
             paging=paging,
+            needs_free_device=self.policy.park_devices and device != "CPU" and not paging,
             spill_bytes=0 if paging else facts.weight_bytes - mapped_bytes,
             mapped_bytes=mapped_bytes,
             needs_compiling=load.uses_compile_cache and keys.compiled not in disk.compiled,
@@ -208,6 +209,7 @@ class Planner:
             resident_bytes=min(size, budget) if launch.memory is None else launch.memory,
             load_seconds=measured.load_seconds if measured else 10,
             may_load_unrequested=False,
+            needs_free_device=self.policy.park_devices,
             max_running=self.policy.max_queue,
             address=spec.upstream.url if spec.upstream else None,
         )

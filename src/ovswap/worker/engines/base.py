@@ -68,7 +68,7 @@ class Engine(ABC, Generic[J]):
 
     @property
     def can_probe(self) -> bool:
-        """False while a probe would cost the engine a cached conversation."""
+        """False if it has nothing to infer, or while that would cost it a cached conversation."""
         return True
 
     def probe(self) -> None:

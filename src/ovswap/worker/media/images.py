@@ -66,6 +66,10 @@ class ImageEngine(ThreadedEngine[Draw]):
         pipeline.compile(order.device, **properties)
         return pipeline
 
+    @property
+    def can_probe(self) -> bool:
+        return self.warm_up_job(thorough=False) is not None
+
     def warm_up_job(self, *, thorough: bool) -> Draw | None:
         if "make images" not in self._pipelines:
             return None

@@ -11,7 +11,7 @@ from typing import Any
 from ovswap.protocol.parking import Awake, Spill, Spilled
 from ovswap.system import host
 from ovswap.worker.engines.base import Engine
-from ovswap.worker.parking import Parking
+from ovswap.worker.parking import Parking, ParkingError
 
 _MAX_TIMED_STEPS = 4
 _MAX_TIMING_SECONDS = 0.5
@@ -32,6 +32,8 @@ class DeviceParking:
         if order.park and not self._is_parked:
             engine.release_kv_cache()
             self._is_parked = True
+            if not engine.can_probe:
+                raise ParkingError("it takes no made-up input, so its wakes could not be timed")
         if order.step_target is not None and engine.can_probe:
             step_seconds = self._time_step(order.step_target)
         if order.park and self._own_memory:

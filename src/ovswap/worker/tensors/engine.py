@@ -54,6 +54,10 @@ class TensorEngine(Engine[TensorJob]):
         for model in self._models.values():
             model.warm_up()
 
+    @property
+    def can_probe(self) -> bool:
+        return all(model.takes_made_up_inputs for model in self._models.values())
+
     def submit(self, job: TensorJob) -> list[Report]:
         threads = self._models[job.model_id].threads if isinstance(job, Infer) else self._loader
         self._unfinished[job.job] = job

@@ -35,7 +35,7 @@ class TensorModel:
         self._order = order
         self._bgr = not options.colours or options.colours[0] == "BGR"
         self._lock = threading.Lock()
-        self._takes_made_up_inputs = True
+        self.takes_made_up_inputs = True
         self._compile(self.graph.model)
         optimal = self._compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
         if self.handler:
@@ -50,10 +50,10 @@ class TensorModel:
             value = b"a" if port.datatype == "BYTES" else 1
             arrays.append(np.full(shape, value, dtype_of(port.datatype)))
         # Made-up values and the smallest shape need not suit the model.
-        if self._takes_made_up_inputs:  # A failure costs a compilation, so once is enough.
-            self._takes_made_up_inputs = False
+        if self.takes_made_up_inputs:  # A failure costs a compilation, so once is enough.
+            self.takes_made_up_inputs = False
             with contextlib.suppress(BadJob), self._inference(arrays):
-                self._takes_made_up_inputs = True
+                self.takes_made_up_inputs = True
 
     def infer(self, job: Infer) -> Inferred:
         if job.continues_sequence and self.graph.model.get_sinks():

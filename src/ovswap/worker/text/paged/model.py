@@ -68,6 +68,7 @@ class PagedModel:
         self.probe()  # The plugin holds an inference's inputs until the next.
 
     def probe(self) -> None:
+        self.adapters.use(None)  # So that probes can be compared.
         self.clear(self.scratch_block)
         self.run([Span([self.scratch_block], 0, [0], 1)])
 
