@@ -36,7 +36,15 @@ class Step:
 
     @functools.cached_property
     def prediction(self) -> Prediction:
-        return self.predictor.prediction(self.now)
+        return self.predictor.prediction(self.now, self.load_seconds_left())
+
+    def load_seconds_left(self) -> dict[str, float]:
+        """By name, an estimate for each model that is loading."""
+        return {
+            s.profile.name: max(0, s.process.resident_since + s.profile.load_seconds - self.now)
+            for s in self.live
+            if s.state is State.LOADING
+        }
 
     def staleness(self, slot: Slot) -> float:
         """The time until it is needed, over the time to bring it back. The highest is evicted."""
@@ -125,14 +133,24 @@ class Step:
     def has_disk_for(self, slot: Slot) -> bool:
         return self.free_disk_bytes(slot) >= slot.profile.spill_bytes
 
-    def _clear_disk_for(self, slot: Slot) -> bool:
+    def disk_victims(self, slot: Slot) -> list[Slot] | None:
+        """The parked models to unload so that this one can park. None if that is not enough."""
+        missing = slot.profile.spill_bytes - self.free_disk_bytes(slot)
+        if missing <= 0:
+            return []
         parked = [s for s in self.live if s.state is State.PARKED and not s.waiting]
-        reclaimable = sum(s.process.disk for s in parked)
-        if self.free_disk_bytes(slot) + reclaimable < slot.profile.spill_bytes:
-            return False
+        if missing > sum(s.process.disk for s in parked):
+            return None
         parked.sort(key=self.staleness)
-        while parked and not self.has_disk_for(slot):
-            self.stop(parked.pop(), f"{slot.profile.name} needs its share of diskBudget")
+        victims = []
+        while missing > 0:
+            victims.append(parked.pop())
+            missing -= victims[-1].process.disk
+        return victims
+
+    def _clear_disk_for(self, slot: Slot) -> bool:
+        for victim in self.disk_victims(slot) or ():
+            self.stop(victim, f"{slot.profile.name} needs its share of diskBudget")
         return self.has_disk_for(slot)
 
 
