@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -49,7 +49,7 @@ class Prediction:
     """The requests that are expected at one moment: clients' sequences, plus base rates."""
 
     def __init__(self, history: UsageHistory, date: float, trees: list[tuple[Tree, float]]) -> None:
-        """Each tree is one client's next requests, with the seconds since they were predicted."""
+        """Each tree is one client's next requests, with the seconds to take off their times."""
         self._base_rates = history.base_rates
         self._date = date
         self._trees = trees
@@ -66,6 +66,10 @@ class Prediction:
         """That it is asked for within the horizon."""
         predicted = sum(probability for _, probability in self._first_uses.get(model, ()))
         return 1 - max(0, 1 - predicted) * math.exp(-self._rate(model) * HORIZON)
+
+    def probability_in_sequence(self, model: str, seconds: float) -> float:
+        """That a client goes on to it within `seconds`. Base rates are left out."""
+        return min(1, sum(share for at, share in self._first_uses.get(model, ()) if at <= seconds))
 
     def first_requested(
         self, models: Collection[str], horizon: float
@@ -136,18 +140,21 @@ class Predictor:
         self.history = UsageHistory()
         self._clients.clear()
 
-    def prediction(self, now: float) -> Prediction:
+    def prediction(self, now: float, load_seconds_left: Mapping[str, float]) -> Prediction:
+        """A client that waits for a load is expected to make its next requests that much later."""
         self._end_sessions(now)
         trees = []
         for name, client in self._clients.items():
-            if client.tree is None or now >= client.expires_at:
+            # Halfway to its expiry, the time that a tree gave for a request may have passed.
+            if client.tree is None or now >= (client.predicted_at + client.expires_at) / 2:
                 idle = 0 if client.requests else now - client.idle_since
                 client.tree = self._predict(name, client.path, idle, 0, 1, _MAX_DEPTH)
                 client.predicted_at, client.expires_at = now, math.inf
                 if client.tree and not client.requests:
                     next_pause = PAUSES[bisect.bisect(PAUSES, idle)]
                     client.expires_at = client.idle_since + next_pause + 1e-3
-            trees.append((client.tree, 0 if client.requests else now - client.predicted_at))
+            delay = max((load_seconds_left.get(model, 0) for model in client.requests), default=0)
+            trees.append((client.tree, -delay if client.requests else now - client.predicted_at))
         return Prediction(self.history, now + self.wall_clock_offset, trees)
 
     @property
@@ -168,7 +175,8 @@ class Predictor:
         if not depth or not (transitions := self.history.after(name, path)):
             return []
         first = bisect.bisect(PAUSES, idle)
-        waits = [max(idle, 0.75 * end) - idle for end in PAUSES[first:]]
+        # The middle of what is left of each bucket, which ends at twice its start.
+        waits = [(max(idle, end / 2) + end) / 2 - idle for end in PAUSES[first:]]
         ruled_out = sum(sum(counts[:first]) for counts in transitions.by_model.values())
         scale = prior / (transitions.total - ruled_out + _STAY_PRIOR)
         options = {}
