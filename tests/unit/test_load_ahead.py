@@ -7,9 +7,10 @@ from support.world import LOAD_SECONDS, STOP_SECONDS, World, profile
 
 from ovswap.config.spec import Coexistence
 from ovswap.runtime.usage_history_file import UsageHistoryFile
-from ovswap.scheduler.commands import LoadAheadOutcome, Prefetch, Start, Stop, Wake
+from ovswap.scheduler.commands import LoadAheadOutcome, Park, Prefetch, Start, Stop, Wake
+from ovswap.scheduler.predictor import HORIZON
 
-PAUSE = 15
+PAUSE, MONTH = 15, 30 * 86400
 
 
 def world_of(names="ab", each=None, parks=False, **limits):
@@ -185,6 +186,153 @@ def test_a_model_that_was_just_loaded_on_purpose_is_not_the_victim():
     waits(world, "b", client="")
     waits(world, "c")
     assert world.state("b") == "resident"
+
+
+def teach(world, followers, pause=PAUSE):
+    """Record that `x` was followed by each of these sequences, with no model loaded for them."""
+    predictor = world.scheduler.predictor
+    for names in followers:
+        for name in "x" + names:
+            predictor.note_request("someone", name, world.now)
+            predictor.note_release("someone", name, world.now)
+            world.now += pause
+        world.now += MONTH  # Long enough for only the order to be remembered.
+
+
+def preload(world, names):
+    for name in names:
+        world.request(name, client="")
+        world.run(PAUSE)
+
+
+def displaced_after_x(world):
+    """The models that make way for a guess once `x` has been asked for."""
+    before = len(world.history)
+    world.request("x")
+    world.run(PAUSE / 2)
+    left = [each for each in world.history[before:] if isinstance(each, Park | Stop)]
+    return {world.profiles[each.slot].name for each in left}
+
+
+def world_with_x(*profiles, **limits):
+    """`x` starts each sequence, and takes no room."""
+    return World([profile("x", size=0, pinned=True), *profiles], load_ahead=True, **limits)
+
+
+@pytest.mark.parametrize("parks", [False, True])
+@pytest.mark.parametrize(("followers", "displaced"), [("aaaab", set()), ("bbbba", {"a"})])
+def test_a_guess_does_not_displace_a_likelier_model_however_cheap(followers, displaced, parks):
+    cheap = profile("a", parks=parks, load_seconds=0.1)
+    world = world_with_x(cheap, profile("b", load_seconds=10), max_resident=1)
+    teach(world, followers * 3)
+    preload(world, "a")
+    assert displaced_after_x(world) == displaced
+
+
+@pytest.mark.parametrize(
+    ("followers", "displaced"),
+    [(["c", "c", "ab", "b", "ab"], set()), (["c", "c", "c", "a", "b"], {"a", "b"})],
+)
+def test_a_guess_has_to_be_likelier_than_each_of_its_victims(followers, displaced):
+    """Where `b` mostly follows `a`, it is seldom the very first, but it still comes before `c`."""
+    victims = [profile(name, parks=False, load_seconds=0.1) for name in "ab"]
+    world = world_with_x(*victims, profile("c", size=200, load_seconds=10), budget=200)
+    teach(world, followers * 3)
+    preload(world, "ab")
+    assert displaced_after_x(world) == displaced
+
+
+@pytest.mark.parametrize(("load_seconds", "displaced"), [(60, set()), (1, {"a", "b"})])
+def test_a_victim_is_charged_for_even_if_another_victim_comes_before_it(load_seconds, displaced):
+    world = world_with_x(
+        profile("a", parks=False, load_seconds=0.1),
+        profile("b", parks=False, load_seconds=load_seconds),
+        profile("c", size=200, load_seconds=10),
+        budget=200,
+    )
+    teach(world, ["c", "c", "ab", "c"] * 4)
+    preload(world, "ab")
+    assert displaced_after_x(world) == displaced
+
+
+@pytest.mark.parametrize(("disk_budget", "displaced"), [(49, set()), (50, {"a"})])
+def test_a_victim_with_no_disk_to_park_on_is_charged_a_load(disk_budget, displaced):
+    both = profile("a", load_seconds=10), profile("b", parks=False, load_seconds=10)
+    world = world_with_x(*both, max_resident=1, disk_budget=disk_budget)
+    teach(world, "bba" * 5)
+    preload(world, "a")
+    assert displaced_after_x(world) == displaced
+
+
+@pytest.mark.parametrize(("load_seconds", "displaced"), [(60, set()), (1, {"a", "c"})])
+def test_a_parked_model_that_would_lose_its_disk_is_charged_for(load_seconds, displaced):
+    world = world_with_x(
+        profile("a"),
+        profile("b", parks=False, load_seconds=10),
+        profile("c", load_seconds=load_seconds, may_load_unrequested=False),
+        max_resident=1,
+        disk_budget=50,
+    )
+    teach(world, "bbc" * 5)
+    preload(world, "ca")
+    assert world.state("c") == "parked"
+    assert displaced_after_x(world) == displaced
+
+
+def pipeline_world(on_cpu):
+    each = [profile(name, parks=False, on_cpu=on_cpu, load_seconds=LOAD_SECONDS) for name in "xab"]
+    return World(each, load_ahead=True)
+
+
+@pytest.mark.parametrize("on_cpu", [False, True])
+def test_the_later_steps_of_a_pipeline_load_beside_the_first_except_on_the_cpu(on_cpu):
+    world = pipeline_world(on_cpu)
+    teach(world, ["ab"] * 15, pause=0.1)
+    world.request("x")
+    world.run(LOAD_SECONDS / 2)
+    assert world.state("x") == "loading"
+    assert sorted(loaded_ahead(world)) == ([] if on_cpu else ["a", "b"])
+    assert not world.frozen and not world.count(Prefetch)
+
+
+@pytest.mark.parametrize(
+    ("followers", "pause"),
+    [(["a", ""] * 8, 0.1), (["a"] * 15, PAUSE)],
+    ids=["it is in doubt", "it has time"],
+)
+def test_a_guess_waits_for_the_load_of_a_request_unless_it_is_sure_and_urgent(followers, pause):
+    world = pipeline_world(on_cpu=False)
+    teach(world, followers, pause)
+    world.request("x")
+    world.run(LOAD_SECONDS - 0.1)
+    assert not loaded_ahead(world) and not world.count(Prefetch)
+    world.run(0.5)
+    assert loaded_ahead(world) == ["a"]
+
+
+def test_a_guess_that_has_time_is_frozen_while_a_request_waits_for_another_load():
+    world = pipeline_world(on_cpu=False)
+    teach(world, ["a"] * 15)
+    world.request("x")
+    world.run(LOAD_SECONDS + 0.5)
+    assert world.state("a") == "loading"
+    world.request("b", client="another")
+    assert world.frozen == {world.slots["a"]}
+    world.run(2 * LOAD_SECONDS)
+    assert world.state("a") == world.state("b") == "resident"
+
+
+@pytest.mark.parametrize("idle", [600, 800, 1000])
+def test_a_request_that_is_late_is_not_expected_at_any_moment(idle):
+    world = world_with_x(profile("a"))
+    teach(world, ["a"] * 5, pause=700)
+    predictor = world.scheduler.predictor
+    predictor.note_request("someone", "x", world.now)
+    predictor.note_release("someone", "x", world.now)
+    predictor.prediction(world.now + 520, {})
+    prediction = predictor.prediction(world.now + idle, {})
+    assert prediction.probability_in_sequence("a", 5) == 0
+    assert prediction.probability_in_sequence("a", HORIZON - idle) > 0.5
 
 
 def saved_history(file):

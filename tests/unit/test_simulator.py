@@ -43,3 +43,9 @@ def test_a_model_is_brought_in_before_its_usual_hour():
     fleet = traces.daily_rhythms(1500, "a test")
     ours = with_scheduler(fleet, parking=False)
     assert fmean(ours) < 0.55 * fmean(with_lru(fleet))
+
+
+@pytest.mark.long
+def test_pipelines_gain_from_loading_ahead_where_nothing_parks():
+    fleet = traces.pipelines(3000, "a test")
+    assert fmean(with_scheduler(fleet, parking=False)) < 0.8 * fmean(with_lru(fleet))
