@@ -79,10 +79,9 @@ class LoadAhead:
             self._choose(step, may_load=may_load)
 
     def _choose(self, step: Step, *, may_load: bool) -> None:
-        eligible = filter(_may_load_ahead, step.slots)
-        if loads := step.load_seconds_left():
-            seconds_left = max(loads.values())
-            eligible = filter(lambda slot: _may_overlap(step, slot, seconds_left), eligible)
+        loads = step.load_seconds_left()
+        slots = _allowed_beside(step, max(loads.values())) if loads else step.slots
+        eligible = filter(_may_load_ahead, slots)
         probabilities = {s: step.prediction.probability(s.profile.name) for s in eligible}
         likely = [s for s in probabilities if probabilities[s] >= _MIN_PREFETCH_PROBABILITY]
         likely.sort(key=lambda slot: -step.prediction.demand(slot.profile.name))
@@ -118,6 +117,14 @@ def _may_load_ahead(slot: Slot) -> bool:
     is_out = slot.state in (State.COLD, State.PARKED, State.PARKING) and slot.retired_at is None
     is_allowed = profile.may_load_unrequested and not profile.pinned
     return is_out and is_allowed and not (slot.was_evicted_on_request or slot.has_expired)
+
+
+def _allowed_beside(step: Step, seconds_left: float) -> list[Slot]:
+    """The models that may overlap a load. Of thousands, only a few are in clients' sequences."""
+    if not (names := step.prediction.likely_in_sequence(_MIN_OVERLAP_PROBABILITY)):
+        return []
+    in_sequence = (slot for slot in step.slots if slot.profile.name in names)
+    return [slot for slot in in_sequence if _may_overlap(step, slot, seconds_left)]
 
 
 def _is_in_the_way(step: Step, slot: Slot, queued: list[Slot]) -> bool:

@@ -67,6 +67,14 @@ class Prediction:
         predicted = sum(probability for _, probability in self._first_uses.get(model, ()))
         return 1 - max(0, 1 - predicted) * math.exp(-self._rate(model) * HORIZON)
 
+    def likely_in_sequence(self, probability: float) -> set[str]:
+        """The models that a client goes on to, at any time, with at least this probability."""
+        return {
+            model
+            for model in self._first_uses
+            if self.probability_in_sequence(model, math.inf) >= probability
+        }
+
     def probability_in_sequence(self, model: str, seconds: float) -> float:
         """That a client goes on to it within `seconds`. Base rates are left out."""
         return min(1, sum(share for at, share in self._first_uses.get(model, ()) if at <= seconds))
