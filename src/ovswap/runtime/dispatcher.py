@@ -301,8 +301,12 @@ class Dispatcher:
         report = msgspec.structs.replace(report, phases=phases)
         self.supervisor.timeline.note_load(model, backend.pid, seconds, report)
         self.zero_copy_trials.note_load(model.name, report.zero_copy)
+        plan = model.plan
         if report.private_bytes is not None:
             self._note_measurement(model, Measurement(report.private_bytes, work_seconds))
+        elif plan and not plan.profile.on_cpu and (old := self.measurements.get(plan.fingerprint)):
+            # Otherwise guesses would go on using the time of its first compilation.
+            self._note_measurement(model, Measurement(old.private_bytes, work_seconds))
         load_seconds = work_seconds - report.phases.get("restore", 0)
         self.scheduler.loaded(slot, time.monotonic(), None if report.was_uncached else load_seconds)
         self.models.record(slot, LastLoad(report))

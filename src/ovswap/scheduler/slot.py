@@ -114,7 +114,7 @@ class Process:
     evicted_at: float = 0
     state_before_stop: State = State.COLD
     is_typical_load: bool = False
-    """Its load is not frozen, nor beside a paged model, so it shows what unloading costs."""
+    """Its load has not been frozen, or beside another or a paged model, and so can be measured."""
     is_released: bool = False
     """It has been told to give its memory back, and has not been woken since."""
     was_woken: bool = False

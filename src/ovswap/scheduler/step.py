@@ -66,6 +66,9 @@ class Step:
         self.live.append(slot)
         is_beside_paged = any(s.is_paged and s.shares_device_with(slot) for s in self.live)
         slot.process.is_typical_load = not (prewarming or is_beside_paged)
+        if len(loading := [s for s in self.live if s.state is State.LOADING]) > 1:
+            for each in loading:
+                each.process.is_typical_load = False
         self.commands.append(Start(slot.id, prewarming, ahead_reason, is_beside_paged))
 
     def activate(self, slot: Slot, ahead_reason: str = "") -> None:
@@ -139,6 +142,7 @@ class Step:
         if missing <= 0:
             return []
         parked = [s for s in self.live if s.state is State.PARKED and not s.waiting]
+        parked = [s for s in parked if s.process.disk]
         if missing > sum(s.process.disk for s in parked):
             return None
         parked.sort(key=self.staleness)
