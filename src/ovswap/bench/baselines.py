@@ -36,7 +36,8 @@ class Baseline:
         print(json.dumps([method, arguments], default=str), file=self.process.stdin, flush=True)
         if not (answer := self.process.stdout.readline()):
             ending = host.describe_exit(self.process.wait())
-            raise OvswapError(f"the baseline {ending}: {self._log.read_text()[-2000:]}")
+            last_lines = self._log.read_text("utf-8", errors="replace").splitlines()[-20:]
+            raise OvswapError("\n".join([f"the baseline {ending}:", *last_lines]))
         return json.loads(answer)
 
 
@@ -56,6 +57,7 @@ def baseline(kind: str, scratch: Path) -> Iterator[Baseline]:
         ) as process,
     ):
         try:
+            host.adopt(process.pid)
             running = Baseline(process, log)
             running.run("ready")
             yield running

@@ -9,7 +9,7 @@ from ovswap.config.spec import ModelSpec
 from ovswap.errors import OvswapError
 from ovswap.store.pulling import pull
 from ovswap.store.repository import Repository
-from ovswap.system import children
+from ovswap.system import children, host
 
 _SOURCES = {
     "chat": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -21,10 +21,16 @@ _SOURCES = {
 
 def build_samples(*arguments: object) -> None:
     """Run programs/sample_models.py with these arguments."""
-    command = children.command("ovswap.bench.programs.sample_models", *map(str, arguments))
+    build_with("ovswap.bench.programs.sample_models", *arguments)
+
+
+def build_with(module: str, *arguments: object) -> None:
+    command = children.command(module, *map(str, arguments))
     result = subprocess.run(command, env=children.environment(), capture_output=True, check=False)
     if result.returncode:
-        raise OvswapError(f"a model could not be built: {result.stderr.decode()[-500:]}")
+        last_lines = result.stderr.decode(errors="replace").splitlines()[-5:]
+        ending = host.describe_exit(result.returncode)
+        raise OvswapError("\n".join([f"building a model {ending}:", *last_lines]))
 
 
 def pulled(name: str) -> Path:

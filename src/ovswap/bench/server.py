@@ -31,6 +31,9 @@ class Reply:
     tokens: int
     accepted_drafts: int = 0
     """How many of its tokens came from speculation."""
+    prefill_seconds: float = 0
+    """This and `decode_seconds` are as the server timed them."""
+    decode_seconds: float = 0
 
 
 def free_port() -> int:
@@ -90,7 +93,8 @@ class Server:
         counts = (
             totals.get(n, 0) for n in ("prompt_tokens", "completion_tokens", "draft_n_accepted")
         )
-        return Reply(first, text, time.perf_counter() - began, *counts)
+        phases = (totals.get(n, 0) / 1000 for n in ("prompt_ms", "predicted_ms"))
+        return Reply(first, text, time.perf_counter() - began, *counts, *phases)
 
     def first_token(self, model: str, prompt: Prompt) -> float:
         return self.generate(model, prompt).first_token_seconds
@@ -109,7 +113,10 @@ class Server:
                 self.start_seconds = time.perf_counter() - began
                 return
             time.sleep(0.01)
-        raise OvswapError(f"the server did not start: {self.log.read_text()}")
+        raise OvswapError(f"the server did not start: {self.read_log()}")
+
+    def read_log(self) -> str:
+        return self.log.read_text("utf-8", errors="replace")
 
 
 @contextlib.contextmanager

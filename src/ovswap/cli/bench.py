@@ -7,7 +7,7 @@ import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -18,9 +18,19 @@ from ovswap.errors import ConfigError, OvswapError
 
 
 def bench(
-    first: Annotated[str, typer.Argument(help="The larger chat model: a hub id or a folder.")],
-    second: Annotated[str, typer.Argument(help="The chat model that it alternates with.")],
-    only: Annotated[list[str] | None, typer.Option(help="Run this suite; may be repeated.")] = None,
+    first: Annotated[
+        str | None, typer.Argument(help="The larger chat model: a hub id or a folder.")
+    ] = None,
+    second: Annotated[
+        str | None, typer.Argument(help="The chat model that it alternates with.")
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(help="Run this suite; may be repeated. 'device' needs no models."),
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="For the device suite, such as GPU.1, NPU or CPU.")
+    ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Samples behind each median.")] = 5,
     quick: Annotated[bool, typer.Option("--quick", help="Shorten the long runs.")] = False,
     output: Annotated[Path | None, typer.Option(help="Write the JSON here too.")] = None,
@@ -51,8 +61,18 @@ def bench(
     from ovswap.store.pulling import pull
     from ovswap.store.repository import Repository
 
-    if unknown := set(only or ()) - SUITES.keys():
-        raise ConfigError(f"there is no suite {unknown.pop()}; the suites are {', '.join(SUITES)}")
+    suites = [*SUITES, "device"]
+    if unknown := set(only or ()).difference(suites):
+        raise ConfigError(f"there is no suite {unknown.pop()}; the suites are {', '.join(suites)}")
+    if only and "device" in only:
+        if len(set(only)) > 1:
+            raise ConfigError("the device suite writes a report of its own, so run it alone")
+        named = [model for model in (first, second) if model]
+        _report_on_device(named, device, rounds, output, quick=quick, as_json=as_json)
+    if device:
+        raise ConfigError("--device is for --only device")
+    if not (first and second):
+        raise ConfigError("name two chat models, or use --only device, which needs none")
     program = shutil.which(llama_server)
     if gguf and not program:
         raise ConfigError(f"--gguf needs llama.cpp, but {llama_server} was not found")
@@ -95,3 +115,31 @@ def bench(
         if not has_native():
             print("The native baseline needs the 'convert' extra.")
     sys.exit(bool(failures))
+
+
+def _report_on_device(
+    models: list[str],
+    device: str | None,
+    rounds: int,
+    output: Path | None,
+    *,
+    quick: bool,
+    as_json: bool,
+) -> NoReturn:
+    from ovswap.bench.device.models import find_named
+    from ovswap.bench.device.run import write_device_report
+    from ovswap.bench.figures import HEADINGS
+
+    file = (output or Path("ovswap-device-report.json")).absolute()
+    report = write_device_report(file, list(map(find_named, models)), device, rounds, quick=quick)
+    if as_json:
+        print(report.as_json())
+    else:
+        print_table(HEADINGS, [figure.row() for figure in report.figures])
+        print("", *report.findings(), sep="\n")
+    print(
+        f"\nThe report is {file}\nIt holds no prompts and no paths. Please read it, and attach it "
+        "to a new issue in ovswap's tracker, even if parts have failed.",
+        file=sys.stderr if as_json else sys.stdout,
+    )
+    sys.exit(bool(report.failures))

@@ -18,6 +18,8 @@ def describe(core: ov.Core, name: str) -> dict[str, Any]:
         is_discrete = "DISCRETE" in str(core.get_property(name, "DEVICE_TYPE"))
         memory = core.get_property(name, "GPU_DEVICE_TOTAL_MEM_SIZE")
         device["own_memory" if is_discrete else "shared_memory"] = memory
+    with contextlib.suppress(RuntimeError):  # Not every plugin says.
+        device["architecture"] = str(core.get_property(name, "DEVICE_ARCHITECTURE"))
     with contextlib.suppress(RuntimeError):  # A load will report what is wrong with the device.
         if name.startswith("NPU"):
             device["driver"] = str(core.get_property(name, "NPU_DRIVER_VERSION"))

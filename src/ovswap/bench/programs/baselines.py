@@ -84,6 +84,40 @@ class GenAI:
         ]
 
 
+class Pipelines:
+    """One `LLMPipeline` at a time, with a compile cache, in a process that stays alive."""
+
+    def __init__(self) -> None:
+        import openvino_genai
+
+        self._genai = openvino_genai
+        self._pipeline: Any = None
+
+    def switch(
+        self, folder: str, tokenizer: str | None, device: str, cache: str, prompt: str
+    ) -> dict[str, float]:
+        """The seconds of each phase, up to the first token. `tokenizer` is the folder of its IR,
+        if the model's own has none."""
+        began = time.perf_counter()
+        self._pipeline = None
+        dropped = time.perf_counter()
+        given = [self._genai.Tokenizer(tokenizer)] if tokenizer else []
+        self._pipeline = self._genai.LLMPipeline(folder, *given, device, CACHE_DIR=cache)
+        built = time.perf_counter()
+        self._generate(prompt, 1)
+        phases = {"drop": dropped - began, "build": built - dropped}
+        return phases | {"first_inference": time.perf_counter() - built}
+
+    def tokens_per_second(self, prompt: str, tokens: int) -> float:
+        return float(self._generate(prompt, tokens).perf_metrics.get_throughput().mean)
+
+    def _generate(self, prompt: str, tokens: int) -> Any:
+        config = self._genai.GenerationConfig(
+            max_new_tokens=tokens, ignore_eos=True, apply_chat_template=False
+        )
+        return self._pipeline.generate([prompt], config)
+
+
 class Encoder:
     """The embedding or rerank pipeline, called directly."""
 
@@ -131,7 +165,13 @@ def main() -> None:
     host.die_with_parent()
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    kinds = {"native": Native, "genai": GenAI, "encoder": Encoder, "tensors": Tensors}
+    kinds = {
+        "native": Native,
+        "genai": GenAI,
+        "pipelines": Pipelines,
+        "encoder": Encoder,
+        "tensors": Tensors,
+    }
     baseline = kinds[sys.argv[1]]()
     for line in sys.stdin:
         method, arguments = json.loads(line)

@@ -1,5 +1,6 @@
 """Build a Llama-like decoder in the form that OpenVINO's transformations recognise."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,12 +37,13 @@ _MAX_INDEX = np.iinfo(np.int64).max
 class Decoder:
     """Builds a stateful graph, and its config.json, from a GGUF model's tensors and metadata."""
 
-    def __init__(self, source: GgufModel) -> None:
+    def __init__(self, source: GgufModel, matrix: Callable[..., ov.Node] = weights.matrix) -> None:
         """Raises Unreadable for anything that it would not compute as llama.cpp does."""
         if (name := source.architecture) not in FAMILIES:
             known = ", ".join(FAMILIES)
             raise Unreadable(f"its architecture is {name}, not one of {known}; {ADVICE}")
         self._source, self._family = source, FAMILIES[name]
+        self._matrix = matrix
         self._unused = dict(source.tensors)
         self._layers = source.require(".block_count")
         self._hidden_size = source.require(".embedding_length")
@@ -82,7 +84,7 @@ class Decoder:
         self._batch = _dimension(ids, 0)
         self._mask = _causal_mask(ids, attention_mask)
         self._cosines, self._sines = self._rope_tables(positions)
-        embeddings = weights.matrix(self._take("token_embd.weight"))
+        embeddings = self._matrix(self._take("token_embd.weight"))
         states = ops.gather(embeddings, ops.convert(ids, np.int32), 0)
         for layer in range(self._layers):
             normalised = self._rms_norm(states, f"blk.{layer}.attn_norm")
@@ -92,7 +94,7 @@ class Decoder:
             gated = ops.multiply(ops.swish(gate), up)
             states = ops.add(states, self._linear(gated, layer, "ffn_down"))
         is_tied = "output.weight" not in self._unused
-        head = embeddings if is_tied else weights.matrix(self._take("output.weight"))
+        head = embeddings if is_tied else self._matrix(self._take("output.weight"))
         logits = ops.matmul(self._rms_norm(states, "output_norm"), head, False, True)
         logits.output(0).set_names({"logits"})
         if self._unused:
@@ -110,7 +112,7 @@ class Decoder:
         if self._family.interleaves_rotary and module in ("attn_q", "attn_k"):
             pairs = np.arange(int(tensor.shape[1])).reshape(-1, self._head_size // 2, 2)
             order = pairs.swapaxes(1, 2).ravel()
-        result = ops.matmul(states, weights.matrix(tensor, order), False, True)
+        result = ops.matmul(states, self._matrix(tensor, order), False, True)
         path = f"model.layers.{layer}.{_MODULES[module]}"
         result.set_friendly_name(f"__module.{path}/ov_ext::linear/MatMul")
         if f"{name}.bias" not in self._unused:
