@@ -108,7 +108,7 @@ class Report:
                 title, switches = case.title, case.by_way(way)
                 if way != case.intended_way:
                     fallback = "unloading" if case.intended_way == "wake" else "copying"
-                    title = f"Switch that fell back to {fallback} (meant: {title.lower()})"
+                    title = f"Fell back to {fallback}, instead of: {title}"
                 seconds = _values(switches, "first_token_seconds")
                 yield Figure(title, "s", seconds, "faster", None, PLAIN, plain_seconds)
         own = [switch.own_seconds for switch in loads]

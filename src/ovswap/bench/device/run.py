@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import shutil
 import signal
 import tempfile
 import time
@@ -16,7 +17,7 @@ from ovswap.bench.device.report import Case, Report
 from ovswap.bench.device.scrubbing import Scrubber
 from ovswap.bench.device.switches import Method, Rounds, time_plain_switches, time_switches
 from ovswap.bench.device.testbed import ZERO_COPY_VARIABLE, Testbed
-from ovswap.bench.device.time_limits import run_within, time_for_step
+from ovswap.bench.device.time_limits import kill_descendants, run_within, time_for_step
 from ovswap.bench.setting import announce
 from ovswap.config import home
 from ovswap.errors import ConfigError, OvswapError
@@ -168,21 +169,31 @@ def _competition(weight_bytes: int, free_bytes: int) -> str:
 @contextlib.contextmanager
 def _scratch_folder() -> Iterator[Path]:
     """For all that the run's processes write. It is in the cache, which is on a real disk."""
-
-    def interrupt(*_: object) -> None:
-        for number in signals:  # A second Ctrl-C must not stop the cleaning up.
-            signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
     names = "SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"
     signals = [getattr(signal, name) for name in names if hasattr(signal, name)]
-    for number in signals:
-        signal.signal(number, interrupt)
+    handlers = {number: signal.getsignal(number) for number in signals}
+
+    def protect_cleaning_up() -> None:
+        for number in signals:
+            signal.signal(number, signal.SIG_IGN)
+
+    def interrupt(*_: object) -> None:
+        protect_cleaning_up()
+        raise KeyboardInterrupt
+
     home.cache_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(
-        prefix="bench-", dir=home.cache_folder(), ignore_cleanup_errors=True
-    ) as name:
-        os.environ.update(TMPDIR=name, TEMP=name, TMP=name, PYTHONUTF8="1")
+    scratch = tempfile.mkdtemp(prefix="bench-", dir=home.cache_folder())
+    try:
+        for number, handler in handlers.items():
+            if handler is not signal.SIG_IGN:  # As under nohup.
+                signal.signal(number, interrupt)
+        os.environ.update(TMPDIR=scratch, TEMP=scratch, TMP=scratch, PYTHONUTF8="1")
         for variable in ZERO_COPY_VARIABLE, "OVSWAP_GRPC_LISTEN":  # They are for the real server.
             os.environ.pop(variable, None)
-        yield Path(name)
+        yield Path(scratch)
+    finally:
+        protect_cleaning_up()
+        kill_descendants()
+        shutil.rmtree(scratch, ignore_errors=True)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
