@@ -124,7 +124,7 @@ class _Run:
             self._attempt(step, limit, lambda: time_switches(self._bed, step, method, rounds))
 
     def _attempt(self, step: str, seconds: float, work: Callable[[], None]) -> bool:
-        announce(f"{step} ({time.monotonic() - self._began:.0f} s so far, of 600 at most)")
+        announce(f"{step} ({time.monotonic() - self._began:.0f} s into the run)")
         # It stays in the file if the step takes the whole machine down.
         self._report.failures[step] = "the run ended during it"
         self._save()
