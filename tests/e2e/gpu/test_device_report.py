@@ -25,10 +25,10 @@ if "bench" in arguments:  # However busy this machine is, every step has to run.
 if "serve" in arguments:
     # The simulated GPU's timings are noise. The first server that parks finds that it pays,
     # and the second that it does not.
-    from ovswap.scheduler.wake_judge import WakeJudge
+    from unittest import mock
     config = json.loads(pathlib.Path(arguments[arguments.index("--config") + 1]).read_text())
     verdict = "a wake was too slow" if (marks / "has-parked").exists() else None
-    WakeJudge.problem_of = lambda *_: verdict
+    mock.patch("ovswap.scheduler.wake_judge.WakeRecord.problem", verdict).start()
     if config["parkDevices"]:
         (marks / "has-parked").touch()
 
