@@ -87,6 +87,15 @@ def test_one_cap_holds_before_each_write_and_the_least_used_goes(cache):
     asyncio.run(scenario())
 
 
+def test_a_blob_that_openvino_has_made_read_only_is_pruned_too(cache):
+    async def scenario():
+        write(blob := cache / keys_of("a").compiled_folder / "pipeline/1.blob", 600, age=10)
+        blob.chmod(0o444)
+        assert await Front(keys_of("a"), disk_budget=500).total() == 0 and not blob.exists()
+
+    asyncio.run(scenario())
+
+
 def test_the_store_is_walked_only_at_the_start(cache, monkeypatch):
     async def scenario():
         keys, listed, scandir = keys_of("a"), [], os.scandir

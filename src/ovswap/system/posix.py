@@ -7,6 +7,7 @@ import glob
 import os
 import resource
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -126,6 +127,15 @@ def committed_bytes(pid: int) -> int | None:
 def spare_commit_bytes() -> int:
     """Linux promises any amount, so the limit is what RAM and swap can really hold."""
     return int(psutil.virtual_memory().available + psutil.swap_memory().free)
+
+
+def delete_file(file: Path) -> None:
+    file.unlink(missing_ok=True)
+
+
+def delete_tree(folder: Path) -> None:
+    """As much of it as can be deleted."""
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def unlinked_file_bytes(folder: Path) -> int:

@@ -11,7 +11,9 @@ import ctypes
 import functools
 import msvcrt
 import os
+import shutil
 import socket
+import stat
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -179,6 +181,20 @@ def spare_commit_bytes() -> int:
     if not _kernel32.GlobalMemoryStatusEx(ctypes.byref(status)):
         raise ctypes.WinError(ctypes.get_last_error())
     return int(status.spare_commit)
+
+
+def delete_file(file: Path) -> None:
+    """Windows will not delete a read-only file, and OpenVINO makes its blobs so."""
+    with contextlib.suppress(FileNotFoundError):
+        file.chmod(stat.S_IWRITE)
+        file.unlink()
+
+
+def delete_tree(folder: Path) -> None:
+    for blob in folder.rglob("*.blob"):
+        with contextlib.suppress(OSError):
+            delete_file(blob)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def unlinked_file_bytes(folder: Path) -> int:

@@ -40,7 +40,8 @@ def test_names_that_share_a_worker_each_have_their_own_limit(serve, home):
         "def preprocess(body, model):\n"
         f"    while not os.path.exists({str(home / 'go')!r}):\n"
         "        time.sleep(0.05)\n"
-        "    return {'x': numpy.ones((1, 2), 'f')}\n"
+        "    return {'x': numpy.ones((1, 2), 'f')}\n",
+        encoding="utf-8",
     )
     entry = {"path": adder(home / "sums", 1), "handler": "handler.py", "concurrencyLimit": 1}
     server = serve(config={"models": {"a": entry, "b": entry}})

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import shutil
 import signal
 import tempfile
 import time
@@ -21,6 +20,7 @@ from ovswap.bench.device.time_limits import kill_descendants, run_within, time_f
 from ovswap.bench.setting import announce
 from ovswap.config import home
 from ovswap.errors import ConfigError, OvswapError
+from ovswap.system import host
 
 _BUDGET_SECONDS = 540
 """The rest of ten minutes is for ending a step that hangs, and for deleting the files."""
@@ -194,6 +194,6 @@ def _scratch_folder() -> Iterator[Path]:
     finally:
         protect_cleaning_up()
         kill_descendants()
-        shutil.rmtree(scratch, ignore_errors=True)
+        host.delete_tree(Path(scratch))
         for number, handler in handlers.items():
             signal.signal(number, handler)

@@ -57,7 +57,10 @@ def run_self_tests(bed: Testbed, step: str, engine: str) -> None:
     try:
         # `auto` is paged wherever that can run, and is what the cases' blobs are filed under.
         configured = "auto" if engine == "paged" else engine
-        with bed.serving(step, ["first"], configured, prewarms=True, zero_copy=None) as server:
+        parks = bed.device.kind == "CPU"  # There, a model may have no blob to be prewarmed for.
+        with bed.serving(
+            step, ["first"], configured, parks=parks, prewarms=True, zero_copy=None
+        ) as server:
             _wait_for_prewarm(server)
             cause = f"the {engine} engine did not run it for this model"
             if "zero_copy" in names and _comes_true(_is_trial_running, _TRIAL_START_SECONDS):
@@ -75,7 +78,7 @@ def _wait_for_prewarm(server: Server) -> None:
     if not _comes_true(lambda: server.request("/api/timeline")["events"], _PREWARM_START_SECONDS):
         cause = server.models()["first"]["error"] or "the server did not prewarm the model"
         raise OvswapError(cause)
-    while (status := server.models()["first"])["pid"]:  # Its worker ends once the blob is saved.
+    while (status := server.models()["first"])["state"] in ("loading", "resident"):
         time.sleep(0.2)
     if status["error"]:
         raise OvswapError(status["error"])

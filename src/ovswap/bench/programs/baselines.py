@@ -102,7 +102,9 @@ class Pipelines:
         self._pipeline = None
         dropped = time.perf_counter()
         given = [self._genai.Tokenizer(tokenizer)] if tokenizer else []
-        self._pipeline = self._genai.LLMPipeline(folder, *given, device, CACHE_DIR=cache)
+        # The CPU plugin cannot import a paged model's blob, and on Windows it crashes in trying.
+        backend = {"ATTENTION_BACKEND": "SDPA"} if device == "CPU" else {}
+        self._pipeline = self._genai.LLMPipeline(folder, *given, device, CACHE_DIR=cache, **backend)
         built = time.perf_counter()
         self._generate(prompt, 1)
         phases = {"drop": dropped - began, "build": built - dropped}

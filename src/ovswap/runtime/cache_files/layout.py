@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ovswap.protocol.storage import UNFINISHED
+from ovswap.system import host
 
 COMPILED, CONVERSATIONS = "compiled", "conversations"
 
@@ -62,7 +63,7 @@ def remove_file(cache: Path, folder: str, name: str) -> bool:
     """With the folders that it leaves empty. Windows refuses while a process has it open."""
     file = Path(folder, name)
     try:
-        (cache / file).unlink(missing_ok=True)
+        host.delete_file(cache / file)
     except OSError:
         return False
     with contextlib.suppress(OSError):

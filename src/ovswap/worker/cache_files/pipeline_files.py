@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import msgspec
 
 from ovswap.protocol.loading import Load
 from ovswap.protocol.storage import UNFINISHED
+from ovswap.system import host
 from ovswap.worker.cache_files.disk_budget import DISK_BUDGET
 from ovswap.worker.cache_files.tokenizer_ir import folder_with_tokenizer
 from ovswap.worker.cache_files.writing import make_private_folder
@@ -54,11 +54,11 @@ def compile_cache(order: Load) -> Iterator[Load]:
         except BaseException as error:
             is_crowded_out = order.is_beside_paged and is_device_error(error)
             if cache != folder or not is_crowded_out:  # The cache may be what failed.
-                shutil.rmtree(cache, ignore_errors=True)
+                host.delete_tree(cache)
             raise
         if cache != folder:
             with contextlib.suppress(OSError):
-                shutil.rmtree(folder, ignore_errors=True)
+                host.delete_tree(folder)
                 cache.rename(folder)
                 for blob in folder.iterdir():
                     DISK_BUDGET.note_change(blob)
