@@ -18,6 +18,7 @@ from ovswap.cli.piped_input import with_piped_input
 from ovswap.config.names import DEFAULT_ADDRESS
 from ovswap.config.quantities import format_size
 from ovswap.errors import OvswapError
+from ovswap.system import host
 
 if TYPE_CHECKING:
     import httpx
@@ -88,7 +89,7 @@ def converse(
     """Ask `prompt`, or without one, each line of standard input in turn."""
     opening = [{"role": "system", "content": system}] if system else []
     fields = {"model": model, "max_tokens": max_tokens, "temperature": temperature, "stream": True}
-    messages, is_interactive = list(opening), prompt is None and sys.stdin.isatty()
+    messages, is_interactive = list(opening), prompt is None and host.has_keyboard()
     with connected(server, api_key_file) as client:
         checked(client.get(f"/v1/models/{quote(model)}"))
         for question in _questions() if prompt is None else [prompt]:
@@ -113,7 +114,7 @@ def _questions() -> Iterator[str]:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  Gives input() its editing keys.
     with contextlib.suppress(EOFError):
-        while (line := input("> " if sys.stdin.isatty() else "").strip()) != "/bye":
+        while (line := input("> " if host.has_keyboard() else "").strip()) != "/bye":
             if line:
                 yield line
 

@@ -1,7 +1,6 @@
 """The `pull`, `list` and `rm` commands."""
 
 import json
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -19,6 +18,7 @@ from ovswap.store.files import folder_bytes
 from ovswap.store.progress import print_status
 from ovswap.store.records import read_record
 from ovswap.store.repository import Repository
+from ovswap.system import host
 
 RepositoryOption = Annotated[
     Path | None, typer.Option(help="A folder of models to use instead of ovswap's own.")
@@ -93,7 +93,7 @@ def remove(
     for each in claims:
         print_status(printable(f"A server (process {each.pid}) is serving {model} as {each.name}"))
     if claims and not yes:
-        if sys.stdin.isatty():
+        if host.has_keyboard():
             typer.confirm("Remove it?", abort=True)
         elif any(each.is_listed for each in claims):
             raise StoreError("take it out of that server's config first, or add --yes")

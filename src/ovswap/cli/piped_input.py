@@ -6,13 +6,14 @@ import threading
 from ovswap.config.text_files import decode_text
 from ovswap.errors import OvswapError
 from ovswap.store.progress import print_status
+from ovswap.system import host
 
 _REMINDER_SECONDS = 3
 
 
 def with_piped_input(prompt: str | None) -> str | None:
     """The input comes first. None means that there is a terminal to converse at, and no prompt."""
-    if sys.stdin and sys.stdin.isatty():
+    if host.has_keyboard():
         return prompt
     try:
         text = decode_text(_read_to_the_end()) if sys.stdin else ""

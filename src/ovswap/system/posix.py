@@ -42,6 +42,11 @@ def has_input(descriptor: int, seconds: float = 0) -> bool:
     return bool(select.select([descriptor], [], [], seconds)[0])
 
 
+def has_keyboard() -> bool:
+    """Whether standard input is a terminal."""
+    return os.isatty(0)
+
+
 def die_with_parent() -> None:
     """Have this process killed when its parent ends. See `adopt` for the parent's half."""
     if sys.platform == "linux":

@@ -110,6 +110,14 @@ def has_input(descriptor: int, seconds: float = 0) -> bool:
     return True
 
 
+def has_keyboard() -> bool:
+    """`isatty` alone is true of NUL too, which is what a scheduled task reads from."""
+    if not os.isatty(0):
+        return False
+    handle = wintypes.HANDLE(msvcrt.get_osfhandle(0))
+    return bool(_kernel32.GetConsoleMode(handle, ctypes.byref(wintypes.DWORD())))
+
+
 def die_with_parent() -> None:
     """The parent's `adopt` does that. This makes the child's own children end with it."""
     end_descendants_at_exit()
