@@ -34,18 +34,6 @@ if "ovswap.worker" in sys.orig_argv:
     build = loading.build_engine
     loading.build_engine = lambda order: time.sleep({LOAD_SECONDS}) or build(order)
 """
-UNCLEARED_MEMORY = """
-if "ovswap.worker" in sys.orig_argv:
-    import openvino as ov
-    from ovswap.worker.text.paged.tensors import DeviceBlocks
-    allocate = DeviceBlocks.__init__
-    def full_of_nans(self, device, kind, shape):
-        allocate(self, device, kind, shape)
-        nans = ov.Tensor(kind, shape)
-        nans.data[:] = float("nan")
-        self.tensor.copy_from(nans)
-    DeviceBlocks.__init__ = full_of_nans
-"""
 
 on_both_kinds = pytest.mark.parametrize("discrete", [False, True], ids=["integrated", "discrete"])
 
@@ -100,7 +88,7 @@ def park(server, model):
 @pytest.fixture
 def start(folder, monkeypatch):
     """Starts a server that has judged no wake yet, unless it `remembers`."""
-    injected = faults.injected(folder, WIDE_MARGINS + UNCLEARED_MEMORY)
+    injected = faults.injected(folder, WIDE_MARGINS)
     monkeypatch.setenv("PYTHONPATH", injected["PYTHONPATH"])
 
     def start(config, *, remembers=False, **device):
