@@ -188,11 +188,11 @@ def test_a_model_that_was_just_loaded_on_purpose_is_not_the_victim():
     assert world.state("b") == "resident"
 
 
-def teach(world, followers, pause=PAUSE):
-    """Record that `x` was followed by each of these sequences, with no model loaded for them."""
+def teach(world, followers, pause=PAUSE, first="x"):
+    """Record that `first` was followed by each of these sequences, with no model loaded."""
     predictor = world.scheduler.predictor
     for names in followers:
-        for name in "x" + names:
+        for name in first + names:
             predictor.note_request("someone", name, world.now)
             predictor.note_release("someone", name, world.now)
             world.now += pause
@@ -277,6 +277,33 @@ def test_a_parked_model_that_would_lose_its_disk_is_charged_for(load_seconds, di
     preload(world, "ca")
     assert world.state("c") == "parked"
     assert displaced_after_x(world) == displaced
+
+
+@pytest.mark.parametrize(
+    ("followers", "load_seconds", "displaced"),
+    [("bbbbabbbbb", 5, {"a"}), ("bbbbabbbbb", 20, set()), ("bab", 1.5, set())],
+    ids=["it saves more", "it saves less", "it is in doubt"],
+)
+def test_an_urgent_guess_only_has_to_save_more_than_it_causes(followers, load_seconds, displaced):
+    victim = profile("a", parks=False, load_seconds=load_seconds)
+    world = world_with_x(victim, profile("b", load_seconds=10), max_resident=1)
+    teach(world, followers * 4, pause=0.1)
+    preload(world, "a")
+    assert displaced_after_x(world) == displaced
+
+
+@pytest.mark.parametrize(("pause", "guessed"), [(0.1, ["a"]), (PAUSE, [])])
+def test_only_an_urgent_guess_is_made_during_a_back_off(pause, guessed):
+    unwanted = profile("b", parks=False, ttl=2 * PAUSE)
+    world = world_with_x(profile("y"), profile("a"), unwanted)
+    teach(world, ["a"] * 15, pause)
+    teach(world, ["b"] * 15, first="y")
+    for _ in range(3):
+        world.request("y")
+        world.run(2 * HORIZON)
+    assert outcomes(world) == [False] * 3
+    waits(world, "x")
+    assert loaded_ahead(world) == ["b"] * 3 + guessed
 
 
 def pipeline_world(on_cpu):

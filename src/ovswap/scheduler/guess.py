@@ -11,6 +11,8 @@ from ovswap.scheduler.step import Step
 
 MIN_PROBABILITY = 0.1
 """Of a request within the horizon. Even a model that is used daily seldom reaches 0.25."""
+URGENT_PROBABILITY = 0.75
+"""A guess this likely is work that has to be done anyway."""
 _MARGIN = 3
 """The wait saved must be this many times the wait caused, since a load costs energy too."""
 
@@ -53,10 +55,18 @@ def weigh_guess(step: Step, slot: Slot, candidates: Iterable[Slot]) -> Guess | N
         if first[victim] > first[name]:
             return None
         caused += first[victim] * cost
-    if saved < _MARGIN * caused:
+    if saved < (1 if is_urgent(step, slot) else _MARGIN) * caused:
         return None
     reason = f"{probability:.0%} likely, in about {moment / probability:.0f} s"
     return Guess(saved - caused, slot, reason)
+
+
+def is_urgent(step: Step, slot: Slot, delay: float = 0) -> bool:
+    """Whether a client is all but sure to go on to the model before it could be ready, if it
+    started to come in after `delay` seconds."""
+    ready_in = delay + seconds_to_bring_in(slot)
+    probability = step.prediction.probability_in_sequence(slot.profile.name, ready_in)
+    return probability >= URGENT_PROBABILITY
 
 
 def seconds_to_bring_in(slot: Slot) -> float:

@@ -3,13 +3,18 @@
 import math
 
 from ovswap.scheduler.commands import LoadAheadOutcome, Prefetch
-from ovswap.scheduler.guess import MIN_PROBABILITY, Guess, seconds_to_bring_in, weigh_guess
+from ovswap.scheduler.guess import (
+    MIN_PROBABILITY,
+    URGENT_PROBABILITY,
+    Guess,
+    is_urgent,
+    weigh_guess,
+)
 from ovswap.scheduler.slot import Slot, State
 from ovswap.scheduler.step import Step
 
 _PAUSE_SECONDS = 0.05
 _MIN_PREFETCH_PROBABILITY = 0.05
-_MIN_OVERLAP_PROBABILITY = 0.75
 _MAX_CANDIDATES = 3
 _REVIEW_SECONDS = 120
 _MISTAKES_BEFORE_BACK_OFF = 3
@@ -27,6 +32,7 @@ class LoadAhead:
         self._prefetched: set[Slot] = set()
         self._mistakes = 0
         self._requests_to_skip = 0
+        self._is_paused = False
         self._last_event = -math.inf
 
     @property
@@ -35,7 +41,7 @@ class LoadAhead:
 
     def note_request(self, now: float) -> None:
         self._requests_to_skip = max(0, self._requests_to_skip - 1)
-        self._pending, self._last_event = None, now
+        self._pending, self._is_paused, self._last_event = None, False, now
         self._prefetched.clear()
 
     def note_release(self, now: float) -> None:
@@ -43,7 +49,7 @@ class LoadAhead:
 
     def pause(self) -> None:
         """Pause until the next request, so as not to undo a deliberate load or eviction."""
-        self._pending, self._requests_to_skip = None, max(1, self._requests_to_skip)
+        self._pending, self._is_paused = None, True
 
     def score_outcomes(self, step: Step) -> None:
         """Score the loads ahead: right once the model is asked for, wrong if it leaves first."""
@@ -71,7 +77,7 @@ class LoadAhead:
             )
             step.freeze(slot, frozen=must_freeze)
         is_changing = any(s.state is State.STOPPING or s.is_prewarming for s in step.live)
-        if not step.limits.load_ahead or self._requests_to_skip or must_hold:
+        if not step.limits.load_ahead or self._is_paused or must_hold:
             self._pending = None
         elif self._pending:
             self._evict_and_load(step, self._pending)
@@ -80,7 +86,11 @@ class LoadAhead:
 
     def _choose(self, step: Step, *, may_load: bool) -> None:
         loads = step.load_seconds_left()
-        slots = _allowed_beside(step, max(loads.values())) if loads else step.slots
+        slots = step.slots
+        # Loads share the disk and the cores, so only an urgent guess does not take its turn. Nor
+        # does it back off, since its own mistakes soon make it too unlikely to be urgent.
+        if loads or self._requests_to_skip:
+            slots = _urgent_slots(step, max(loads.values(), default=0))
         eligible = filter(_may_load_ahead, slots)
         probabilities = {s: step.prediction.probability(s.profile.name) for s in eligible}
         likely = [s for s in probabilities if probabilities[s] >= _MIN_PREFETCH_PROBABILITY]
@@ -119,12 +129,12 @@ def _may_load_ahead(slot: Slot) -> bool:
     return is_out and is_allowed and not (slot.was_evicted_on_request or slot.has_expired)
 
 
-def _allowed_beside(step: Step, seconds_left: float) -> list[Slot]:
-    """The models that may overlap a load. Of thousands, only a few are in clients' sequences."""
-    if not (names := step.prediction.likely_in_sequence(_MIN_OVERLAP_PROBABILITY)):
+def _urgent_slots(step: Step, delay: float) -> list[Slot]:
+    """Of thousands of models, only the few in clients' sequences have to be looked at."""
+    if not (names := step.prediction.likely_in_sequence(URGENT_PROBABILITY)):
         return []
     in_sequence = (slot for slot in step.slots if slot.profile.name in names)
-    return [slot for slot in in_sequence if _may_overlap(step, slot, seconds_left)]
+    return [slot for slot in in_sequence if is_urgent(step, slot, delay)]
 
 
 def _is_in_the_way(step: Step, slot: Slot, queued: list[Slot]) -> bool:
@@ -132,15 +142,4 @@ def _is_in_the_way(step: Step, slot: Slot, queued: list[Slot]) -> bool:
     if not queued:
         return False
     loads = step.load_seconds_left()
-    return not _may_overlap(step, slot, max(loads[each.profile.name] for each in queued))
-
-
-def _may_overlap(step: Step, slot: Slot, seconds_left: float) -> bool:
-    """Whether the model may come in beside loads that have `seconds_left`, and not after them.
-
-    Loads share the disk and the cores. That is worth it only for a model that would be late if it
-    took its turn, and that is so likely that its load is work which has to be done anyway.
-    """
-    ready_in = seconds_left + seconds_to_bring_in(slot)
-    probability = step.prediction.probability_in_sequence(slot.profile.name, ready_in)
-    return probability >= _MIN_OVERLAP_PROBABILITY
+    return not is_urgent(step, slot, max(loads[each.profile.name] for each in queued))
