@@ -154,6 +154,49 @@ def test_a_model_that_fails_alone_too_is_not_held_against_parking():
     assert ticket in world.refused and world.count(PagingVerdict) == 0
 
 
+def test_a_failure_long_ago_is_not_held_against_parking():
+    world = GpuWorld(Driver())
+    waits(world, "a")
+    ticket = world.request("b")
+    world.run(1)
+    world.release(ticket)
+    world.fail_device("b")
+    world.run(86400)
+    waits(world, "b")
+    assert world.count(PagingVerdict) == 0
+
+
+def test_no_guess_overlaps_a_load_that_is_being_measured():
+    def run_pipeline():
+        for name in "erc":
+            ticket = world.request(name, seconds=0.3)
+            while ticket in world.open:
+                world.run(0.1)
+        world.run(2000)
+
+    profiles = [on_gpu(name, load_seconds=LOAD_SECONDS) for name in "erc"]
+    world = GpuWorld(Driver(), profiles, budget=1000, load_ahead=True)
+    for _ in range(10):
+        run_pipeline()
+    for name in "erc":
+        world.request_eviction(name, unload=True)
+    world.run(5)
+    for name in "rc":  # Or an unload would keep them from being guessed.
+        world.scheduler.slots[world.slots[name]].was_evicted_on_request = False
+    record = world.scheduler.wake_judge.records["GPU 1.0: e"] = WakeRecord(slow_wake_seconds=1)
+    world.scheduler.configure(world.slots["e"], profiles[0])
+    run_pipeline()
+    assert record.load_seconds == LOAD_SECONDS and world.problem("e") is None
+
+
+def test_the_commit_limit_spares_the_parked_model_that_is_being_asked_for():
+    world = GpuWorld(Driver())
+    waits(world, "ab")
+    world.scheduler.note_spare_commit(-1)
+    waits(world, "a")
+    assert (world.count(Start, "a"), world.state("b")) == (1, "cold")
+
+
 def test_the_victim_has_freed_its_cache_before_the_next_load_starts():
     world = GpuWorld(Driver(), budget=1000, max_resident=1)
     waits(world, "a")

@@ -361,6 +361,8 @@ class Dispatcher:
             log.error("%s: %s", model.name, cause)
             if model.worker_plan:
                 withdraw_approval(model.worker_plan.storage)
+            if backend.has_crashed and not ended.profile.on_cpu:
+                self.supervisor.spares.drop_device_contexts()
         self.scheduler.exited(slot, time.monotonic(), has_crashed=backend.has_crashed)
         if self.scheduler.is_short_of_memory:  # Its end may have been enough.
             self.scheduler.is_short_of_memory = is_short_of_memory()

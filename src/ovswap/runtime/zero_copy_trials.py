@@ -66,10 +66,13 @@ class ZeroCopyTrials:
         if not await self._stays_quiet(_QUIET_SECONDS * 2 ** self._tries[blob]):
             return
         name, trial = self._due.pop(blob)
-        with contextlib.suppress(OSError):  # The blob found no room, or has been pruned.
+        try:
             needed = 2 * await asyncio.to_thread(os.path.getsize, blob) + _PROCESS_BYTES
             if not (has_spare_memory(needed + _RESERVE_BYTES) and await self._try(name, trial)):
                 self.note_load(name, ZeroCopyStatus(due_trial=trial))
+        except OSError:  # The blob is still being written, found no room, or has been pruned.
+            self._tries[blob] += 1
+            self.note_load(name, ZeroCopyStatus(due_trial=trial))
         if not self._due:
             self._has_due.clear()
 

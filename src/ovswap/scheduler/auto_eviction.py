@@ -26,7 +26,8 @@ def evict_as_due(step: Step) -> None:
         _enforce_max_resident(step, step.limits.max_resident)
     if step.limits.commit_budget < math.inf:
         for slot in over_commit_budget(step.live, {}, step.limits.commit_budget, step.staleness):
-            step.stop(slot, "the system is near its commit limit")
+            if not slot.waiting:  # Its wake will make room, and is quicker than a load.
+                step.stop(slot, "the system is near its commit limit")
 
 
 def evict_for_memory_pressure(step: Step) -> list[Slot]:

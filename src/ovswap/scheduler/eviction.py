@@ -102,6 +102,9 @@ class EvictionPlanner:
         # A reload frees before it loads, since a device's real use is only estimated.
         retired = [s for s in present if s.retired_at is not None and not s.can_park]
         address = self.target.profile.address
+        if self.target.needs_free_device:
+            unrequested = (s for s in self.others if s.is_loading_unrequested and s.profile.paging)
+            conflicting += [slot for slot in unrequested if slot not in conflicting]
         return conflicting + [
             slot
             for slot in retired

@@ -76,7 +76,9 @@ class LoadAhead:
                 not may_load or _is_in_the_way(step, slot, queued)
             )
             step.freeze(slot, frozen=must_freeze)
-        is_changing = any(s.state is State.STOPPING or s.is_prewarming for s in step.live)
+        is_changing = any(
+            s.state is State.STOPPING or s.is_prewarming or s.is_loading_alone for s in step.live
+        )
         if not step.limits.load_ahead or self._is_paused or must_hold:
             self._pending = None
         elif self._pending:

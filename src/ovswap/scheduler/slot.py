@@ -167,8 +167,8 @@ class Slot:
     """A wake seemed slow, and only a load with the device to itself can tell."""
     failed_beside_paged: bool = False
     """It is tried again with the device to itself."""
-    suspects_paging: bool = False
-    """If it then answers, the paged models had kept the device's memory from it."""
+    suspects_paging_until: float = -math.inf
+    """If it answers by this date, the paged models had kept the device's memory from it."""
     measured_wake_seconds: float | None = None
     step_seconds: float | None = None
     """What a probe last took in a worker that had not been woken."""
@@ -209,6 +209,12 @@ class Slot:
         """Paged models have to be unloaded before it loads."""
         is_on_trial = self.lacks_load_time or self.failed_beside_paged
         return self.profile.needs_free_device or (is_on_trial and not self.has_process)
+
+    @property
+    def is_loading_alone(self) -> bool:
+        """Its device was freed for this load, so no guess may come in beside it."""
+        is_on_trial = self.lacks_load_time or self.failed_beside_paged
+        return self.state is State.LOADING and (is_on_trial or self.profile.needs_free_device)
 
     def shares_device_with(self, other: "Slot") -> bool:
         """Only among models that may be paged."""

@@ -13,6 +13,8 @@ MAX_SLOWDOWN = 1.3
 _JITTER_SECONDS = 0.002
 _SLOW_STEPS_TO_CONFIRM = 2
 _SHORTAGES_TO_CONFIRM = 3
+_RETRY_SECONDS = 900
+"""An answer that comes later says little about why a load had failed."""
 
 
 @dataclass
@@ -115,18 +117,19 @@ class WakeJudge:
         is_crowded = any(each.is_paged and each.shares_device_with(slot) for each in self._slots)
         is_early = has_crashed and not process.has_answered
         slot.failed_beside_paged = has_crashed and is_crowded and not slot.failed_beside_paged
-        slot.suspects_paging = slot.failed_beside_paged and is_early and not process.was_woken
+        is_suspicious = slot.failed_beside_paged and is_early and not process.was_woken
+        slot.suspects_paging_until = date + _RETRY_SECONDS if is_suspicious else -math.inf
         if slot.profile.paging and is_early and process.was_woken:
             record = self._of_model(slot.profile.paging)
             record.fault, record.noted_at = "its device failed after a wake", date
             self.review(slot)
 
     def note_answer(self, slot: Slot, date: float) -> None:
-        if slot.profile.paging and slot.suspects_paging:
+        if slot.profile.paging and date < slot.suspects_paging_until:
             fault = "a model could not get the device's memory while another was parked"
             self._give_up_device(slot.profile.paging.device, fault, date)
         slot.process.has_answered = True
-        slot.failed_beside_paged = slot.suspects_paging = False
+        slot.failed_beside_paged, slot.suspects_paging_until = False, -math.inf
 
     def note_shortage(self, unloaded: list[Slot], date: float) -> None:
         """Other programs can cause one. But with no wake between several, parking gains nothing."""

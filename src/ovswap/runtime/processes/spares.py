@@ -26,10 +26,11 @@ class Spares:
     def prepare_for(self, loads: Collection[Load], *, parking: bool) -> None:
         on_devices = [load for load in loads if load.device != "CPU"]
         may_spill = parking and len(on_devices) < len(loads)
-        self._is_split = may_spill and bool(on_devices)
+        was_split, self._is_split = self._is_split, may_spill and bool(on_devices)
         devices = sorted({load.device for load in (on_devices if parking else loads)})
         order = Open(devices=devices, engines=sorted({load.engine for load in on_devices}))
-        is_new, self._order, self._parking = order != self._order, order, parking
+        is_new = order != self._order or was_split != self._is_split
+        self._order, self._parking = order, parking
         if self._general and parking and not self._general.may_park:
             self._general.stop("parking has been turned on")
         if self._general and may_spill and self._general.has_opened_devices:
@@ -38,6 +39,12 @@ class Spares:
             self._for_devices.stop("one spare is enough now")
         if is_new and (ready := self._for_devices if self._is_split else self._general):
             ready.open(order)
+
+    def drop_device_contexts(self) -> None:
+        """Call when a device has failed, since a driver's reset can spoil older contexts."""
+        for spare in self.workers:
+            if spare.has_opened_devices:
+                spare.stop("a device has failed")
 
     def replenish(self) -> Worker:
         """Start those that are missing. Gives the one that any model can use."""
