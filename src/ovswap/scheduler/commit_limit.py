@@ -21,8 +21,8 @@ def over_commit_budget(
     total = sum(s.paged_bytes if s in paged else s.committed_bytes for s in staying)
     movable = [slot for slot in staying if slot in paged and not slot.profile.pinned]
     victims = []
-    for slot in sorted(movable, key=staleness, reverse=True) if total > budget else ():
-        if total > budget:
-            victims.append(slot)
-            total -= slot.paged_bytes
+    while movable and total > budget:
+        victims.append(stalest := max(movable, key=staleness))
+        movable.remove(stalest)
+        total -= stalest.paged_bytes
     return victims

@@ -207,14 +207,16 @@ class Slot:
     @property
     def needs_free_device(self) -> bool:
         """Paged models have to be unloaded before it loads."""
-        is_on_trial = self.lacks_load_time or self.failed_beside_paged
-        return self.profile.needs_free_device or (is_on_trial and not self.has_process)
+        return self.profile.needs_free_device or (self._is_on_trial and not self.has_process)
 
     @property
     def is_loading_alone(self) -> bool:
         """Its device was freed for this load, so no guess may come in beside it."""
-        is_on_trial = self.lacks_load_time or self.failed_beside_paged
-        return self.state is State.LOADING and (is_on_trial or self.profile.needs_free_device)
+        return self.state is State.LOADING and (self._is_on_trial or self.profile.needs_free_device)
+
+    @property
+    def _is_on_trial(self) -> bool:
+        return self.lacks_load_time or self.failed_beside_paged
 
     def shares_device_with(self, other: "Slot") -> bool:
         """Only among models that may be paged."""

@@ -120,9 +120,9 @@ class Step:
         self.commands.append(Stop(slot.id, reason, successor))
 
     def spill(self, slot: Slot, *, is_memory_needed: bool = False) -> None:
-        # A spill cannot be larger than the model, so that much is held until it reports.
         process, parks, step_target = slot.process, slot.state is State.PARKING, None
         if not slot.profile.paging:
+            # A spill cannot be larger than the model, so that much is held until it reports.
             process.disk = min(self.free_disk_bytes(slot), slot.profile.resident_bytes)
         elif not (process.is_step_timed or is_any_working(self.live)):
             step_target = slowest_usual_step(slot) if process.was_woken else 0
@@ -141,8 +141,9 @@ class Step:
         missing = slot.profile.spill_bytes - self.free_disk_bytes(slot)
         if missing <= 0:
             return []
-        parked = [s for s in self.live if s.state is State.PARKED and not s.waiting]
-        parked = [s for s in parked if s.process.disk]
+        parked = [
+            s for s in self.live if s.state is State.PARKED and s.process.disk and not s.waiting
+        ]
         if missing > sum(s.process.disk for s in parked):
             return None
         parked.sort(key=self.staleness)

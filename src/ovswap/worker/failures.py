@@ -2,6 +2,8 @@
 
 import re
 
+from ovswap.protocol.loading import Load
+
 _SOURCE_LOCATION = re.compile(r"(Caught exception: |Exception from \S+|(?<= failed) at \S+)")
 # OpenCL's and Level Zero's status codes, by name or by number, and the plugins' failed allocations.
 _DEVICE_ERROR = re.compile(
@@ -25,3 +27,8 @@ def last_line(error: Exception) -> str:
 def is_device_error(error: BaseException) -> bool:
     """Whether a GPU's or NPU's driver failed, so that another process may well succeed."""
     return isinstance(error, MemoryError) or bool(_DEVICE_ERROR.search(str(error)))
+
+
+def is_crowded_out(order: Load, error: BaseException) -> bool:
+    """Whether parked models may be the cause. The load is then tried again without them."""
+    return order.is_beside_paged and is_device_error(error)

@@ -108,3 +108,9 @@ def seeming_large(folder, target):
     with (target / "openvino_model.bin").open("r+b") as weights:
         weights.truncate(100 << 20)
     return target
+
+
+def large_opposites(first, second):
+    """Write `int4_decoder` and its contrary, both seeming large."""
+    seeming_large(int4_decoder(), first)
+    seeming_large(contrary(int4_decoder(), second.with_name("contrary")), second)

@@ -42,9 +42,7 @@ on_both_kinds = pytest.mark.parametrize("discrete", [False, True], ids=["integra
 def folder():
     """Also the servers' home, so that each model is compiled once."""
     with scratch_folder() as folder:
-        models.seeming_large(models.int4_decoder(), folder / "a")
-        contrary = models.contrary(models.int4_decoder(), folder / "contrary")
-        models.seeming_large(contrary, folder / "b")
+        models.large_opposites(folder / "a", folder / "b")
         yield folder
 
 

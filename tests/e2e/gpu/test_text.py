@@ -19,9 +19,7 @@ STORY = " ".join(f"Ship {number} left at {(number * 7 + 9) % 24}." for number in
 @pytest.fixture(scope="module")
 def folder():
     with scratch_folder() as folder:
-        models.seeming_large(models.int4_decoder(), folder / "first")
-        contrary = models.contrary(models.int4_decoder(), folder / "contrary")
-        models.seeming_large(contrary, folder / "second")
+        models.large_opposites(folder / "first", folder / "second")
         yield folder
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import platform
-import re
 import subprocess
 from importlib.metadata import version
 from typing import Any
@@ -11,10 +10,9 @@ import msgspec
 import psutil
 
 from ovswap.errors import OvswapError
+from ovswap.protocol.zero_copy import is_xe2_or_later
 from ovswap.runtime.planning.machine import Device, Machine
 from ovswap.system import children, host
-
-_XE2 = 20
 
 
 class ProbedDevice(Device, frozen=True):
@@ -22,8 +20,7 @@ class ProbedDevice(Device, frozen=True):
 
     @property
     def why_no_zero_copy(self) -> str | None:
-        generation = re.search(r"vendor=0x8086 arch=v(\d+)", self.architecture)
-        if self.shared_memory and generation and int(generation[1]) >= _XE2:
+        if self.shared_memory and is_xe2_or_later(self.architecture):
             return None
         return "only an integrated GPU from Xe2 (Lunar Lake) on can import without a copy"
 

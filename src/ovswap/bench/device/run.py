@@ -15,11 +15,12 @@ from ovswap.bench.device import hardware, models, self_tests
 from ovswap.bench.device.report import Case, Report
 from ovswap.bench.device.scrubbing import Scrubber
 from ovswap.bench.device.switches import Method, Rounds, time_plain_switches, time_switches
-from ovswap.bench.device.testbed import ZERO_COPY_VARIABLE, Testbed
+from ovswap.bench.device.testbed import Testbed
 from ovswap.bench.device.time_limits import kill_descendants, run_within, time_for_step
 from ovswap.bench.setting import announce
 from ovswap.config import home
 from ovswap.errors import ConfigError, OvswapError
+from ovswap.protocol.zero_copy import ZERO_COPY_VARIABLE
 from ovswap.system import host
 
 _BUDGET_SECONDS = 540

@@ -13,6 +13,7 @@ from ovswap.bench.device.report import NOT_REACHED
 from ovswap.bench.device.testbed import Testbed
 from ovswap.bench.server import Server
 from ovswap.errors import OvswapError
+from ovswap.protocol.zero_copy import PROOF_FILE
 
 _PREWARM_START_SECONDS = 15
 _TRIAL_START_SECONDS = 20
@@ -29,7 +30,7 @@ SELF_TESTS = {
     "paged_attention": SelfTest("paged", "paged-attention.json"),
     "paged_kv_cache": SelfTest("paged", "*paged-proof.json"),
     "stateful_kv_cache": SelfTest("stateful", "restore-proof.json"),
-    "zero_copy": SelfTest("stateful", "zero-copy-proof.json"),
+    "zero_copy": SelfTest("stateful", PROOF_FILE),
 }
 
 

@@ -13,8 +13,8 @@ from ovswap.bench.device.scrubbing import Scrubber
 from ovswap.bench.device.time_limits import kill_descendants
 from ovswap.bench.server import Server, serving
 from ovswap.bench.workloads import fresh_prompt
+from ovswap.protocol.zero_copy import ZERO_COPY_VARIABLE
 
-ZERO_COPY_VARIABLE = "OV_GPU_ENABLE_ZERO_COPY_CACHE_LOAD"
 _WARNING = re.compile(r"^[\d:]{8} (?:WARNING|ERROR) +(.*(?:\n    .*)*)", re.MULTILINE)
 _MAX_WARNINGS = 10
 

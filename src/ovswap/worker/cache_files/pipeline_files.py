@@ -13,7 +13,7 @@ from ovswap.system import host
 from ovswap.worker.cache_files.disk_budget import DISK_BUDGET
 from ovswap.worker.cache_files.tokenizer_ir import folder_with_tokenizer
 from ovswap.worker.cache_files.writing import make_private_folder
-from ovswap.worker.failures import is_device_error
+from ovswap.worker.failures import is_crowded_out
 
 
 @contextlib.contextmanager
@@ -52,8 +52,7 @@ def compile_cache(order: Load) -> Iterator[Load]:
         try:
             yield msgspec.structs.replace(order, properties=properties)
         except BaseException as error:
-            is_crowded_out = order.is_beside_paged and is_device_error(error)
-            if cache != folder or not is_crowded_out:  # The cache may be what failed.
+            if cache != folder or not is_crowded_out(order, error):  # The cache may be what failed.
                 host.delete_tree(cache)
             raise
         if cache != folder:

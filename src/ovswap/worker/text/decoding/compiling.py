@@ -18,7 +18,7 @@ from ovswap.protocol.zero_copy import ZeroCopyStatus
 from ovswap.worker.cache_files.disk_budget import DISK_BUDGET
 from ovswap.worker.cache_files.writing import atomic_write, discard, make_private_folder
 from ovswap.worker.devices import core
-from ovswap.worker.failures import is_device_error
+from ovswap.worker.failures import is_crowded_out
 from ovswap.worker.mapped.blob_notes import read_notes, write_notes
 from ovswap.worker.mapped.rewriting import carries_head_sizes
 from ovswap.worker.mapped.weights_file import KERNEL_PROPERTIES, WeightsFile
@@ -161,8 +161,8 @@ class CachedModel:
                 return compiled
             del compiled  # An earlier release made it.
         except (OSError, RuntimeError, ValueError) as error:
-            if self._order.is_beside_paged and is_device_error(error):
-                raise  # The load will be tried again with the device to itself.
+            if is_crowded_out(self._order, error):
+                raise
             print(f"The compile cache was not usable: {error}", file=sys.stderr, flush=True)
         self._mappings.clear()
         self._importer.release()

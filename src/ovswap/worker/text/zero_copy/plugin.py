@@ -7,13 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from ovswap.protocol.zero_copy import ZERO_COPY_VARIABLE, is_xe2_or_later
 from ovswap.worker.cache_files.mapping import ReadOnlyMapping
 from ovswap.worker.devices import core
 
-VARIABLE = "OV_GPU_ENABLE_ZERO_COPY_CACHE_LOAD"
-"""The option is internal, so it cannot be set as a property."""
 _PAGE_BYTES = 4096
-_XE2 = 20
 
 
 class ImportedBlob(NamedTuple):
@@ -24,7 +22,7 @@ class ImportedBlob(NamedTuple):
 
 
 def users_choice() -> bool | None:
-    value = os.environ.get(VARIABLE)
+    value = os.environ.get(ZERO_COPY_VARIABLE)
     return value.upper() in ("YES", "ON", "TRUE", "1") if value else None
 
 
@@ -36,10 +34,8 @@ def supports_zero_copy(device: str) -> bool:
     """The plugin's own condition: an integrated GPU from Xe2 on, with unified shared memory."""
     if not is_one_gpu(device):
         return False
-    architecture = core().get_property(device, "DEVICE_ARCHITECTURE")
-    version = re.search(r"vendor=0x8086 arch=v(\d+)", architecture)
     return (
-        bool(version and int(version[1]) >= _XE2)
+        is_xe2_or_later(core().get_property(device, "DEVICE_ARCHITECTURE"))
         and "INTEGRATED" in str(core().get_property(device, "DEVICE_TYPE"))
         and "GPU_USM_MEMORY" in core().get_property(device, "OPTIMIZATION_CAPABILITIES")
     )
@@ -79,12 +75,12 @@ def _buffer_bytes(device: str) -> int:
 
 @contextlib.contextmanager
 def _variable_set_to(value: bool | None) -> Iterator[None]:
-    users_value = os.environ.get(VARIABLE)
+    users_value = os.environ.get(ZERO_COPY_VARIABLE)
     if value is not None:
-        os.environ[VARIABLE] = "YES" if value else "NO"
+        os.environ[ZERO_COPY_VARIABLE] = "YES" if value else "NO"
     try:
         yield
     finally:
-        os.environ.pop(VARIABLE, None)
+        os.environ.pop(ZERO_COPY_VARIABLE, None)
         if users_value is not None:
-            os.environ[VARIABLE] = users_value
+            os.environ[ZERO_COPY_VARIABLE] = users_value
