@@ -9,9 +9,9 @@ from openai.types.responses import ResponseInputItemParam
 from typing_extensions import get_type_hints, is_typeddict
 
 from ovswap.api.anthropic.input import MessagesRequest
-from ovswap.api.openai.audio import SpeechRequest
 from ovswap.api.openai.images import ImageRequest
 from ovswap.api.openai.responses_input import ResponsesRequest
+from ovswap.api.openai.speech import SpeechRequest
 from ovswap.errors import BadRequest
 from ovswap.inference.requests.conversation import Conversation
 from ovswap.inference.requests.validation import validate

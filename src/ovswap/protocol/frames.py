@@ -23,12 +23,13 @@ from ovswap.protocol.loading import (
     Started,
     UnloadShared,
 )
-from ovswap.protocol.media import Draw, Files, Speak, Transcribe, Transcript
+from ovswap.protocol.media import Draw, Files, Speak
 from ovswap.protocol.parking import Awake, Spill, Spilled, SpillFailed, Wake
 from ovswap.protocol.retrieval import Encode, Encoded
 from ovswap.protocol.storage import DiskSpaceReply, DiskSpaceRequest, FilesChanged
 from ovswap.protocol.tensors import Infer, Inferred
 from ovswap.protocol.text import Generate, Tokens
+from ovswap.protocol.transcription import Transcribe, Transcript
 
 FRAME_HEADER = struct.Struct("<I")
 Order = (

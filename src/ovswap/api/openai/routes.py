@@ -5,7 +5,16 @@ from fastapi import APIRouter
 from ovswap.api.http.converting import waiting_in_comments
 from ovswap.api.http.route_docs import EVENTS, FORM, JSON, TEXT
 from ovswap.api.http.routing import PREFIXES, Handler, add_model_route
-from ovswap.api.openai import audio, chat, completions, images, listing, responses, retrieval
+from ovswap.api.openai import (
+    chat,
+    completions,
+    images,
+    listing,
+    responses,
+    retrieval,
+    speech,
+    transcriptions,
+)
 from ovswap.api.openai.envelope import error_event
 
 _USAGE = {"prompt_tokens": 0, "total_tokens": 0}
@@ -46,10 +55,12 @@ HANDLERS = {
     "/embeddings": Handler(retrieval.embeddings, ["embeddings"], _EMBEDDINGS),
     "/rerank": Handler(retrieval.rerank, ["rerank"], reply=None),
     "/reranking": Handler(retrieval.rerank, ["rerank"], reply=None),
-    "/audio/transcriptions": Handler(audio.transcriptions, ["transcription"], *_TRANSCRIPT),
-    "/audio/translations": Handler(audio.translations, ["transcription"], *_TRANSCRIPT),
-    "/audio/speech": Handler(audio.speech, ["speech"], media_types=["audio/*"]),
-    "/audio/voices": Handler(audio.voices, ["speech"], {"voices": [""]}),
+    "/audio/transcriptions": Handler(
+        transcriptions.transcriptions, ["transcription"], *_TRANSCRIPT
+    ),
+    "/audio/translations": Handler(transcriptions.translations, ["transcription"], *_TRANSCRIPT),
+    "/audio/speech": Handler(speech.speech, ["speech"], media_types=["audio/*"]),
+    "/audio/voices": Handler(speech.voices, ["speech"], {"voices": [""]}),
     "/images/generations": Handler(images.generations, ["images"], _IMAGES),
     "/images/edits": Handler(images.edits, ["images"], _IMAGES, body_type=FORM),
 }

@@ -1,4 +1,4 @@
-"""Decode and encode audio files."""
+"""Encode audio files."""
 
 import io
 
@@ -6,14 +6,8 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from ovswap.worker.engines.base import BadJob
-
 Samples = NDArray[np.float32]
 
-MAX_SECONDS = 4 * 3600
-
-# FFmpeg also reads playlists, which name other files and addresses.
-_CONTAINERS = "wav,w64,aiff,mp3,mov,aac,ogg,matroska,flac,mpeg"
 _ENCODERS = {  # Container and codec.
     "wav": ("wav", "pcm_s16le"),
     "pcm": ("s16le", "pcm_s16le"),
@@ -24,25 +18,6 @@ _ENCODERS = {  # Container and codec.
 }
 _RAW_PCM_RATE = 24_000
 """Clients assume it, since the format has no header to say."""
-
-
-def decode_audio(content: bytes, rate: int) -> Samples:
-    resampler = av.AudioResampler("flt", "mono", rate)
-    pieces, length = [np.zeros(0, np.float32)], 0
-    try:
-        with av.open(io.BytesIO(content), "r", options={"format_whitelist": _CONTAINERS}) as file:
-            if not file.streams.audio:
-                raise BadJob("the file has no sound")
-            for frame in file.decode(audio=0):
-                pieces += (each.to_ndarray()[0] for each in resampler.resample(frame))
-                length += frame.samples / frame.sample_rate  # type: ignore[assignment]
-                if length > MAX_SECONDS:
-                    raise BadJob(f"the sound is longer than {MAX_SECONDS // 3600} hours")
-        pieces += (each.to_ndarray()[0] for each in resampler.resample(None))
-    except (av.FFmpegError, ValueError) as error:
-        cause = getattr(error, "strerror", error)
-        raise BadJob(f"the file is not wav, mp3, m4a, ogg, webm or flac audio: {cause}") from None
-    return np.nan_to_num(np.concatenate(pieces))
 
 
 def encode_audio(samples: Samples, rate: int, audio_format: str) -> bytes:

@@ -8,10 +8,10 @@ import openvino_genai as genai
 
 from ovswap.protocol.frames import Report
 from ovswap.protocol.loading import Load
-from ovswap.protocol.media import Segment, Transcribe, Transcript, Utterance
+from ovswap.protocol.transcription import Segment, Transcribe, Transcript, Utterance
 from ovswap.worker.engines.base import BadJob
 from ovswap.worker.engines.threaded import ThreadedEngine, TokenWatcher
-from ovswap.worker.media.audio_files import decode_audio
+from ovswap.worker.media.recordings import decode_audio
 
 _MAX_PROMPT_TOKENS = 200
 """The prompt and the transcript of a window share 448."""
