@@ -21,6 +21,8 @@ _ABILITIES: dict[Task, str] = {
     "text": "generate text, at /v1/chat/completions and /v1/completions",
     "embeddings": "make embeddings, at /v1/embeddings",
     "rerank": "rerank documents, at /v1/rerank",
+    "classification": "classify, at /v1/classify and /v1/models/NAME:predict",
+    "entities": "find entities, at /v1/classify and /v1/models/NAME:predict",
     "transcription": "transcribe speech, at /v1/audio/transcriptions",
     "speech": "speak text, at /v1/audio/speech",
     "images": "make images, at /v1/images/generations",

@@ -5,7 +5,20 @@ from typing import Literal
 import msgspec
 
 Property = str | int | float | bool
-Task = Literal["text", "embeddings", "rerank", "transcription", "speech", "images", "tensors"]
+Task = Literal[
+    "text",
+    "embeddings",
+    "rerank",
+    "classification",
+    "entities",
+    "transcription",
+    "speech",
+    "images",
+    "tensors",
+]
+CLASSIFIER_TASKS: tuple[Task, ...] = ("classification", "entities")
+TENSOR_TASKS: tuple[Task, ...] = ("tensors", *CLASSIFIER_TASKS)
+"""Their model is one file, of any format that OpenVINO reads, and takes raw tensors."""
 
 
 class Message(msgspec.Struct, tag=True, frozen=True, kw_only=True):

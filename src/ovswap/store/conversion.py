@@ -17,7 +17,7 @@ from ovswap.store.files import read_json, read_optional_text
 from ovswap.store.gguf_files import parts_of
 from ovswap.store.progress import print_status
 from ovswap.store.sentence_files import SENTENCE_FILES, later_layers
-from ovswap.store.tasks import detect_task, has_vision
+from ovswap.store.tasks import classifies_images, detect_task, has_vision
 from ovswap.system import children, host
 from ovswap.system.writers import refuse_unfinished
 
@@ -36,6 +36,8 @@ _EXPORT_TASKS: dict[Task, str] = {
     "text": "text-generation-with-past",
     "embeddings": "feature-extraction",
     "rerank": "text-classification",
+    "classification": "text-classification",
+    "entities": "token-classification",
     "transcription": "automatic-speech-recognition-with-past",
     "speech": "text-to-audio-with-past",
     "images": "text-to-image",
@@ -98,6 +100,8 @@ def convert(source: Path, target: Path, spec: ModelSpec, converter: Environment)
         )
     if task == "text" and has_vision(source):
         export_task = "image-text-to-text"
+    if task == "classification" and classifies_images(source):
+        export_task = "image-classification"
     if task == "rerank" and "ForCausalLM" in architectures:
         export_task = "text-generation"
     weight_format = conversion.weight_format or default_weight_format(task, spec.device)

@@ -4,8 +4,9 @@ from pathlib import Path, PureWindowsPath
 from typing import get_args
 
 from ovswap.errors import ModelUnavailable
+from ovswap.model_files.labels import labels_in, names_its_classes
 from ovswap.model_files.tokenizer_files import tokenizer_file
-from ovswap.protocol.base import Task
+from ovswap.protocol.base import TENSOR_TASKS, Task
 from ovswap.store.files import read_json
 from ovswap.store.records import read_record
 from ovswap.store.sentence_files import POOLING_FILE, SETTINGS_FILE
@@ -13,7 +14,10 @@ from ovswap.store.sentence_files import POOLING_FILE, SETTINGS_FILE
 _BY_ENDING: dict[str, Task] = {
     "WhisperForConditionalGeneration": "transcription",
     "ForTextToSpeech": "speech",
-    "ForSequenceClassification": "rerank",
+    "ForSequenceClassification": "classification",
+    "ForImageClassification": "classification",
+    "ForImageClassificationWithTeacher": "classification",
+    "ForTokenClassification": "entities",
     "ForCausalLM": "text",
     "LMHeadModel": "text",
     "ChatGLMModel": "text",
@@ -32,9 +36,11 @@ def detect_task(folder: Path, name: str = "") -> Task:
         return "images"
     if not (folder / "config.json").exists():
         raise ModelUnavailable(f"{folder} has no config.json, model file or version folder")
-    if has_vision(folder):
+    if has_vision(folder) and not classifies_images(folder):
         return "text"
-    if read_json(folder / SETTINGS_FILE).get("model_type") == "CrossEncoder":
+    config = read_json(folder / "config.json")
+    is_cross_encoder = read_json(folder / SETTINGS_FILE).get("model_type") == "CrossEncoder"
+    if is_cross_encoder and not names_its_classes(config):
         return "rerank"
     if (folder / POOLING_FILE).exists():
         return "embeddings"
@@ -44,10 +50,11 @@ def detect_task(folder: Path, name: str = "") -> Task:
     named = task_in_name(name or _model_name(str(record.get("source") or folder)))
     if named and architecture == "Qwen3ForCausalLM":  # Only a name tells its three kinds apart.
         return named
+    scores_texts = architecture.endswith("ForSequenceClassification")
+    if scores_texts and (named == "rerank" or len(labels_of(folder)) == 1):
+        return "rerank"
     task = next((task for end, task in _BY_ENDING.items() if architecture.endswith(end)), None)
-    if task is None or (
-        task == "text" and read_json(folder / "config.json").get("is_encoder_decoder")
-    ):
+    if task is None or (task == "text" and config.get("is_encoder_decoder")):
         raise ModelUnavailable(f"{folder} holds a {architecture or 'model'}, which no task serves")
     return task
 
@@ -68,13 +75,24 @@ def is_tensor_model(folder: Path, file: Path) -> bool:
     except ModelUnavailable:
         return file.name == "openvino_model.xml"
     is_retrieval = task in ("embeddings", "rerank")
-    return task == "tensors" or (is_retrieval and not tokenizer_file(folder).exists())
+    return task in TENSOR_TASKS or (is_retrieval and not tokenizer_file(folder).exists())
 
 
 def has_vision(folder: Path) -> bool:
     if any(folder.glob("openvino*model.xml")):
         return (folder / "openvino_language_model.xml").exists()
     return "vision_config" in read_json(folder / "config.json")
+
+
+def classifies_images(folder: Path) -> bool:
+    return "ForImageClassification" in architecture_of(folder)
+
+
+def labels_of(folder: Path) -> tuple[str, ...]:
+    try:
+        return labels_in(read_json(folder / "config.json"))
+    except ValueError as error:
+        raise ModelUnavailable(f"{folder / 'config.json'} has unusable labels: {error}") from None
 
 
 def architecture_of(folder: Path) -> str:
