@@ -11,7 +11,6 @@ from typing import Any
 
 from ovswap.config.spec import Conversion
 from ovswap.errors import OvswapError
-from ovswap.model_files.labels import names_its_classes
 from ovswap.store.files import read_json, write_atomically
 
 RECORD_FILE = "ovswap.json"
@@ -33,12 +32,7 @@ _EXPORTED = re.compile(
 def read_record(folder: Path) -> Record:
     """Empty for a model that something else put there, or whose record is damaged."""
     with contextlib.suppress(OvswapError):
-        record = read_json(folder / RECORD_FILE)
-        # Version 1 recorded every classifier of texts as a reranker.
-        is_guess = record.get("version") == 1 and record.get("task") == "rerank"
-        if is_guess and names_its_classes(read_json(folder / "config.json")):
-            del record["task"]
-        return record
+        return read_json(folder / RECORD_FILE)
     return {}
 
 
