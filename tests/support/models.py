@@ -19,6 +19,10 @@ MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 WHISPER = "openai/whisper-base"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+ENTITY_FINDER = "dslim/bert-base-NER"
+PICTURE_CLASSIFIER = "google/vit-base-patch16-224"
+CLASSIFIERS = SENTIMENT, ENTITY_FINDER, PICTURE_CLASSIFIER
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CACHE = Path(os.environ.get("OVSWAP_TEST_CACHE") or platformdirs.user_cache_path("ovswap-tests"))
 OVSWAP = [sys.executable, "-m", "ovswap"]
@@ -92,7 +96,7 @@ if __name__ == "__main__":
 
     with ThreadPoolExecutor() as other_core:
         building = other_core.submit(families.exported, families.EMBEDDER)
-        for model in SMALL, MEDIUM, EMBEDDER, RERANKER, WHISPER:
+        for model in SMALL, MEDIUM, EMBEDDER, RERANKER, WHISPER, *CLASSIFIERS:
             pulled(model)
         for model in current.MODELS:
             current.exported(model)

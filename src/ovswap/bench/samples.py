@@ -18,6 +18,11 @@ _SOURCES = {
     "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
     "whisper": "openai/whisper-base",
 }
+CLASSIFIERS = {
+    "sentiment": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "entities": "dslim/bert-base-NER",
+    "pictures": "google/vit-base-patch16-224",
+}
 
 
 def build_samples(*arguments: object) -> None:
@@ -35,7 +40,7 @@ def build_with(module: str, *arguments: object, environment: Environment | None 
 
 
 def pulled(name: str) -> Path:
-    source = _SOURCES[name]
+    source = (_SOURCES | CLASSIFIERS)[name]
     return pull(ModelSpec(name=source, source=source), Repository.at(None))
 
 

@@ -99,14 +99,18 @@ def long_chat(tokens: int) -> Messages:
     return [{"role": role, "content": words(length)} for role in roles] + fresh_question()
 
 
-def picture_chat() -> Messages:
-    """A question about 640 by 480 pixels of coloured discs."""
-    picture = Image.new("RGB", (640, 480), "white")
+def picture(image_format: str) -> str:
+    """640 by 480 pixels of coloured discs, as a file in base64."""
+    image = Image.new("RGB", (640, 480), "white")
     for colour in random.sample(["red", "green", "blue", "yellow", "black", "purple"], 3):
-        centre = random.uniform(0, picture.width), random.uniform(0, picture.height)
-        ImageDraw.Draw(picture).circle(centre, random.uniform(50, 120), colour)
-    picture.save(file := io.BytesIO(), "PNG")
-    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+        centre = random.uniform(0, image.width), random.uniform(0, image.height)
+        ImageDraw.Draw(image).circle(centre, random.uniform(50, 120), colour)
+    image.save(file := io.BytesIO(), image_format)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def picture_chat() -> Messages:
+    url = f"data:image/png;base64,{picture('PNG')}"
     question = {"type": "text", "text": "Describe this picture."}
     return [
         {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}, question]}

@@ -6,6 +6,7 @@ import itertools
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import cachetools
 import tokenizers
@@ -15,6 +16,14 @@ from ovswap.model_files.tokenizer_definition import read_tokenizer_definition
 
 _CACHED_FILE_BYTES = 24 << 20
 """A parsed tokenizer takes about eight times the size of its file."""
+
+
+class TokenSpan(NamedTuple):
+    start: int
+    end: int
+    """In characters."""
+    word: int | None
+    """The same for the tokens of one word."""
 
 
 class Tokenizer:
@@ -47,6 +56,12 @@ class Tokenizer:
         """Without special tokens."""
         batch = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [each.ids for each in batch]
+
+    def spans(self, text: str) -> list[TokenSpan]:
+        """Where each token that `encode_each` gives lies in the text."""
+        (encoded,) = self._backend.encode_batch([text], add_special_tokens=False)
+        places = zip(encoded.offsets, encoded.word_ids, strict=True)
+        return [TokenSpan(start, end, word) for (start, end), word in places]
 
     def layout(self, *, pair: bool) -> list[tuple[int | None, int]]:
         """How one text or a pair is put before the model: each special token's id, or None where

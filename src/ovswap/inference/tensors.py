@@ -1,4 +1,4 @@
-"""Infer on tensors. A text model or an embedder is run as one that takes a tensor of strings."""
+"""Infer on tensors. A text model, an embedder or a classifier can take a tensor of strings."""
 
 import contextlib
 import math
@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from ovswap.errors import BadRequest
+from ovswap.inference.classification.classifying import MAX_TEXTS, ClassifyParameters, classify
 from ovswap.inference.continuation import (
     Instance,
     check_count,
@@ -17,19 +18,23 @@ from ovswap.inference.continuation import (
 )
 from ovswap.inference.embedding import embed
 from ovswap.inference.request_context import RequestContext
+from ovswap.inference.requests.validation import validate
+from ovswap.protocol.base import CLASSIFIER_TASKS, TENSOR_TASKS
 from ovswap.protocol.byte_strings import join_strings, split_strings
 from ovswap.protocol.tensors import Infer, Inferred, Signature, TensorData, TensorSpec
 
 _TEXT_INPUT = TensorSpec("text_input", "BYTES", [-1])
 _TEXT_OUTPUT = TensorSpec("text_output", "BYTES", [-1])
 _EMBEDDINGS = "embeddings"
+_TEXTS = str | list[str | list[str]]
+_FILES = str | list[str | dict[str, str] | list[str | dict[str, str]]]
 
 
 async def signature_of(ctx: RequestContext) -> Signature:
     """Loads nothing. It is empty for a model that `infer` cannot run."""
     if (plan := ctx.model.worker_plan) is None:
         return Signature([], [])
-    if plan.facts.task == "tensors":
+    if plan.facts.task in TENSOR_TASKS:
         return await ctx.runtime.signature(ctx.model)
     return signature_for(plan.facts.task, plan.facts.width)
 
@@ -44,10 +49,12 @@ def signature_for(task: str, width: int) -> Signature:
 
 
 async def infer(ctx: RequestContext, job: Infer, parameters: dict[str, Any]) -> Inferred:
-    task = ctx.require("tensors", "text", "embeddings")
+    task = ctx.require("text", "embeddings", *TENSOR_TASKS)
     if ctx.model.spec.worker.handler and not job.body:
         raise BadRequest(f"{ctx.model.name} has a handler, which takes only JSON over REST")
-    if task == "tensors":
+    if task in CLASSIFIER_TASKS and any(each.datatype == "BYTES" for each in job.inputs):
+        return await _classify(ctx, job, parameters)
+    if task in TENSOR_TASKS:
         continues = bool(parameters.get("sequence_id") and not parameters.get("sequence_start"))
         job = msgspec.structs.replace(job, continues_sequence=continues)
         inferred = await ctx.run_job(job, Inferred)
@@ -59,17 +66,14 @@ async def infer(ctx: RequestContext, job: Infer, parameters: dict[str, Any]) -> 
             return Inferred(job=0, outputs=[], buffers=[], reply=result)
         return _text_output(job, result)
     rows, _ = await embed(ctx, _texts(job, _EMBEDDINGS))
-    is_json, values = job.wants_json(_EMBEDDINGS), [value for row in rows for value in row]
-    content = msgspec.json.encode(values) if is_json else struct.pack(f"<{len(values)}f", *values)
-    output = TensorData(_EMBEDDINGS, "FP32", [len(rows), len(rows[0])], is_json)
-    return Inferred(job=0, outputs=[output], buffers=[content])
+    return _outputs(job, {_EMBEDDINGS: rows})
 
 
 async def infer_in_pieces(
     ctx: RequestContext, job: Infer, parameters: dict[str, Any]
 ) -> AsyncGenerator[tuple[Inferred, bool], None]:
     """Each piece, and whether it is the last. Only text comes in more than one."""
-    if ctx.require("tensors", "text", "embeddings") != "text" or ctx.model.spec.worker.handler:
+    if ctx.require("text", "embeddings", *TENSOR_TASKS) != "text" or ctx.model.spec.worker.handler:
         yield await infer(ctx, job, parameters), True
         return
     generation = await start_continuation(ctx, _instances(job), parameters)
@@ -81,29 +85,78 @@ async def infer_in_pieces(
             yield _text_output(job, texts), not unfinished
 
 
+async def _classify(ctx: RequestContext, job: Infer, parameters: dict[str, Any]) -> Inferred:
+    """Each element of the one input is a text or an image file. A row of two texts is a pair."""
+    if len(job.inputs) > 1:
+        raise BadRequest("expected one input of BYTES, or else the model's own tensors")
+    (tensor,), classifier = job.inputs, ctx.facts.classifier
+    assert classifier is not None
+    check_count(math.prod(tensor.shape), MAX_TEXTS)
+    given: list[Any] = _elements(job, as_text=not classifier.takes_images)
+    if tensor.shape[1:] == [2] and not classifier.takes_images:
+        given = [given[at : at + 2] for at in range(0, len(given), 2)]
+    result = await classify(ctx, given, validate(ClassifyParameters, parameters, ctx.defaults))
+    if result.entities is not None:
+        found = [msgspec.json.encode(each).decode() for each in result.entities]
+        return _outputs(job, {"entities": found})
+    best = [each for (each,) in result.best(1)]
+    labels, scores = [each.label for each in best], [each.score for each in best]
+    return _outputs(job, {"label": labels, "score": scores, "probs": result.scores})
+
+
+def _outputs(job: Infer, columns: dict[str, list[Any]]) -> Inferred:
+    """Each column has a string, a float or a list of floats for each input."""
+    if unknown := job.outputs.keys() - columns:
+        raise BadRequest(
+            f"there is no output {min(unknown)[:100]!r}; expected {', '.join(columns)}"
+        )
+    outputs, buffers = [], []
+    for name in job.outputs or columns:
+        values, is_json = columns[name], job.wants_json(name)
+        shape, is_text = [len(values)], isinstance(values[0], str)
+        if isinstance(values[0], list):
+            shape, values = [*shape, len(values[0])], [value for row in values for value in row]
+        outputs.append(TensorData(name, "BYTES" if is_text else "FP32", shape, is_json))
+        if is_json:
+            buffers.append(msgspec.json.encode(values))
+        elif is_text:
+            buffers.append(join_strings(map(str.encode, values)))
+        else:
+            buffers.append(struct.pack(f"<{len(values)}f", *values))
+    return Inferred(job=0, outputs=outputs, buffers=buffers)
+
+
 def _instances(job: Infer) -> list[Instance]:
     return [(text, {}) for text in _texts(job, _TEXT_OUTPUT.name)]
 
 
 def _texts(job: Infer, output: str) -> list[str]:
-    expected = "expected one input, text_input (BYTES, shape [-1])"
     if [(each.name, each.datatype) for each in job.inputs] != [(_TEXT_INPUT.name, "BYTES")]:
-        raise BadRequest(expected)
+        raise BadRequest("expected one input, text_input (BYTES, shape [-1])")
     if job.outputs.keys() - {output}:
         raise BadRequest(f"the only output is {output}")
+    check_count(math.prod(job.inputs[0].shape))
+    return _elements(job, as_text=True)
+
+
+def _elements(job: Infer, *, as_text: bool) -> list[Any]:
+    """Those of the only input. A file is bytes, or in JSON a string or an object."""
     (tensor,), (content,) = job.inputs, job.buffers
-    check_count(count := math.prod(tensor.shape))
+    name, count = tensor.name[:100], math.prod(tensor.shape)
     try:
         if not tensor.is_json:
-            return [each.decode() for each in split_strings(content, count)]
-        given = msgspec.json.decode(content, type=str | list[str | list[str]])
+            return [each.decode() if as_text else each for each in split_strings(content, count)]
+        given = msgspec.json.decode(content, type=_TEXTS if as_text else _FILES)
     except ValueError as error:
-        raise BadRequest(f"{expected}, in UTF-8: {error}") from None
-    rows = [given] if isinstance(given, str) else given
-    texts = [text for row in rows for text in ([row] if isinstance(row, str) else row)]
-    if len(texts) != count:
-        raise BadRequest(f"text_input's shape has {count} elements, but its data has {len(texts)}")
-    return texts
+        expected = "texts in UTF-8" if as_text else "files"
+        raise BadRequest(
+            f"expected {name} (BYTES, shape [-1]) to hold {expected}: {error}"
+        ) from None
+    rows = given if isinstance(given, list) else [given]
+    elements = [each for row in rows for each in (row if isinstance(row, list) else [row])]
+    if len(elements) != count:
+        raise BadRequest(f"{name}'s shape has {count} elements, but its data has {len(elements)}")
+    return elements
 
 
 def _text_output(job: Infer, texts: list[str]) -> Inferred:

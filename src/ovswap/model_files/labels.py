@@ -6,8 +6,6 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-Activation = Literal["softmax", "sigmoid", "none"]
-
 _PLACEHOLDER = re.compile(r"LABEL_\d+")
 
 
@@ -35,7 +33,7 @@ def names_its_classes(config: Mapping[str, Any]) -> bool:
     return len(labels) > 2 or (len(labels) == 2 and not all(map(_PLACEHOLDER.fullmatch, labels)))
 
 
-def activation_in(config: Mapping[str, Any]) -> Activation:
+def activation_in(config: Mapping[str, Any]) -> Literal["softmax", "sigmoid", "none"]:
     """What turns its logits into scores."""
     problem = config.get("problem_type")
     if problem == "regression":

@@ -17,6 +17,8 @@ Task = Literal[
     "tensors",
 ]
 CLASSIFIER_TASKS: tuple[Task, ...] = ("classification", "entities")
+ENCODER_TASKS: tuple[Task, ...] = ("embeddings", "rerank", *CLASSIFIER_TASKS)
+"""Their model takes one forward pass for each input."""
 TENSOR_TASKS: tuple[Task, ...] = ("tensors", *CLASSIFIER_TASKS)
 """Their model is one file, of any format that OpenVINO reads, and takes raw tensors."""
 

@@ -36,6 +36,7 @@ class EngineCapabilities:
     """The engines to try, in order, if this one cannot run the model."""
 
 
+_CLASSIFIER = EngineCapabilities("classification.engine.ClassifierEngine", batches=True)
 ENGINES = {
     "paged": EngineCapabilities(
         "text.paged.engine.PagedEngine",
@@ -80,6 +81,8 @@ ENGINES = {
     "rerank": EngineCapabilities(
         "retrieval.encoders.RerankEngine", batches=True, maps_weights=True
     ),
+    "classification": _CLASSIFIER,
+    "entities": _CLASSIFIER,
     "transcription": EngineCapabilities("media.transcription.TranscriptionEngine"),
     "speech": EngineCapabilities("media.speech.SpeechEngine"),
     "images": EngineCapabilities("media.images.ImageEngine"),

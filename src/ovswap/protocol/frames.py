@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from ovswap.protocol.base import Cancel, JobFailed, Message, Outcome, Progress
+from ovswap.protocol.classification import Classify
 from ovswap.protocol.handlers import Handling, Postprocess, Postprocessed, Preprocess, Preprocessed
 from ovswap.protocol.loading import (
     Fatal,
@@ -38,6 +39,7 @@ Order = (
     | Load
     | Generate
     | Encode
+    | Classify
     | Transcribe
     | Speak
     | Draw

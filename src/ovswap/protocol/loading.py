@@ -40,6 +40,14 @@ class HandlerFile(msgspec.Struct, frozen=True):
     model_folder: str
 
 
+class ClassifierOptions(msgspec.Struct, frozen=True, kw_only=True):
+    label_count: int
+    pad_id: int | None
+    """None if its texts cannot be padded into a batch."""
+    image_processor_folder: str | None
+    """None for a classifier of texts."""
+
+
 class Storage(msgspec.Struct, frozen=True, kw_only=True):
     """Folders for this model's files and settings alone. The front grants the space in them."""
 
@@ -84,6 +92,7 @@ class Load(Message, frozen=True, kw_only=True):
     max_length: int | None = None
     word_timestamps: bool = False
     tensors: TensorOptions | None = None
+    classifier: ClassifierOptions | None = None
     handler: HandlerFile | None = None
     fallbacks: tuple[EngineName, ...] = ()
     storage: Storage | None = None

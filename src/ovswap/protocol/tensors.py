@@ -29,6 +29,11 @@ class TensorOptions(msgspec.Struct, frozen=True, kw_only=True):
     colours: tuple[str, str] | None = None
     datatypes: tuple[str, str] | None = None
 
+    @property
+    def prepares_inputs(self) -> bool:
+        """Whether they change what a client's values mean, and not only their shape."""
+        return bool(self.layouts or self.mean or self.scale or self.colours or self.datatypes)
+
 
 class TensorSpec(msgspec.Struct, frozen=True):
     name: str

@@ -1,16 +1,22 @@
 """Learn what a model is, and whether its files are whole, without loading it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ovswap.config.spec import ModelSpec, WorkerOptions
+from ovswap.config.spec import ModelSpec, WorkerOptions, WorkerSpec
 from ovswap.errors import ModelUnavailable
 from ovswap.model_files.pictures import PictureLayout, read_picture_layout
 from ovswap.model_files.tokenizer_files import tokenizer_file, tokenizer_folder
-from ovswap.protocol.base import Task
+from ovswap.protocol.base import CLASSIFIER_TASKS, TENSOR_TASKS, Task
 from ovswap.protocol.loading import Pooling, language_model_name
+from ovswap.store.classifiers import (
+    ClassifierFacts,
+    detect_classifier,
+    input_file,
+    read_classifier_facts,
+)
 from ovswap.store.files import files_of_model, read_json, read_optional_text
 from ovswap.store.gguf_files import LLAMA_CPP_SAMPLING, is_gguf, is_gguf_conversion
 from ovswap.store.graphs import Graph, read_graph
@@ -53,7 +59,8 @@ class ModelFacts:
     half_float_bytes: int = 0
     """The size of its 16-bit weights, which double on a device that computes in f32."""
     model_file: Path | None = None
-    """For a tensor model. The other tasks' pipelines are given the folder."""
+    """For a model that takes tensors. The other tasks' pipelines are given the folder."""
+    classifier: ClassifierFacts | None = None
     vision: bool = False
     pictures: PictureLayout | None = None
     """None for a family whose pictures only GenAI can read."""
@@ -105,7 +112,7 @@ class ModelFacts:
 
     @property
     def has_tokenizer(self) -> bool:
-        return self.task in _TOKEN_TASKS
+        return not self.classifier.takes_images if self.classifier else self.task in _TOKEN_TASKS
 
 
 def needs_conversion(folder: Path) -> bool:
@@ -132,15 +139,23 @@ def inspect_model(folder: Path, task: Task | None = None) -> ModelFacts:
 
 
 def inspect_as_configured(spec: ModelSpec, folder: Path, *, versioned: bool) -> ModelFacts:
-    """Inspect it for the spec's task. With a handler, an embedder or reranker takes tensors."""
+    """Inspect it for the spec's task. With a handler, an embedder, a reranker or a classifier takes
+    only tensors. So does a classifier whose config says how to prepare its inputs."""
     task = spec.task_in(versioned=versioned)
     facts = inspect_model(folder, task)
     is_for_texts = all((folder / n).exists() for n in ("openvino_tokenizer.xml", "config.json"))
     if facts.task == "tensors" and is_for_texts and not (task or spec.handler):
         _check_tokenizer(folder)
+    if facts.classifier and isinstance(spec, WorkerSpec) and spec.tensors.prepares_inputs:
+        if spec.task:
+            raise ModelUnavailable(
+                f"layout, mean, scale, colorFormat and precision are for 'task: tensors'; for "
+                f"{spec.task}, the model's own files say how its inputs are prepared"
+            )
+        return inspect_model(folder, "tensors")
     if not spec.handler or facts.task in ("text", "tensors"):
         return facts
-    if spec.task or facts.task not in _TOKEN_TASKS:
+    if spec.task or facts.task not in (*_TOKEN_TASKS, *CLASSIFIER_TASKS):
         raise ModelUnavailable(f"a handler needs a text or tensor model, not one for {facts.task}")
     return inspect_model(folder, "tensors")
 
@@ -155,13 +170,15 @@ def inspect_draft(folder: Path) -> ModelFacts:
 
 def _inspect(folder: Path, task: Task | None, *, needs_tokenizer: bool = True) -> ModelFacts:
     file = model_file(folder)
+    if file and (task := task or detect_classifier(folder)) in CLASSIFIER_TASKS:
+        return _inspect_classifier(folder, file, task)
     if file and (task == "tensors" or (not task and is_tensor_model(folder, file))):
         return _inspect_tensor_model(folder, file)
     if not folder.is_dir():
         problem = "is a file, not a model folder" if folder.exists() else "does not exist"
         raise ModelUnavailable(f"{folder} {problem}")
     task = task or detect_task(folder)
-    if task == "tensors":
+    if task in TENSOR_TASKS:
         raise ModelUnavailable(f"{folder} has no {', '.join(MODEL_SUFFIXES)} file")
     vision = task == "text" and has_vision(folder)
     for name in _VISION_FILES if vision else _REQUIRED_FILES[task]:
@@ -186,11 +203,7 @@ def _inspect(folder: Path, task: Task | None, *, needs_tokenizer: bool = True) -
     tokenizer = read_json(beside / "tokenizer_config.json")
     heads = _first_number(config, "num_attention_heads", "n_head", "num_heads") or 1
     width = _first_number(config, "hidden_size", "n_embd", "d_model") or 0
-    # A model's context is at least its sliding window, and usually much longer.
-    window = _first_number(config, "sliding_window") or 0
-    context = _first_number(config, *_CONTEXT_KEYS) or max(window, _DEFAULT_CONTEXT)
-    if config.get("model_type") in _POSITIONS_START_AT_TWO:
-        context -= 2
+    window, context = _first_number(config, "sliding_window") or 0, _context_length(config)
     layers = _first_number(config, "num_hidden_layers", "n_layer", "num_layers") or 0
     graph = graphs.get(folder / language_model_name(vision=vision), Graph())
     architecture, sentence = architecture_of(folder), SentenceFacts()
@@ -240,6 +253,32 @@ def _inspect_tensor_model(folder: Path, file: Path) -> ModelFacts:
         half_float_bytes=read_graph(file).half_float_bytes if file.suffix == ".xml" else 0,
         model_file=file,
     )
+
+
+def _inspect_classifier(folder: Path, file: Path, task: Task) -> ModelFacts:
+    _check_present(folder / "config.json")
+    classifier, config = read_classifier_facts(folder, task), read_json(folder / "config.json")
+    if classifier.takes_images:
+        _check_present(input_file(folder))
+    else:
+        _check_tokenizer(tokenizer_folder(folder))
+    tokenizer = read_json(tokenizer_folder(folder) / "tokenizer_config.json")
+    context = _context_length(config)
+    return replace(
+        _inspect_tensor_model(folder, file),
+        task=task,
+        classifier=classifier,
+        model_type=str(config.get("model_type", "")),
+        context_length=min(context, _first_number(tokenizer, "model_max_length") or context),
+        special_tokens=special_tokens_in(tokenizer_folder(folder), tokenizer),
+    )
+
+
+def _context_length(config: Mapping[str, Any]) -> int:
+    # A model's context is at least its sliding window, and usually much longer.
+    window = _first_number(config, "sliding_window") or 0
+    context = _first_number(config, *_CONTEXT_KEYS) or max(window, _DEFAULT_CONTEXT)
+    return context - 2 if config.get("model_type") in _POSITIONS_START_AT_TWO else context
 
 
 def _ovms_options(folder: Path) -> WorkerOptions | None:

@@ -1,4 +1,4 @@
-"""Vision, embeddings and reranking on the GPU plugin must match the CPU in f32."""
+"""Vision models and encoders on the GPU plugin must match the CPU in f32."""
 
 import base64
 import io
@@ -8,7 +8,7 @@ import pytest
 from e2e.gpu import models, rig
 from PIL import Image
 from support import tiny
-from support.models import RERANKER, pulled, scratch_folder
+from support.models import RERANKER, SENTIMENT, pulled, scratch_folder
 
 pytestmark = [pytest.mark.long, pytest.mark.starts_first]
 
@@ -24,6 +24,7 @@ def server():
             "embed": {"path": embedder, "pooling": "last"},
             "huge": {"path": models.overflowing(embedder, home / "huge"), "pooling": "last"},
             "rerank": {"path": pulled(RERANKER)},
+            "sentiment": {"path": pulled(SENTIMENT)},
         }
         entries |= {f"{name}-cpu": entry | rig.EXACT_CPU for name, entry in entries.items()}
         # A prewarm would fill the compile cache, which a first load is checked not to hit.
@@ -62,6 +63,16 @@ def test_embeddings_match_the_cpus_also_after_a_wake_and_from_the_compile_cache(
     server.change("unload", "embed")
     assert np.allclose(embed(server, "embed"), expected, atol=5e-3)
     assert server.hit_compile_cache("embed")
+
+
+def test_a_classifier_matches_the_cpus_also_after_a_wake(server):
+    def scores(model):
+        reply = server.http.post("/classify", json={"model": model, "input": TEXTS})
+        return np.array([each["probs"] for each in reply.raise_for_status().json()["data"]])
+
+    assert np.allclose(scores("sentiment"), expected := scores("sentiment-cpu"), atol=0.02)
+    assert server.change("park", "sentiment")["state"] == "parked"
+    assert np.allclose(scores("sentiment"), expected, atol=0.02)
 
 
 def test_an_embedder_that_overflows_f16_moves_to_f32(server):

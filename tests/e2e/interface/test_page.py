@@ -15,6 +15,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from support import models, tiny
+from support.classifier_inputs import encoded, photograph
 from support.hub import local_hub
 from support.server import ONLY_ON_REQUEST, Server, ask, needs_parking
 from support.tensor_models import adder
@@ -41,6 +42,9 @@ def serving(small, **settings):
             "chat": small,
             "embed": models.pulled(models.EMBEDDER),
             "rerank": models.pulled(models.RERANKER),
+            "sentiment": models.pulled(models.SENTIMENT),
+            "entities": models.pulled(models.ENTITY_FINDER),
+            "pictures": models.pulled(models.PICTURE_CLASSIFIER),
             "whisper": models.pulled(models.WHISPER),
             "vision": tiny.qwen_vision(),
             "speech": voices.parent,
@@ -345,6 +349,10 @@ def test_each_task_has_a_form(page):
     assert "384 dimensions" in run("embed", {"Texts": "A cat\nA kitten"}, "pre")
     ranked = run("rerank", {"Query": "A pet", "Documents": "Tax law\nDogs are pets"}, "pre")
     assert ranked.index("Dogs") < ranked.index("Tax")
+    assert "1.000  POSITIVE" in run("sentiment", {"Text": "A delight."}, "pre")
+    assert "LOC  Lisbon" in run("entities", {"Text": "She lives in Lisbon."}, "pre")
+    flower = {"name": "a.png", "mimeType": "image/png", "buffer": encoded(photograph("flower"))}
+    assert run("pictures", {"Image": flower}, "pre").splitlines()[0].endswith("daisy")
     assert run(MARKUP, {"x (FP32": "[[1, 2]]"}, "pre") == "[[2,3]]"
     assert "expected x" in run(MARKUP, {"x (FP32": "[1]"}, "small")
     with wave.open(sound := io.BytesIO(), "wb") as file:

@@ -15,12 +15,13 @@ import pytest
 from e2e.gpu import models
 from PIL import Image
 from support import tiny
-from support.models import EMBEDDER, RERANKER, pulled
+from support.models import EMBEDDER, ENTITY_FINDER, RERANKER, pulled
 from support.precision import UNROUNDED
 from support.retrieval_models import qwen3_judge, token_rows
 
 from ovswap.config.spec import Policy, WorkerOptions, WorkerSpec
 from ovswap.protocol.base import JobFailed, Outcome
+from ovswap.protocol.classification import Classify
 from ovswap.protocol.media import Draw
 from ovswap.protocol.retrieval import Encode
 from ovswap.runtime.planning.machine import Device, Machine
@@ -108,6 +109,14 @@ def test_an_npus_reranker_has_one_shape(engine):
         assert rerank(fixed, folder, query) == pytest.approx(expected, rel=1e-3)
     with pytest.raises(ValueError, match=r"\(32,\)"):
         rerank(fixed, folder, "Tea? " * 20)
+
+
+def test_an_npus_entity_finder_has_one_shape(engine):
+    fixed, free = engine(folder := pulled(ENTITY_FINDER), "NPU", max_length=32), engine(folder)
+    assert [each.shape for each in fixed.signature.inputs] == [[1, 32]] * 3
+    job = Classify(inputs=token_rows(folder, TEXTS), activation="softmax")
+    for ours, expected in zip(outcome(fixed, job).rows, outcome(free, job).rows, strict=True):
+        assert ours == pytest.approx(expected, abs=1e-4)
 
 
 def test_an_npus_image_pipeline_has_one_shape(engine):

@@ -13,6 +13,7 @@ from starlette.responses import Response
 
 from ovswap.api.http.context import caller_of
 from ovswap.api.http.route_docs import TEXT, RouteDoc
+from ovswap.protocol.base import TENSOR_TASKS
 from ovswap.runtime.core import Runtime
 from ovswap.runtime.models.model import Model
 from ovswap.runtime.monitoring.record import RequestRecord
@@ -93,7 +94,7 @@ class Metrics(Collector):
         yield _series("ovswap_config_last_reload_successful", "1 unless it failed.", "", is_good)
         current = {(s.id, str(s.version)): s.running + s.waiting for s in statuses}
         yield _series("ovms_current_requests", "Unfinished.", "name version", current)
-        graphs = {(s.id,): s.running for s in statuses if s.task != "tensors"}
+        graphs = {(s.id,): s.running for s in statuses if s.task not in TENSOR_TASKS}
         yield _series("ovms_current_graphs", "Running.", "name", graphs)
         for name, meaning in _OVMS_COUNTERS.items():
             # Untyped, because a counter's name would have to end in _total.
@@ -118,7 +119,7 @@ class Metrics(Collector):
             self._inference.labels(model, version).observe(record.inference_seconds * 1e6)
         api, method = _ovms_route(record)
         labels = api, record.interface, method, model
-        if record.task == "tensors":
+        if record.task in TENSOR_TASKS:
             outcome = "success" if succeeded else "fail"
             self._ovms_counts[f"ovms_requests_{outcome}"][(*labels, version)] += 1
         elif succeeded or record.granted_at:  # Counting tokens succeeds without holding the model.

@@ -1,5 +1,6 @@
 """KServe's v1 protocol, which is TensorFlow Serving's REST API."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,12 +16,17 @@ from ovswap.api.http.route_docs import RouteDoc
 from ovswap.api.kserve.targets import add_inference_route
 from ovswap.api.kserve.tensor_bodies import check_tensor_json, parameters_in
 from ovswap.errors import BadRequest
+from ovswap.inference.classification.classifying import ClassifyParameters, classify
 from ovswap.inference.continuation import check_count, continue_with_handler
 from ovswap.inference.embedding import MAX_TEXTS, embed
 from ovswap.inference.request_context import RequestContext
-from ovswap.inference.requests.validation import Body
+from ovswap.inference.requests.validation import Body, validate
 from ovswap.inference.tensors import infer
+from ovswap.protocol.base import CLASSIFIER_TASKS, TENSOR_TASKS
 from ovswap.protocol.tensors import Infer
+
+_NUMBERS_FIRST = re.compile(rb'[\s\[]*(\{\s*"[^"]*"\s*:\s*\[[\s\[]*)?([-\d]|true|false)')
+"""Tells a classifier's raw tensors, with or without their names, from its texts and images."""
 
 
 # Only for the OpenAPI document, since the data is left unparsed.
@@ -38,7 +44,7 @@ class _Unparsed(msgspec.Struct):
 
 
 async def predict(request: Request, ctx: RequestContext) -> Response:
-    task = ctx.require("text", "embeddings", "tensors")
+    task = ctx.require("text", "embeddings", *TENSOR_TASKS)
     content = await read_content(request)
     check_tensor_json(content, len(content))
     if ctx.model.spec.worker.handler:  # Its worker parses the body again.
@@ -48,7 +54,8 @@ async def predict(request: Request, ctx: RequestContext) -> Response:
     if bool(body.instances) == bool(body.inputs) and not is_handled:
         raise BadRequest("the body needs either 'instances' or 'inputs'", "instances")
     key = "predictions" if is_rows else "outputs"
-    if task == "tensors":
+    has_numbers = _NUMBERS_FIRST.match(memoryview(body.instances or body.inputs))
+    if task == "tensors" or (task in CLASSIFIER_TASKS and has_numbers):
         job = Infer(
             form="rows" if is_rows else "columns",
             buffers=[memoryview(body.instances or body.inputs or b"[]")],
@@ -59,6 +66,9 @@ async def predict(request: Request, ctx: RequestContext) -> Response:
             msgspec.Raw(result.reply) if result.reply else {key: msgspec.Raw(result.buffers[0])}
         )
     fields = parse_json(content)
+    if task in CLASSIFIER_TASKS:
+        given = fields["instances" if is_rows else "inputs"]
+        return json_reply({key: await _labels(ctx, given, parameters_in(fields))})
 
     def instances() -> Iterable[tuple[int, Any]]:
         if not isinstance(given := fields.get("instances" if is_rows else "inputs"), list):
@@ -75,6 +85,22 @@ async def predict(request: Request, ctx: RequestContext) -> Response:
     if isinstance(texts, bytes):
         return json_reply(msgspec.Raw(texts))
     return json_reply({key: [{"text": text} for text in texts]})
+
+
+async def _labels(ctx: RequestContext, given: Any, parameters: dict[str, Any]) -> list[Any]:
+    if isinstance(given, dict) and len(given) == 1:  # A column, under its name.
+        (column,) = given.values()
+        given = column if isinstance(column, list) else given
+    asked = validate(ClassifyParameters, parameters, ctx.defaults)
+    result = await classify(ctx, given if isinstance(given, list) else [given], asked)
+    if result.entities is not None:
+        return result.entities
+    # As in transformers, a `top_k` of null asks for every label.
+    count = asked.top_k or (len(result.labels) if "top_k" in parameters else 0)
+    return [
+        {"label": best[0].label, "score": best[0].score} | ({"labels": best} if count else {})
+        for best in result.best(count or 1)
+    ]
 
 
 def _prompt(at: int, instance: Any) -> tuple[str | None, dict[str, Any]]:

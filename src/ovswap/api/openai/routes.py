@@ -7,6 +7,7 @@ from ovswap.api.http.route_docs import EVENTS, FORM, JSON, TEXT
 from ovswap.api.http.routing import PREFIXES, Handler, add_model_route
 from ovswap.api.openai import (
     chat,
+    classification,
     completions,
     images,
     listing,
@@ -16,6 +17,7 @@ from ovswap.api.openai import (
     transcriptions,
 )
 from ovswap.api.openai.envelope import error_event
+from ovswap.protocol.base import CLASSIFIER_TASKS
 
 _USAGE = {"prompt_tokens": 0, "total_tokens": 0}
 _HEAD = {"id": "", "object": "", "created": 0, "model": "", "usage": _USAGE}
@@ -23,6 +25,7 @@ _CHAT = {**_HEAD, "choices": [{"index": 0, "finish_reason": "", "message": {"rol
 _COMPLETION = {**_HEAD, "choices": [{"index": 0, "finish_reason": "", "text": ""}]}
 _RESPONSE = {"id": "", "status": "", "output": [{"type": ""}]}
 _EMBEDDINGS = {"data": [{"index": 0, "embedding": None}], "model": "", "usage": _USAGE}
+_CLASSES = {"data": [{"index": 0}], "model": "", "usage": _USAGE}
 _TRANSCRIPT = {"text": ""}, [JSON, TEXT, EVENTS], FORM
 _IMAGES = {"created": 0, "data": [{}]}
 
@@ -55,6 +58,7 @@ HANDLERS = {
     "/embeddings": Handler(retrieval.embeddings, ["embeddings"], _EMBEDDINGS),
     "/rerank": Handler(retrieval.rerank, ["rerank"], reply=None),
     "/reranking": Handler(retrieval.rerank, ["rerank"], reply=None),
+    "/classify": Handler(classification.classify_inputs, CLASSIFIER_TASKS, _CLASSES),
     "/audio/transcriptions": Handler(
         transcriptions.transcriptions, ["transcription"], *_TRANSCRIPT
     ),

@@ -7,6 +7,7 @@ from ovswap.bench.setting import Setting
 from ovswap.bench.suites.adapters import adapters
 from ovswap.bench.suites.ahead import ahead
 from ovswap.bench.suites.chats import hybrids, vision
+from ovswap.bench.suites.classifiers import classifiers
 from ovswap.bench.suites.conversations import conversations, full_store
 from ovswap.bench.suites.experts import experts
 from ovswap.bench.suites.fleets import fleets
@@ -43,6 +44,7 @@ SUITES: dict[str, Callable[[Setting], Iterator[Figure]]] = {
     "store": store,
     "idle": idle,
     "tensors": tensors,
+    "classifiers": classifiers,
     "repository": repository,
     "fleets": fleets,
     "limits": limits,

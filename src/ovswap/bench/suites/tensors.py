@@ -3,31 +3,23 @@
 import array
 import contextlib
 import http.client
-import importlib.util
 import json
-import os
 import random
-import subprocess
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from ovswap.api.kserve.grpc_schema import message_class
 from ovswap.api.kserve.tensor_bodies import JSON_LENGTH
 from ovswap.bench.baselines import baseline
 from ovswap.bench.figures import Figure
 from ovswap.bench.samples import build_samples
-from ovswap.bench.server import Server, free_port, serving
+from ovswap.bench.server import free_port, serving
 from ovswap.bench.setting import Setting, announce
+from ovswap.bench.throughput import SECONDS, Client, kserve_wrapper, throughput
 from ovswap.errors import OvswapError
-from ovswap.system import children
 
 _CLIENTS = 4
-_SECONDS = 5
 _SHAPE = [1, 3, 224, 224]
-
-Client = Callable[[], None]
 
 
 def tensors(setting: Setting) -> Iterator[Figure]:
@@ -42,14 +34,14 @@ def tensors(setting: Setting) -> Iterator[Figure]:
         server.change("load", "resnet")
         bare = stack.enter_context(baseline("tensors", setting.scratch))
         bare.run("load", file=file)
-        wrapper = stack.enter_context(_wrapper(file))
+        wrapper = stack.enter_context(kserve_wrapper("kserve_wrapper", file, setting.scratch))
         time.sleep(3)  # The spare worker starts.
         for name, connect, at in ("binary REST", _rest_client, 0), ("gRPC", _grpc_client, 1):
             ours, possible, wrapped = [], [], []
             for _ in range(setting.rounds):
                 rate, share_left = _throughput(connect, (server.port, grpc_port)[at])
                 ours.append(rate)
-                possible.append(bare.run("rate", seconds=_SECONDS) * share_left)
+                possible.append(bare.run("rate", seconds=SECONDS) * share_left)
                 wrapped += [_throughput(connect, wrapper[at])[0]] if wrapper else []
             measure = f"ResNet-18, {name}"
             yield Figure(measure, "a second", ours, "rate", 0.85, "in process", possible)
@@ -57,24 +49,8 @@ def tensors(setting: Setting) -> Iterator[Figure]:
 
 
 def _throughput(connect: Callable[[int, bytes], Client], port: int) -> tuple[float, float]:
-    """Answers a second, and the share of the machine's time that the clients left."""
     image = array.array("f", (random.random() for _ in range(3 * 224 * 224))).tobytes()
-    clients = [connect(port, image) for _ in range(_CLIENTS)]
-    for infer in clients:
-        infer()
-    began, cpu_before = time.perf_counter(), time.process_time()
-
-    def keep_asking(infer: Client) -> int:
-        count = 0
-        while time.perf_counter() - began < _SECONDS:
-            infer()
-            count += 1
-        return count
-
-    with ThreadPoolExecutor(_CLIENTS) as threads:
-        count = sum(threads.map(keep_asking, clients))
-    seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_before
-    return count / seconds, 1 - cpu_seconds / (seconds * (os.cpu_count() or 1))
+    return throughput([connect(port, image) for _ in range(_CLIENTS)])
 
 
 def _rest_client(port: int, image: bytes) -> Client:
@@ -109,27 +85,3 @@ def _grpc_client(port: int, image: bytes) -> Client:
             raise OvswapError(f"an inference failed: {reply[:300]!r}")
 
     return infer
-
-
-@contextlib.contextmanager
-def _wrapper(file: Path) -> Iterator[tuple[int, int] | None]:
-    """Its two ports, or None without the kserve package."""
-    if importlib.util.find_spec("kserve") is None:
-        yield None
-        return
-    ports = free_port(), free_port()
-    arguments = [str(file), "--http_port", str(ports[0]), "--grpc_port", str(ports[1])]
-    log = file.with_name("wrapper.log")
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            children.command("ovswap.bench.programs.kserve_wrapper", *arguments),
-            stdout=output,
-            stderr=output,
-            env=children.environment(),
-        )
-    try:
-        Server(process, ports[0], log).wait_until_listening(time.perf_counter(), "/v2/health/live")
-        yield ports
-    finally:
-        process.kill()
-        process.wait()

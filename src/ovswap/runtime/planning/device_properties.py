@@ -1,7 +1,7 @@
 """The OpenVINO properties that a model is compiled with: its own, and what its device needs."""
 
 from ovswap.config.spec import WorkerSpec
-from ovswap.protocol.base import Property
+from ovswap.protocol.base import ENCODER_TASKS, Property
 from ovswap.protocol.engines import EngineCapabilities
 from ovswap.runtime.planning.placement import Placement
 from ovswap.store.inspection import ModelFacts
@@ -40,6 +40,9 @@ def properties_for(
     if placement.name == "CPU" and not engine.imports_cpu_blobs:
         # The CPU plugin would import these blobs wrongly, or fail and rewrite one at every load.
         properties.pop("CACHE_DIR", None)
+    if facts.classifier and placement.name == "CPU" and "EXECUTION_MODE_HINT" not in properties:
+        # In bf16, which newer CPUs default to, an unsure model's scores move by up to 0.04.
+        properties.setdefault("INFERENCE_PRECISION_HINT", "f32")
     if placement.main.kind == "GPU" and facts.task == "text":
         if facts.short_rope_length and not engine.follows_long_rope:
             # LongRoPE's angles need f32, and only our own engines can widen just those.
@@ -56,7 +59,7 @@ def _npu_properties(
 ) -> dict[str, Property]:
     """An NPU compiles for fixed shapes. The engines take the shapes out of the properties."""
     options = spec.options
-    if facts.task in ("embeddings", "rerank"):
+    if facts.task in ENCODER_TASKS:
         length = int(given.get("MAX_PROMPT_LEN") or options.max_length or NPU_PROMPT_TOKENS)
         return {"MAX_PROMPT_LEN": min(length, facts.context_length)}
     if facts.task == "images":

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ovswap.config.spec import WorkerSpec
 from ovswap.errors import ModelUnavailable
+from ovswap.protocol.base import TENSOR_TASKS
 from ovswap.protocol.engines import ENGINES, EngineCapabilities, EngineName
 from ovswap.runtime.planning.placement import Placement
 from ovswap.store.inspection import ModelFacts
@@ -60,7 +61,7 @@ def _choose_for_text(spec: WorkerSpec, facts: ModelFacts, placement: Placement) 
 
 def _public_name_of_other_task(spec: WorkerSpec, facts: ModelFacts, placement: Placement) -> str:
     """Users' cache keys and `/api/models` have a text engine's name for every model."""
-    if facts.task == "tensors":
+    if facts.task in TENSOR_TASKS:
         return "batched"
     if placement.name == "NPU" or facts.model_type in _UNKNOWN_TO_GENAI:
         return "sequential"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ovswap.config.spec import Policy, WorkerSpec
 from ovswap.errors import ModelUnavailable
-from ovswap.protocol.base import Task
+from ovswap.protocol.base import TENSOR_TASKS, Task
 from ovswap.runtime.planning.machine import Device, Machine
 from ovswap.runtime.planning.sizing import SHARED_WORKER_BYTES, can_share
 from ovswap.scheduler.slot import HOST
@@ -63,7 +63,7 @@ def place(machine: Machine, spec: WorkerSpec, task: Task) -> Placement:
         raise ModelUnavailable(f"{wanted} leaves none of the devices here, which are {present}")
     uses_all = kind == "MULTI" or spec.properties.get("PERFORMANCE_HINT") == "CUMULATIVE_THROUGHPUT"
     # Only a tensor model has several infer requests to spread over the devices.
-    if uses_all and task == "tensors" and len(candidates) > 1:
+    if uses_all and task in TENSOR_TASKS and len(candidates) > 1:
         # Each holds a whole copy, and a discrete GPU's memory is the first to run out.
         return Placement(wanted, tuple(sorted(candidates, key=lambda each: not each.own_memory)))
     return Placement(candidates[0].name, (candidates[0],), replaces=wanted)

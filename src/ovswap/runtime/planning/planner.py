@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from ovswap.config.spec import Launch, Policy, WorkerSpec
+from ovswap.protocol.base import ENCODER_TASKS, TENSOR_TASKS
 from ovswap.protocol.engines import ENGINES, EngineName
-from ovswap.protocol.loading import HandlerFile, Load, TextEngineOptions
+from ovswap.protocol.loading import ClassifierOptions, HandlerFile, Load, TextEngineOptions
 from ovswap.runtime.planning import engine_choice, sizing
 from ovswap.runtime.planning.cache_key import fingerprint_of, load_fingerprint
 from ovswap.runtime.planning.device_properties import (
@@ -112,7 +113,7 @@ class Planner:
         properties = properties_for(spec, facts, placement, engine)
         longest = engine_choice.context_limit(facts, choice.engine)
         max_length = min(spec.options.max_length or longest, longest)
-        if device == "NPU" and facts.task in ("embeddings", "rerank"):
+        if device == "NPU" and facts.task in ENCODER_TASKS:
             max_length = int(properties["MAX_PROMPT_LEN"])
         maps_weights = engine_choice.suits_native_kernels(spec, facts, placement, engine)
         load = Load(
@@ -131,7 +132,8 @@ class Planner:
             pooling=spec.options.pooling or facts.pooling,
             max_length=max_length,
             word_timestamps=spec.options.word_timestamps,
-            tensors=spec.tensors if facts.task == "tensors" else None,
+            tensors=spec.tensors if facts.task in TENSOR_TASKS else None,
+            classifier=_classifier_options(facts),
             handler=HandlerFile(str(spec.handler), str(facts.folder)) if spec.handler else None,
         )
         as_public = msgspec.structs.replace(load, engine=choice.public_name)
@@ -248,6 +250,16 @@ class Planner:
         return msgspec.structs.replace(
             spec.tuning, draft_path=path, draft_device=device, takes_adapters=takes_adapters
         )
+
+
+def _classifier_options(facts: ModelFacts) -> ClassifierOptions | None:
+    if not (classifier := facts.classifier):
+        return None
+    return ClassifierOptions(
+        label_count=len(classifier.labels),
+        pad_id=classifier.pad_id,
+        image_processor_folder=str(facts.folder) if classifier.takes_images else None,
+    )
 
 
 def _conversations_key(

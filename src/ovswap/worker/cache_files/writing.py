@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from ovswap.model_files.tokenizer_files import tokenizer_folder
+from ovswap.protocol.base import TENSOR_TASKS
 from ovswap.protocol.loading import Load
 from ovswap.protocol.storage import UNFINISHED
 from ovswap.system import host, links
@@ -20,7 +21,7 @@ def with_linked_view(order: Load) -> Load:
     if not (host.OPEN_FILES_BLOCK_RENAMES and order.storage):
         return order
     path = Path(order.path)
-    folder = path.parent if order.task == "tensors" else tokenizer_folder(path)
+    folder = path.parent if order.task in TENSOR_TASKS else tokenizer_folder(path)
     view = links.linked_view(folder, Path(order.storage.view))
     return msgspec.structs.replace(order, path=str(view / path.relative_to(folder)))
 

@@ -23,8 +23,6 @@ class Engine(ABC, Generic[J]):
     An exception from any method ends the worker: a device that failed once is not trusted.
     """
 
-    needs_steps = True
-    """False for an engine whose threads report through `send`."""
     send: Callable[[list[Report]], None]
     reloading: Callable[[], AbstractContextManager[None]] = nullcontext
     """Must wrap any later reading of the model's files, since they may have been replaced."""
@@ -33,6 +31,11 @@ class Engine(ABC, Generic[J]):
     @abstractmethod
     def busy(self) -> bool:
         """Whether `step` has work. While false, no thread of the engine may touch memory."""
+
+    @property
+    def needs_steps(self) -> bool:
+        """False while its only work is in threads that report through `send`."""
+        return True
 
     @abstractmethod
     def submit(self, job: J) -> list[Report]:

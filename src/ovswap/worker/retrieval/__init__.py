@@ -1,1 +1,1 @@
-"""The engines for embeddings and reranking."""
+"""Embedders and rerankers."""

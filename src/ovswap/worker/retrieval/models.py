@@ -13,6 +13,7 @@ from ovswap.protocol.base import Property
 from ovswap.protocol.loading import Load
 from ovswap.protocol.retrieval import Encode, TokenRow
 from ovswap.worker.devices import core
+from ovswap.worker.engines.token_batches import padded_inputs
 from ovswap.worker.mapped.weights_file import KERNEL_PROPERTIES, WeightsFile
 
 
@@ -52,20 +53,7 @@ class _Encoder:
     def infer(self, rows: list[TokenRow], *, pads_left: bool = False) -> list[NDArray[Any]]:
         """The graph's outputs, which are valid until the next call."""
         length = self._fixed_length or max(map(len, rows))
-        ids = np.full((len(rows), length), self._pad_id, np.int64)
-        mask, token_types = np.zeros_like(ids), np.zeros_like(ids)
-        for at, row in enumerate(rows):
-            span = slice(length - len(row), None) if pads_left else slice(len(row))
-            ids[at, span] = np.frombuffer(row.ids, np.int32)
-            token_types[at, span] = np.frombuffer(row.types, np.uint8)
-            mask[at, span] = 1
-        values = {
-            "input_ids": ids,
-            "attention_mask": mask,
-            "token_type_ids": token_types,
-            "position_ids": mask.cumsum(1) - mask,
-            "beam_idx": np.zeros(len(rows), np.int32),
-        }
+        values = padded_inputs(rows, length, self._pad_id, pads_left=pads_left)
         inputs = {name: values[name] for name in self._inputs}
         outputs = list(self._request.infer(inputs, share_outputs=True).values())
         if "beam_idx" in self._inputs:

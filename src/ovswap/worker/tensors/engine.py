@@ -27,8 +27,6 @@ class TensorEngine(Engine[TensorJob]):
     The threads send their own reports, since polling for them would cost throughput.
     """
 
-    needs_steps = False
-
     def __init__(self, order: Load) -> None:
         self._models: dict[int, TensorModel] = {}
         self._guards: dict[int, WeightGuard] = {}
@@ -37,6 +35,14 @@ class TensorEngine(Engine[TensorJob]):
         self._cancelled: set[int] = set()
         if order.path:
             self._models[OWN_MODEL] = TensorModel(order)
+
+    @property
+    def own_model(self) -> TensorModel:
+        return self._models[OWN_MODEL]
+
+    @property
+    def needs_steps(self) -> bool:
+        return False
 
     @property
     def busy(self) -> bool:

@@ -81,6 +81,13 @@ class TensorModel:
         reply = postprocess(outputs, body)
         return Inferred(job=job.job, outputs=[], buffers=[], seconds=seconds, reply=reply)
 
+    def output_for(self, arrays: list[Array], position: int) -> Array:
+        """A copy of one output, for inputs that have the ports' datatypes."""
+        datatype = self.graph.outputs[position].datatype
+        with self._inference(arrays) as (request, _):
+            output = as_array(request.get_output_tensor(position), datatype)
+            return np.array(to_numbers(output, datatype))
+
     @contextlib.contextmanager
     def _inference(self, arrays: list[Array]) -> Iterator[tuple[Any, float]]:
         """Run the model. Yields the request, valid until the `with` ends, and its seconds."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ovswap.model_files.tokenizer_files import tokenizer_folder
+from ovswap.protocol.base import TENSOR_TASKS
 from ovswap.protocol.loading import Load
 from ovswap.system.writers import refuse_unfinished
 from ovswap.worker.parking.base import REMAPPING
@@ -68,7 +69,7 @@ def _stamps(order: Load) -> dict[Path, tuple[int, int, int]]:
 def _files_to_check(order: Load) -> set[Path]:
     """Files that could load while half written. Unwritten JSON or XML is a syntax error."""
     files, path = set(_weight_files(order)), Path(order.path)
-    if order.task != "tensors":
+    if order.task not in TENSOR_TASKS:
         for pattern in "*/openvino*tokenizer.bin", "voices/*.bin":
             files.update(path.glob(pattern))
         for folder in path, tokenizer_folder(path):
@@ -79,7 +80,7 @@ def _files_to_check(order: Load) -> set[Path]:
 
 def _weight_files(order: Load) -> Iterator[Path]:
     path = Path(order.path)
-    if order.task != "tensors":
+    if order.task not in TENSOR_TASKS:
         for folder in filter(None, {path, tokenizer_folder(path), order.tuning.draft_path}):
             yield from Path(folder).glob("openvino*.bin")
         yield from path.glob("*/openvino_model.bin")  # The parts of an image pipeline.

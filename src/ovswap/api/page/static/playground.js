@@ -5,6 +5,9 @@ import { get, post, request } from "./server.js";
 const field = (label, tag, name, more = {}) => element("label", {}, label, element(tag, { name, required: true, ...more }));
 const lines = (text) => text.split(/\r?\n/).filter((line) => line.trim());
 const plain = (text) => [element("pre", {}, text)];
+const scored = (score, text) => `${score.toFixed(3)}  ${text}`;
+const predict = (model, body) => post(`/v1/models/${encodeURIComponent(model)}:predict`, body);
+const asBase64 = async (file) => ({ b64: btoa(Array.from(await file.bytes(), (byte) => String.fromCharCode(byte)).join("")) });
 
 // For each task but chat: its fields, and how to turn their values into the result's nodes.
 const TASKS = {
@@ -15,7 +18,7 @@ const TASKS = {
       const vectors = (await post("/v1/embeddings", { model, input })).data.map((each) => each.embedding);
       const dot = (a, b) => a.reduce((sum, value, index) => sum + value * b[index], 0);
       const cosine = (a, b) => dot(a, b) / Math.sqrt(dot(a, a) * dot(b, b));
-      const rows = vectors.map((vector, index) => `${cosine(vectors[0], vector).toFixed(3)}  ${input[index]}`);
+      const rows = vectors.map((vector, index) => scored(cosine(vectors[0], vector), input[index]));
       return plain([`${vectors[0].length} dimensions. Similarity to the first text:`, ...rows].join("\n"));
     },
   },
@@ -24,7 +27,26 @@ const TASKS = {
     async run(model, form) {
       const documents = lines(form.get("documents"));
       const { results } = await post("/v1/rerank", { model, query: form.get("query"), documents });
-      return plain(results.map((each) => `${each.relevance_score.toFixed(3)}  ${documents[each.index]}`).join("\n"));
+      return plain(results.map((each) => scored(each.relevance_score, documents[each.index])).join("\n"));
+    },
+  },
+  classification: {
+    // Only a model that reads tokens has a context.
+    fields: ({ context_length }) => [
+      context_length ? field("Text", "textarea", "input", { rows: 3 }) : field("Image", "input", "input", { type: "file", accept: "image/*" }),
+    ],
+    async run(model, form) {
+      const input = form.get("input");
+      const instances = [input instanceof File ? await asBase64(input) : input];
+      const { predictions } = await predict(model, { instances, parameters: { top_k: 5 } });
+      return plain(predictions[0].labels.map(({ score, label }) => scored(score, label)).join("\n"));
+    },
+  },
+  entities: {
+    fields: () => [field("Text", "textarea", "input", { rows: 3 })],
+    async run(model, form) {
+      const { predictions } = await predict(model, { instances: [form.get("input")] });
+      return plain(predictions[0].map(({ score, label, word }) => scored(score, `${label}  ${word}`)).join("\n") || "No entities.");
     },
   },
   transcription: {
@@ -62,8 +84,8 @@ const TASKS = {
     },
   },
   tensors: {
-    async fields(model) {
-      const { inputs } = await get(`/v2/models/${encodeURIComponent(model)}`);
+    async fields({ id }) {
+      const { inputs } = await get(`/v2/models/${encodeURIComponent(id)}`);
       return inputs.flatMap(({ name, datatype, shape }) => {
         const label = `${name} (${datatype}, shape ${JSON.stringify(shape)}), as JSON`;
         const text = field(label, "textarea", `json ${name}`, { rows: 3, required: false });
@@ -75,10 +97,10 @@ const TASKS = {
       const inputs = {};
       for (const [key, value] of form) {
         const name = key.slice(key.indexOf(" ") + 1);
-        if (value.size) inputs[name] = [{ b64: btoa(Array.from(await value.bytes(), (byte) => String.fromCharCode(byte)).join("")) }];
+        if (value.size) inputs[name] = [await asBase64(value)];
         else if (typeof value === "string" && value.trim()) inputs[name] = JSON.parse(value);
       }
-      const { outputs } = await post(`/v1/models/${encodeURIComponent(model)}:predict`, { inputs });
+      const { outputs } = await predict(model, { inputs });
       return plain(JSON.stringify(outputs).slice(0, 100_000));
     },
   },
@@ -100,7 +122,7 @@ export async function showPlayground({ models }) {
   const model = models.find(({ id }) => id === byId("play-model").value);
   byId("nothing-to-play").hidden = Boolean(model);
   if (model) showChat(model, models);
-  if (!model || (shown?.id === model.id && shown.task === model.task)) return;
+  if (!model || ["id", "task", "context_length"].every((key) => shown?.[key] === model[key])) return;
   shown = model;
   sessionStorage.setItem("model", model.id);
   const task = TASKS[model.task];
@@ -109,7 +131,7 @@ export async function showPlayground({ models }) {
   if (!task) return;
   showResult([]);
   byId("task-fields").replaceChildren();
-  byId("task-fields").append(...(await Promise.resolve(task.fields(model.id)).catch(asFailure)));
+  byId("task-fields").append(...(await Promise.resolve(task.fields(model)).catch(asFailure)));
 }
 
 byId("task-form").onsubmit = async (event) => {

@@ -1,0 +1,1 @@
+"""Classify texts and images, and find entities, for every dialect."""

@@ -1,0 +1,1 @@
+"""The engine for classifiers of texts, of tokens and of images."""
