@@ -15,5 +15,5 @@ from ovswap.store.hub import HubModel
 def test_the_download_is_sized_by_the_files_or_else_by_the_parameters(
     known, download, tmp_path, capsys
 ):
-    check_fit(HubModel("org/name", None, ["model.safetensors"], **known), "int8", tmp_path)
+    check_fit(HubModel("org/name", None, ["model.safetensors"], **known), "int8", tmp_path, "")
     assert f"{download} to download" in capsys.readouterr().err

@@ -28,7 +28,8 @@ def pull(flags: Flags, *, keep_graph: bool = False) -> None:
     again = flags.has("overwrite_models")
     folder = pulling.pull(spec, repository, again=again)
     if draft_id := flags.optional("draft_source_model", Value.text):
-        draft = pulling.pull(replace(spec, name=draft_id, source=draft_id), repository, again=again)
+        draft_spec = replace(spec, name=draft_id, source=draft_id, is_draft=True)
+        draft = pulling.pull(draft_spec, repository, again=again)
         _copy_atomically(draft, folder / draft_folder(draft_id))
     if not (keep_graph and (folder / GRAPH_FILE).exists()):
         _write_graph(flags, folder)

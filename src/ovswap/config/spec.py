@@ -155,6 +155,7 @@ class ModelSpec:
     is_classic: bool = False
     """Listed for OVMS without a graph, so its clients send tensors to its version folders."""
     is_adapter: bool = False
+    is_draft: bool = False
 
     def task_in(self, *, versioned: bool) -> Task | None:
         return self.task or ("tensors" if self.is_classic and versioned else None)
@@ -190,7 +191,8 @@ class WorkerSpec(ModelSpec):
         path = Path(self.tuning.draft_path) if self.tuning.draft_path else None
         name = f"the draft model of {self.name}"
         is_set = self.draft_source or path
-        return ModelSpec(name=name, source=self.draft_source, path=path) if is_set else None
+        spec = ModelSpec(name=name, source=self.draft_source, path=path, task="text", is_draft=True)
+        return spec if is_set else None
 
 
 @dataclass(frozen=True)

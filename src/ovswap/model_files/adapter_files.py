@@ -53,18 +53,23 @@ def stamp_of(folder: Path) -> str:
     return hashlib.sha256(repr(state).encode()).hexdigest()[:32]
 
 
-def read_adapter(folder: Path) -> AdapterFiles:
-    """Reads no weights. Raises OSError, or ValueError with the cause."""
+def read_adapter_config(folder: Path) -> dict[str, Any]:
+    """Opens no other file. Raises OSError, or ValueError if the adapter cannot be served."""
     if not (folder / WEIGHTS_FILE).exists() and (folder / "adapter_model.bin").exists():
         raise ValueError("its weights are a pickle; save it again with safe_serialization=True")
-    stamp = stamp_of(folder)
     try:
-        config = json.loads((folder / CONFIG_FILE).read_bytes())
+        config: dict[str, Any] = json.loads((folder / CONFIG_FILE).read_bytes())
         kind = config.get("peft_type")
     except (ValueError, AttributeError) as error:
         raise ValueError(f"{CONFIG_FILE} is not a JSON object: {error}") from None
     if variant := (kind or "no peft_type") if kind != "LORA" else _variant_of(config):
         raise ValueError(f"only plain LoRA is supported, and it has {variant}; {_MERGE}")
+    return config
+
+
+def read_adapter(folder: Path) -> AdapterFiles:
+    """Reads no weights. Raises OSError, or ValueError with the cause."""
+    config, stamp = read_adapter_config(folder), stamp_of(folder)
     pairs: dict[str, dict[str, StoredMatrix]] = {}
     for name, matrix in _read_header(folder / WEIGHTS_FILE).items():
         if not (match := _TENSOR.fullmatch(name)) or len(matrix.shape) != 2:

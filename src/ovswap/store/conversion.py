@@ -2,23 +2,25 @@
 
 import importlib.util
 import json
-import re
 import shutil
-import subprocess
 import sys
-import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from ovswap.config.spec import ModelSpec, WeightFormat
 from ovswap.errors import StoreError
 from ovswap.protocol.base import Task
+from ovswap.store.converter_process import run_converter
 from ovswap.store.environments import Environment
 from ovswap.store.files import read_json, read_optional_text
 from ovswap.store.gguf_files import parts_of
 from ovswap.store.progress import print_status
+from ovswap.store.quantized import check_quantization
 from ovswap.store.sentence_files import SENTENCE_FILES, later_layers
+from ovswap.store.stated_tasks import check_stated_task
 from ovswap.store.tasks import classifies_images, detect_task, has_vision
-from ovswap.system import children, host
+from ovswap.system import children
 from ovswap.system.writers import refuse_unfinished
 
 CONVERTER = ("diffusers", "einops", "optimum-intel>=2.2,<3")
@@ -48,12 +50,18 @@ _TENSOR_EXPORTS = {
     "ForQuestionAnswering": "question-answering",
     "ForImageClassification": "image-classification",
     "ForMaskedLM": "fill-mask",
+    "ForCTC": "automatic-speech-recognition",
 }
 _WITHOUT_ATTENTION = ("mamba", "mamba2", "falcon_mamba")
-_PROGRESS_SECONDS = 5
-_PERCENT_DONE = re.compile(r"^\d+% done$", re.MULTILINE)
-_LAST_LINES, _LAST_CHARACTERS = 5, 800
 _DESCRIPTIONS = (*SENTENCE_FILES, "preprocessor_config.json")
+
+
+@dataclass(frozen=True)
+class ExportPlan:
+    task: Task
+    weight_format: WeightFormat
+    arguments: list[str]
+    """optimum-cli's, but for the two folders."""
 
 
 def converter_environment() -> Environment:
@@ -78,11 +86,13 @@ def _size_with_torch(environment: Environment) -> str:
     return "about 1 GiB"
 
 
-def convert(source: Path, target: Path, spec: ModelSpec, converter: Environment) -> WeightFormat:
-    """Export Hugging Face weights with optimum-intel, and give the weight format that was used."""
-    refuse_unfinished([*source.rglob("*.safetensors"), *source.rglob("*pytorch_model*.bin")])
+def plan_export(source: Path, spec: ModelSpec) -> ExportPlan:
+    """Reads no weights. Refuses a model whose describing files show that it cannot be served."""
     conversion = spec.conversion
+    if spec.task:
+        check_stated_task(source, spec.task, spec.source or "")
     task = spec.task or detect_task(source, spec.source or "")
+    check_quantization(source)
     config = read_json(source / "config.json")
     if task == "text" and config.get("model_type") in _WITHOUT_ATTENTION:
         raise StoreError(
@@ -92,8 +102,11 @@ def convert(source: Path, target: Path, spec: ModelSpec, converter: Environment)
     architectures = str(config.get("architectures"))
     heads = (export for head, export in _TENSOR_EXPORTS.items() if head in architectures)
     if not (export_task := _EXPORT_TASKS.get(task) or next(heads, None)):
-        raise StoreError(f"{spec.name} cannot be converted for the {task} task")
-    if task in ("embeddings", "rerank") and (layers := later_layers(source)):
+        raise StoreError(
+            f"{spec.name} cannot be converted for the {task} task; export it to ONNX or OpenVINO "
+            "yourself, and serve that"
+        )
+    if task in ("embeddings", "rerank", "classification") and (layers := later_layers(source)):
         raise StoreError(
             f"{spec.name} has a {' and '.join(layers).lower()} layer after its transformer, which "
             "would be lost"
@@ -102,26 +115,40 @@ def convert(source: Path, target: Path, spec: ModelSpec, converter: Environment)
         export_task = "image-text-to-text"
     if task == "classification" and classifies_images(source):
         export_task = "image-classification"
+        if not (source / "preprocessor_config.json").exists():
+            raise StoreError(
+                f"{spec.name} has no preprocessor_config.json to say how its images are prepared; "
+                "--task tensors serves it to clients that prepare them"
+            )
     if task == "rerank" and "ForCausalLM" in architectures:
         export_task = "text-generation"
     weight_format = conversion.weight_format or default_weight_format(task, spec.device)
-    arguments = ["--model", str(source), "--task", export_task]
+    arguments = ["--task", export_task]
     arguments += ["--library", "diffusers" if task == "images" else "transformers"]
     arguments += ["--weight-format", *_WEIGHT_OPTIONS.get(weight_format, [weight_format])]
     if task == "speech":
         arguments += ["--model-kwargs", json.dumps({"vocoder": conversion.vocoder})]
     if conversion.trust_remote_code:
         arguments.append("--trust-remote-code")
-    if needed := _export(converter, source, target, arguments):
-        print_status(f"optimum-intel exports this architecture only with {needed}")
-        converter = converter.with_packages([needed], lambda _: "about 60 MiB")
-        if _export(converter, source, target, arguments):
-            raise StoreError(f"{needed} was installed, but another release hides it (PYTHONPATH?)")
+    return ExportPlan(task, weight_format, arguments)
+
+
+def check_exporter(outline: Path, plan: ExportPlan, converter: Environment) -> Environment:
+    """Ask optimum-intel whether it exports such a model, and give the environment for that."""
+    target = outline.with_name("unused")
+    return _export_with_needs(converter, outline, target, [*plan.arguments, "--check"])
+
+
+def convert(source: Path, target: Path, spec: ModelSpec, converter: Environment) -> ExportPlan:
+    """Export Hugging Face weights with optimum-intel."""
+    refuse_unfinished([*source.rglob("*.safetensors"), *source.rglob("*pytorch_model*.bin")])
+    plan = plan_export(source, spec)
+    _export_with_needs(converter, source, target, plan.arguments)
     for name in _DESCRIPTIONS:  # The export leaves these behind.
         if (source / name).is_file() and not (target / name).exists():
             (target / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / name, target / name)
-    return weight_format
+    return plan
 
 
 def default_weight_format(task: Task, device: str | None) -> WeightFormat:
@@ -130,19 +157,28 @@ def default_weight_format(task: Task, device: str | None) -> WeightFormat:
     return "int8" if task in ("text", "images") else "fp16"
 
 
+def _export_with_needs(
+    converter: Environment, source: Path, target: Path, arguments: list[str]
+) -> Environment:
+    if needed := _export(converter, source, target, arguments):
+        print_status(f"optimum-intel exports this architecture only with {needed}")
+        converter = converter.with_packages([needed], lambda _: "about 60 MiB")
+        if _export(converter, source, target, arguments):
+            raise StoreError(f"{needed} was installed, but another release hides it (PYTHONPATH?)")
+    return converter
+
+
 def _export(converter: Environment, source: Path, target: Path, arguments: list[str]) -> str | None:
     """Run optimum-intel's export, or give the release of transformers that it needs for that."""
     shutil.rmtree(target, ignore_errors=True)
-    scratch = target.with_name("scratch")  # Holds unquantised copies; /tmp may be memory.
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir()
-    config, needs = read_json(source / "config.json"), scratch / "needs.txt"
-    model_type = str(config.get("model_type"))
-    arguments = [model_type, str(needs), *arguments, str(target)]
-    if failure := _run(converter.command("ovswap.programs.convert", *arguments), scratch):
-        lacks_trust = "auto_map" in config and "--trust-remote-code" not in arguments
-        hint = "; it comes with its own code, which runs only with --trust-remote-code"
-        raise StoreError(f"{failure}{hint if lacks_trust else ''}")
+    (needs := target.with_name("needs.txt")).unlink(missing_ok=True)
+    model_type = str(read_json(source / "config.json").get("model_type"))
+    arguments = [str(needs), model_type, "--model", str(source), *arguments, str(target)]
+    _run_on(
+        source,
+        lambda cause: converter.command("ovswap.programs.convert", cause, *arguments),
+        target.parent,
+    )
     return read_optional_text(needs)
 
 
@@ -150,42 +186,17 @@ def convert_gguf(file: Path, target: Path) -> None:
     """Convert a GGUF file to IR, which needs nothing beyond the base install."""
     shutil.rmtree(target, ignore_errors=True)
     target.mkdir()
-    refusal = target / "refusal.txt"
     parts = [str(file.with_name(name)) for name in parts_of(file.name)]
     refuse_unfinished(map(Path, parts))
-    command = children.command("ovswap.programs.gguf", str(target), str(refusal), *parts)
-    if failure := _run(command, target.parent):
-        raise StoreError(f"{file} cannot be converted: {read_optional_text(refusal) or failure}")
+    _run_on(
+        file,
+        lambda cause: children.command("ovswap.programs.gguf", str(target), cause, *parts),
+        target.parent,
+    )
 
 
-def _run(command: list[str], scratch: Path) -> str | None:
-    """Run a converter, showing the time taken instead of its output. Gives why, if it failed."""
-    log, began = scratch / "converter.log", time.monotonic()
-    with (
-        log.open("wb") as output,
-        subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            env=children.environment() | dict.fromkeys(("TMPDIR", "TEMP"), str(scratch)),
-            **host.DETACHED,
-        ) as process,
-        host.process_group(process.pid),
-    ):
-        try:
-            while process.poll() is None:
-                try:
-                    process.wait(_PROGRESS_SECONDS)
-                except subprocess.TimeoutExpired:
-                    seconds = time.monotonic() - began
-                    shares = _PERCENT_DONE.findall(log.read_text("utf-8", errors="replace"))
-                    done = f", {shares[-1]}" if shares else ""
-                    print_status(f"  still converting, after {seconds:.0f} s{done}")
-        finally:
-            process.kill()
-    if not process.returncode:
-        return None
-    lines = _PERCENT_DONE.sub("", log.read_text("utf-8", errors="replace")).strip().splitlines()
-    last = " ".join(" ".join(lines[-_LAST_LINES:]).split())[-_LAST_CHARACTERS:]
-    return f"the converter {host.describe_exit(process.returncode)}: {last or 'no output'}"
+def _run_on(source: Path, command: Callable[[str], list[str]], work_folder: Path) -> None:
+    try:
+        run_converter(command, work_folder)
+    except StoreError as error:
+        raise StoreError(f"{source} cannot be converted: {error}") from None

@@ -17,11 +17,12 @@ _OVERHEAD_BYTES = 400 << 20
 
 
 def check_fit(
-    model: HubModel, weights: WeightFormat | None, at: Path, *, is_cached: bool = False
+    model: HubModel, weights: WeightFormat | None, at: Path, use: str, *, is_cached: bool = False
 ) -> None:
-    """`weights` is None for a model that keeps its own. `at` holds what is downloaded so far."""
+    """`weights` is None for a model that keeps its own. `at` holds what is downloaded so far.
+    `use` is a sentence on what it will serve."""
     if not (whole := model.download_bytes):
-        print_status(f"{model.id}: the hub does not give its size, so it may not fit")
+        print_status(f"{model.id}: the hub does not give its size, so it may not fit. {use}")
         return
     download = 0 if is_cached else whole
     parameters = sum(model.parameters.values()) or whole / 2
@@ -36,7 +37,7 @@ def check_fit(
     outcome = "fits" if memory <= budget else "will NOT fit"
     print_status(
         f"{model.id}: {format_size(download)} to download. It needs about {format_size(memory)} of "
-        f"memory, which {outcome} this machine's default budget of {format_size(budget)}"
+        f"memory, which {outcome} this machine's default budget of {format_size(budget)}. {use}"
     )
     if memory > budget:
         print_status(

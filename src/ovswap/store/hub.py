@@ -1,6 +1,7 @@
 """Talk to a Hugging Face hub. HF_TOKEN, HF_ENDPOINT and HF_HUB_OFFLINE apply."""
 
 import contextlib
+import errno
 import functools
 import hashlib
 import shutil
@@ -35,12 +36,17 @@ from ovswap.store.versions import is_version
 T = TypeVar("T")
 
 _RATE_LIMIT_TRIES, _MAX_WAIT_SECONDS = 6, 360
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _ADAPTER_FILES = (
     *("adapter_", "chat_template.", "additional_chat_templates/"),
     *("tokenizer_config.json", "special_tokens_map.json"),
 )
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "runs/*", "original/*", "consolidated*", "*.fp16.*"]
+
+
+class HubError(StoreError):
+    """The hub or the network failed. What has been downloaded so far is sound."""
 
 
 @dataclass(frozen=True)
@@ -127,7 +133,8 @@ def look_up(tagged_id: str, revision: str | None = None) -> HubModel:
                 raise
             if (cached := _cached_snapshot(model_id, revision)) is None:
                 raise
-            files = [path.relative_to(cached).as_posix() for path in cached.rglob("*")]
+            found = filter(Path.is_file, cached.rglob("*"))
+            files = [path.relative_to(cached).as_posix() for path in found]
             sizes = {name: (cached / name).stat().st_size for name in files}
             return HubModel(model_id, cached.name, files, True, tag, sizes)
     sizes = {each.rfilename: each.size or 0 for each in info.siblings or []}
@@ -180,11 +187,22 @@ def download(model: HubModel, folder: Path) -> None:
             shutil.copytree(cached, folder)
             return
         print_status(f"Downloading {model.id}")
-        revision_file = folder.with_name("revision")
-        if not revision_file.exists() or revision_file.read_text() != str(model.revision):
-            shutil.rmtree(folder, ignore_errors=True)
-            revision_file.write_text(str(model.revision))
+        start_download(model, folder)
     download_files(model, model.wanted_files, folder)
+
+
+def start_download(model: HubModel, folder: Path) -> None:
+    """Empty the folder, unless an interrupted download of the same revision filled it."""
+    revision_file = folder.with_name("revision")
+    if not revision_file.exists() or revision_file.read_text() != str(model.revision):
+        shutil.rmtree(folder, ignore_errors=True)
+        revision_file.write_text(str(model.revision))
+
+
+def place_of(model: HubModel, name: str, folder: Path) -> Path:
+    if not (target := (folder / name).resolve()).is_relative_to(folder.resolve()):
+        raise StoreError(f"{model.id} lists a file outside its folder: {name!r}")
+    return target
 
 
 def download_files(model: HubModel, names: list[str], folder: Path) -> None:
@@ -192,10 +210,7 @@ def download_files(model: HubModel, names: list[str], folder: Path) -> None:
     with _as_store_errors(model.id):
         cached = _cached_snapshot(model.id, model.revision) if model.offline else None
         for name in names:
-            target = (folder / name).resolve()
-            if not target.is_relative_to(folder.resolve()):
-                raise StoreError(f"{model.id} lists a file outside its folder: {name!r}")
-            if target.exists():
+            if (target := place_of(model, name, folder)).exists():
                 continue
             if cached:
                 target.parent.mkdir(parents=True, exist_ok=True)
@@ -208,13 +223,14 @@ def download_files(model: HubModel, names: list[str], folder: Path) -> None:
 def download_gguf(model: HubModel, folder: Path) -> Path:
     """Fetch a GGUF model unless Hugging Face's cache has it, and give its first file."""
     if (cached := cached_original(model)) is None:
-        _check_gguf(model)
         download(model, folder)
     return (cached or folder) / model.wanted_files[0]
 
 
-def _check_gguf(model: HubModel) -> None:
+def check_gguf(model: HubModel) -> None:
     """Refuse a model that cannot be converted, having fetched only its files' headers."""
+    if cached_original(model):
+        return
     names = model.wanted_files
     if missing := [name for name in names if name not in model.files]:
         raise StoreError(f"{model.id} lacks {missing[0]}, which is part of its model")
@@ -285,7 +301,7 @@ def _download_file(url: str, target: Path) -> None:
             intact = hashlib.file_digest(file, "sha256").hexdigest() == metadata.etag
         if not intact:
             partial.unlink()
-            raise StoreError(f"{target.name} arrived damaged; pull the model again")
+            raise HubError(f"{target.name} arrived damaged; pull the model again")
     partial.rename(target)
 
 
@@ -296,14 +312,16 @@ def _as_store_errors(model_id: str) -> Iterator[None]:
         yield
     except hub_errors.GatedRepoError as error:
         message = f"{model_id} is gated: accept its terms on {endpoint} and set HF_TOKEN"
-        raise StoreError(message) from error
+        raise HubError(message) from error
     except hub_errors.RevisionNotFoundError as error:
         raise StoreError(f"{model_id} has no such branch, tag or commit") from error
     except hub_errors.HfHubHTTPError as error:
         status = error.response.status_code
         hint = "; check the name, and set HF_TOKEN if it is private" if status < 405 else ""
-        raise StoreError(f"{endpoint} answered {status} for {model_id}{hint}") from error
+        raise HubError(f"{endpoint} answered {status} for {model_id}{hint}") from error
     except hub_errors.OfflineModeIsEnabled as error:
         raise StoreError(f"{model_id} has not been pulled, and HF_HUB_OFFLINE is set") from error
     except (httpx.HTTPError, ImportError, OSError, ValueError) as error:  # SOCKS needs a package.
-        raise StoreError(f"cannot download {model_id} from {endpoint}: {error}") from error
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            raise StoreError(f"cannot save {model_id}: {error.strerror}") from error
+        raise HubError(f"cannot download {model_id} from {endpoint}: {error}") from error

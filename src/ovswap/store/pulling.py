@@ -1,36 +1,41 @@
 """Download or convert a model, and publish it in a repository."""
 
-import contextlib
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
 from ovswap.config import home
 from ovswap.config.spec import Conversion, ModelSpec
-from ovswap.errors import ModelUnavailable, StoreError
+from ovswap.errors import StoreError
 from ovswap.model_files.adapter_files import CONFIG_FILE as ADAPTER_CONFIG
-from ovswap.protocol.base import Task
 from ovswap.store import hub
 from ovswap.store.adapters import inspect_adapter
 from ovswap.store.conversion import (
+    check_exporter,
     convert,
     convert_gguf,
     converter_environment,
-    default_weight_format,
+    plan_export,
 )
-from ovswap.store.files import file_identity, write_atomically
+from ovswap.store.environments import Environment
+from ovswap.store.failed_pulls import Attempt
+from ovswap.store.files import file_identity
 from ovswap.store.fit import check_fit
 from ovswap.store.gguf_files import is_gguf
 from ovswap.store.originals import fetch_embedder_files
+from ovswap.store.outline import fetch_outline
+from ovswap.store.preflight import check_original, check_ready_made, naming, will_serve
 from ovswap.store.progress import print_status
-from ovswap.store.records import Record, amend_record, read_record, satisfies
+from ovswap.store.records import Record, amend_record, read_record, satisfies, write_record
 from ovswap.store.repository import (
     Repository,
     converts_on_demand,
     hub_id_of,
     inspect_default_version,
 )
-from ovswap.store.tasks import detect_task
+
+_GGUF_TASKS = ("text", "rerank", "tensors")
+"""Those that can be served from a language model's logits."""
 
 
 def pull(
@@ -66,16 +71,17 @@ def pull(
         old = read_record(repository.folder(model_id))
         if not (beside or old.get("is_extra")):
             spec = _with_previous_options(spec, old)
-        finished = work_folder / "model"
-        source = str(spec.path or model_id)
-        record = {"source": source, **_fetch(spec, remote, repository, finished)}
-        record |= {"refs": [wanted.revision]} if wanted.revision else {}
-        if beside and (wanted.revision or (wanted.weight_format and "weight_format" in record)):
-            record["is_extra"] = True
-        if repository.contains(model_id):  # A copy that works is never lost to a bad one.
-            task = spec.task or _task_by_name(finished, model_id)
-            check_usable(replace(spec, task=task), finished)
-        folder = repository.publish(model_id, finished, record)
+        finished, source = work_folder / "model", str(spec.path or model_id)
+        attempt = Attempt(repository, model_id, work_folder)
+        with attempt.cleaning_up():
+            record = {"source": source, **_fetch(spec, remote, attempt, finished)}
+            record |= {"refs": [wanted.revision]} if wanted.revision else {}
+            if beside and (wanted.revision or (wanted.weight_format and "weight_format" in record)):
+                record["is_extra"] = True
+            write_record(finished, record)  # Its task may depend on this.
+            with naming(finished, source):
+                check_usable(spec, finished)
+            folder = repository.publish(model_id, finished, record)
     if spec.path and (is_gguf(spec.path) or is_in_cache):
         for store in {repository, Repository(home.gguf_folder())}:
             for other, place in store.folders().items():  # Made of the file before it changed.
@@ -86,21 +92,19 @@ def pull(
 
 
 def _fetch(
-    spec: ModelSpec, remote: hub.HubModel | None, repository: Repository, finished: Path
+    spec: ModelSpec, remote: hub.HubModel | None, attempt: Attempt, finished: Path
 ) -> Record:
     """Make the model in `finished`, and give the fields for its record."""
     record: Record = {"revision": remote and remote.revision}
     record |= {"task": spec.task} if spec.task else {}
+    if remote and spec.is_adapter and not remote.is_adapter:
+        raise StoreError(f"{remote.id} is not a LoRA adapter; a whole model goes in 'source'")
     if remote.is_gguf if remote else spec.path and is_gguf(spec.path):
-        _fetch_gguf(spec, remote, repository, finished)
+        _fetch_gguf(spec, remote, attempt, finished)
     elif remote and remote.is_ready_made:
-        if spec.conversion.weight_format:
-            print_status(f"{spec.source} is ready-made, so it keeps the weight format that it has")
-        check_fit(remote, None, finished.parent)
-        hub.download(remote, finished)
-        fetch_embedder_files(finished, remote.id)
+        _fetch_ready_made(spec, remote, attempt, finished)
     else:
-        record |= _fetch_and_convert(spec, remote, finished)
+        record |= _fetch_and_convert(spec, remote, attempt, finished)
     return record
 
 
@@ -110,14 +114,6 @@ def check_usable(spec: ModelSpec, folder: Path) -> None:
         inspect_adapter(folder)
     else:
         inspect_default_version(spec, folder)
-
-
-def _task_by_name(folder: Path, model_id: str) -> Task | None:
-    """Some models are told apart only by their names, which a work folder's path lacks."""
-    with contextlib.suppress(ModelUnavailable):
-        if (task := detect_task(folder, model_id)) != detect_task(folder):
-            return task
-    return None
 
 
 def _fetch_missing_pooling(spec: ModelSpec, repository: Repository) -> None:
@@ -152,40 +148,75 @@ def _with_previous_options(spec: ModelSpec, record: Record) -> ModelSpec:
     return replace(spec, conversion=conversion, task=spec.task or record.get("task"))
 
 
-def _fetch_and_convert(spec: ModelSpec, remote: hub.HubModel | None, finished: Path) -> Record:
-    source = spec.path
+def _fetch_ready_made(
+    spec: ModelSpec, remote: hub.HubModel, attempt: Attempt, finished: Path
+) -> None:
+    attempt.downloads = finished
+    use = check_ready_made(spec, remote, fetch_outline(remote, finished))
+    if spec.conversion.weight_format:
+        print_status(f"{spec.source} is ready-made, so it keeps the weight format that it has")
+    check_fit(remote, None, attempt.work_folder, use)
+    attempt.has_begun = True
+    hub.download(remote, finished)
+    fetch_embedder_files(finished, remote.id)
+
+
+def _fetch_and_convert(
+    spec: ModelSpec, remote: hub.HubModel | None, attempt: Attempt, finished: Path
+) -> Record:
     if remote:
         remote = replace(remote, with_code=spec.conversion.trust_remote_code)
-        source = hub.cached_original(remote)
-        default = default_weight_format(spec.task or "text", spec.device)
-        weights = spec.conversion.weight_format or default
-        check_fit(remote, weights, finished.parent, is_cached=source is not None)
-    converter = converter_environment()  # Before the download, since it may fail.
-    if source is None:
-        assert remote is not None
-        hub.download(remote, source := finished.with_name("original"))
-    print_status(f"Converting {spec.path or spec.source} to OpenVINO IR")
-    weight_format = convert(source, finished, spec, converter)
-    return {
-        "weight_format": weight_format,
-        "task": spec.task or detect_task(source, spec.source or ""),
-    }
+        source, converter = _fetch_original(spec, remote, attempt)
+    else:
+        assert spec.path is not None
+        source = spec.path
+        print_status(f"{source}: {will_serve(plan_export(source, spec).task, source)}")
+        converter = converter_environment()
+    attempt.has_begun, name = True, str(spec.path or spec.source)
+    print_status(f"Converting {name} to OpenVINO IR")
+    with naming(source, name):
+        plan = convert(source, finished, spec, converter)
+    return {"weight_format": plan.weight_format, "task": plan.task}
+
+
+def _fetch_original(
+    spec: ModelSpec, remote: hub.HubModel, attempt: Attempt
+) -> tuple[Path, Environment]:
+    """Gives the folder of its weights, and their converter. The cheapest checks come first."""
+    downloads = attempt.downloads = attempt.work_folder / "original"
+    outline, cached = fetch_outline(remote, downloads), hub.cached_original(remote)
+    plan = check_original(spec, remote, outline)
+    use = will_serve(plan.task, outline)
+    check_fit(remote, plan.weight_format, attempt.work_folder, use, is_cached=cached is not None)
+    converter = converter_environment()
+    if cached:
+        return cached, converter
+    print_status("Asking the converter whether it can export this model")
+    with naming(outline, remote.id):
+        converter = check_exporter(outline, plan, converter)
+    attempt.has_begun = True
+    hub.download(remote, downloads)
+    return downloads, converter
 
 
 def _fetch_gguf(
-    spec: ModelSpec, remote: hub.HubModel | None, store: Repository, finished: Path
+    spec: ModelSpec, remote: hub.HubModel | None, attempt: Attempt, finished: Path
 ) -> None:
     if spec.conversion.weight_format:
         print_status(f"{spec.name} is a GGUF file, so it keeps the weight format that it has")
-    file = spec.path
+    file, downloads = spec.path, attempt.work_folder / "gguf"
     if remote:
-        check_fit(remote, None, finished.parent)
-        file = hub.download_gguf(remote, finished.with_name("gguf"))
+        attempt.downloads = downloads
+        if spec.task not in (None, *_GGUF_TASKS):
+            raise StoreError(
+                f"{remote.id} is a GGUF language model, so it cannot serve the {spec.task} task; "
+                "pull the original model instead"
+            )
+        hub.check_gguf(remote)
+        check_fit(remote, None, attempt.work_folder, will_serve(spec.task or "text"))
+        attempt.has_begun = True
+        file = hub.download_gguf(remote, downloads)
     assert file is not None
     print_status(f"Converting {file.name} to OpenVINO IR")
-    try:
+    with naming(downloads, spec.name):
         convert_gguf(file, finished)
-    except StoreError as error:
-        shutil.rmtree(finished.parent, ignore_errors=True)
-        write_atomically(store.failure_note(str(store.stored_id(spec))), str(error))
-        raise

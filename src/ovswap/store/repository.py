@@ -20,7 +20,12 @@ from ovswap.errors import OvswapError, StoreError
 from ovswap.store.claims import claims_on
 from ovswap.store.files import file_identity, list_folder, locked, read_json, read_optional_text
 from ovswap.store.gguf_files import is_gguf, is_outdated_conversion
-from ovswap.store.inspection import ModelFacts, inspect_as_configured, needs_conversion
+from ovswap.store.inspection import (
+    ModelFacts,
+    inspect_as_configured,
+    inspect_draft,
+    needs_conversion,
+)
 from ovswap.store.originals import lacks_embedder_files
 from ovswap.store.records import (
     RECORD_FILE,
@@ -142,7 +147,7 @@ class Repository:
         return failure or f"it has not been pulled; run: {command}"
 
     def failure_note(self, model_id: str) -> Path:
-        """The file that says why the last conversion failed, for `why_missing`."""
+        """The file that says why the last pull failed, for `why_missing`."""
         return Path(f"{self._work_folder(model_id)}.failure")
 
     def folders(self) -> dict[str, Path]:
@@ -175,6 +180,7 @@ class Repository:
         with self.working_on(model_id) as work_folder:
             left = remove_folder(folder, work_folder) if _holds_model(folder) else []
             shutil.rmtree(work_folder, ignore_errors=True)
+            self._forget_failure(model_id)
         if folder.parent != self.root:
             with contextlib.suppress(OSError):
                 folder.parent.rmdir()
@@ -184,6 +190,8 @@ class Repository:
         for work_folder in filter(Path.is_dir, self.unfinished.glob("*")):
             with self.working_on(_id_of_work(work_folder)):
                 shutil.rmtree(work_folder, ignore_errors=True)
+        for log in self.unfinished.glob("*.log"):
+            log.unlink(missing_ok=True)
 
     def clear_abandoned(self) -> None:
         """Delete the unfinished work that no process is doing, without waiting for any."""
@@ -226,9 +234,13 @@ class Repository:
                 raise StoreError(f"{folder} is in the way: it holds files, but is no model")
             self._move_needed_copy_aside(model_id, record)
             replace_folder(folder, finished, work_folder)
-        self.failure_note(model_id).unlink(missing_ok=True)
+        self._forget_failure(model_id)
         shutil.rmtree(work_folder, ignore_errors=True)
         return folder
+
+    def _forget_failure(self, model_id: str) -> None:
+        self.failure_note(model_id).unlink(missing_ok=True)
+        Path(f"{self._work_folder(model_id)}.log").unlink(missing_ok=True)
 
     def _lacks(self, spec: ModelSpec, model_id: str | None) -> bool:
         if model_id is None:
@@ -283,6 +295,8 @@ def converts_on_demand(spec: ModelSpec) -> bool:
 
 def inspect_default_version(spec: ModelSpec, base: Path) -> ModelFacts:
     """The version that requests get unless they name one."""
+    if spec.is_draft:
+        return inspect_draft(base)
     versions = served_versions(base, spec.versions)
     folder = base / str(default_version(versions)) if versions else base
     return inspect_as_configured(spec, folder, versioned=bool(versions))

@@ -16,6 +16,8 @@ from ovswap.model_files.gguf_support import check_model
 from ovswap.protocol.base import Task
 from ovswap.store.files import FileIdentity, file_identity, read_json, read_optional_text
 from ovswap.store.gguf_files import LLAMA_CPP_SAMPLING, gguf_refusal, is_gguf, parts_of
+from ovswap.store.inspection import needs_conversion
+from ovswap.store.quantized import check_quantization
 from ovswap.store.tasks import detect_task, task_in_name
 
 _GGML_BYTES_PER_WEIGHT = {0: 4, 1: 2, 30: 2, 2: 0.57, 3: 0.63, 12: 0.63}
@@ -110,10 +112,8 @@ def _preview_weights(spec: ModelSpec, folder: Path) -> Preview:
     from ovswap.store.fit import BYTES_PER_PARAMETER
 
     config = read_json(folder / "config.json")
-    if isinstance(mlx := config.get("quantization"), dict) and "group_size" in mlx:
-        raise ModelUnavailable(
-            f"{folder} is quantized for Apple's MLX, which cannot be converted; fetch it as GGUF"
-        )
+    if needs_conversion(folder):
+        check_quantization(folder)
     task = spec.task or detect_task(folder)
     size = sum(file.stat().st_size for file in _weight_files(folder))
     is_f32 = (config.get("dtype") or config.get("torch_dtype")) == "float32"

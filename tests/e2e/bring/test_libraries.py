@@ -156,8 +156,8 @@ def test_all_who_ask_wait_for_one_conversion(serve, home, weights, tiny_chat):
 HELD_SAVING = """
 import sys
 if "pull" in sys.orig_argv:
-    from ovswap.store import conversion
-    conversion._PROGRESS_SECONDS = 0.1
+    from ovswap.store import converter_process
+    converter_process._PROGRESS_SECONDS = 0.1
 if "ovswap.programs.gguf" in sys.orig_argv:
     import time, openvino
     openvino.save_model = lambda *_, **__: time.sleep(600)

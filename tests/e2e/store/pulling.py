@@ -12,9 +12,9 @@ def listed(home):
     return [m["id"] for m in json.loads(run_ovswap(home, "list", "--json").stdout)["models"]]
 
 
-def start_pull(home, model, **environment):
+def start_pull(home, model, stderr=None, **environment):
     environment = {**os.environ, "OVSWAP_HOME": str(home), **environment}
-    return subprocess.Popen([*OVSWAP, "pull", model], env=environment)
+    return subprocess.Popen([*OVSWAP, "pull", model], env=environment, stderr=stderr)
 
 
 def pull_through(server, **body):

@@ -50,7 +50,8 @@ def test_a_text_model_for_an_npu_gets_symmetric_channel_wise_weights(pulled):
 
 
 def test_a_conversion_says_little_and_keeps_no_originals(pulled):
-    assert len(pulled.stderr.splitlines()) < 15, pulled.stderr
+    steps = [line for line in pulled.stderr.splitlines() if "still working" not in line]
+    assert len(steps) < 8, pulled.stderr
     assert not list(pulled.home.rglob("*.safetensors"))
 
 
@@ -116,7 +117,7 @@ def test_a_models_own_code_does_not_run_unasked(home):
     folder = home / "custom"
     folder.mkdir()
     classes = {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}
-    config = {"model_type": "custom", "architectures": ["CustomForCausalLM"], "auto_map": classes}
+    config = {"model_type": "internlm2", "architectures": ["OwnForCausalLM"], "auto_map": classes}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "model.safetensors").touch()
     (folder / "code.py").write_text(f"open({str(home / 'ran')!r}, 'w')")
