@@ -17,6 +17,7 @@ from ovswap.store.files import locked
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+PROMPTED_EMBEDDER = "intfloat/e5-small-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 WHISPER = "openai/whisper-base"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -96,7 +97,7 @@ if __name__ == "__main__":
 
     with ThreadPoolExecutor() as other_core:
         building = other_core.submit(families.exported, families.EMBEDDER)
-        for model in SMALL, MEDIUM, EMBEDDER, RERANKER, WHISPER, *CLASSIFIERS:
+        for model in SMALL, MEDIUM, EMBEDDER, PROMPTED_EMBEDDER, RERANKER, WHISPER, *CLASSIFIERS:
             pulled(model)
         for model in current.MODELS:
             current.exported(model)

@@ -6,17 +6,18 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
+from safetensors.numpy import save_file
 from support.retrieval_models import modules, write_json
 
 from ovswap.config.ovms.graph_files import graph_from_options, graph_text
 from ovswap.config.ovms.graph_models import model_from_graph
 from ovswap.config.ovms.graph_schema import CALCULATORS
-from ovswap.config.spec import ModelSpec, WorkerOptions
+from ovswap.config.spec import Conversion, ModelSpec, WorkerOptions
 from ovswap.errors import ModelUnavailable, StoreError
 from ovswap.store.conversion import convert, convert_gguf
 from ovswap.store.inspection import inspect_model
 from ovswap.store.originals import _original_of
-from ovswap.store.retrieval import pooling_of
+from ovswap.store.retrieval import check_retrieval, pooling_of
 from ovswap.system.writers import StillBeingWritten
 
 MEAN = {"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False, "include_prompt": True}
@@ -110,7 +111,8 @@ def test_a_card_names_the_original_of_a_copy(tmp_path, model_id, card, original)
 @pytest.mark.parametrize(
     ("config", "kinds", "cause"),
     [
-        ({"architectures": ["BertModel"]}, ("Pooling", "LayerNorm"), "layernorm layer"),
+        ({"architectures": ["BertModel"]}, ("Pooling", "LayerNorm"), "safetensors is missing"),
+        ({"architectures": ["BertModel"]}, ("Dense",), "lists no pooling"),
         ({"architectures": ["BertForSequenceClassification"]}, ("Dense",), "dense layer"),
         ({"architectures": ["FalconMambaForCausalLM"], "model_type": "falcon_mamba"}, (), "Mamba"),
     ],
@@ -130,3 +132,45 @@ def test_weights_that_are_still_being_written_are_not_converted(tmp_path, name):
             convert_gguf(tmp_path / name, tmp_path / "out")
         else:
             convert(tmp_path, tmp_path / "out", ModelSpec(name="a", path=tmp_path), converter=None)
+
+
+def with_dense_layer(folder, shape=(2, 4), **config):
+    files = {
+        "config.json": {"architectures": ["BertModel"], "hidden_size": 4},
+        "modules.json": modules("Transformer", "Pooling", "Dense"),
+        "1_Pooling/config.json": MEAN,
+        "2_Dense/config.json": {"bias": False} | config,
+    }
+    build(folder, files=files)
+    save_file({"linear.weight": np.ones(shape, np.float32)}, folder / "2_Dense/model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"shape": (2, 5)}, "takes 5 values, but is given 4"),
+        ({"bias": True}, "does not hold the weights"),
+        ({"activation_function": "torch.nn.modules.activation.Hardtanh"}, "Hardtanh"),
+        ({"use_residual": True}, "residual"),
+        ({"module_input_name": "token_embeddings"}, "pooled vector"),
+    ],
+)
+def test_a_layer_that_a_worker_would_run_wrongly_is_refused(tmp_path, options, cause):
+    with pytest.raises(ModelUnavailable, match=cause):
+        check_retrieval(WorkerOptions(), inspect_model(with_dense_layer(tmp_path, **options)))
+
+
+def test_a_layer_that_is_cut_short_is_refused(tmp_path):
+    assert inspect_model(with_dense_layer(tmp_path)).width == 2
+    file = tmp_path / "2_Dense/model.safetensors"
+    file.write_bytes(file.read_bytes()[:-4])
+    with pytest.raises(ModelUnavailable, match="cut short"):
+        check_retrieval(WorkerOptions(), inspect_model(tmp_path))
+
+
+def test_an_embedder_that_is_exported_whole_is_not_quantized(tmp_path):
+    with_dense_layer(tmp_path, use_residual=True)
+    spec = ModelSpec(name="a", path=tmp_path, conversion=Conversion(weight_format="int8"))
+    with pytest.raises(StoreError, match="use the weight format fp16"):
+        convert(tmp_path, tmp_path / "out", spec, converter=None)

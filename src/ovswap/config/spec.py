@@ -55,6 +55,8 @@ class RequestOptions:
 
     normalize: bool = True
     truncate: bool = False
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    """By name. They are added to an embedder's own, and replace those of the same name."""
     max_chunks: int = 10_000
 
     max_image_size: tuple[int, int] = (4096, 4096)

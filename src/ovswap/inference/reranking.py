@@ -9,6 +9,7 @@ from ovswap.errors import BadRequest, ContextExceeded, ModelUnavailable
 from ovswap.inference.request_context import TextContext
 from ovswap.inference.rerank_prompts import RerankPrompt, prompt_of
 from ovswap.inference.token_rows import make_rows, special_tokens_around
+from ovswap.inference.truncation import TruncationFields
 from ovswap.protocol.retrieval import Encode, Encoded, TokenRow
 from ovswap.store.retrieval import check_retrieval
 
@@ -21,6 +22,11 @@ class _Pair(NamedTuple):
     middle: TokenRow
     document: TokenRow
     closing: TokenRow
+
+    def cut(self, limit: int, fields: TruncationFields) -> "_Pair":
+        capacity = limit - len(self.opening) - len(self.middle) - len(self.closing)
+        query, document = fields.cut_pair(self.query, self.document, max(0, capacity))
+        return self._replace(query=query, document=document)
 
     def rows(self, limit: int) -> list[TokenRow]:
         """If they do not fit, the query is cut first, to no less than half of the space. Then the
@@ -44,6 +50,7 @@ async def score_documents(
     ctx: TextContext,
     query: str,
     documents: list[str],
+    truncation: TruncationFields,
     *,
     instruction: str | None = None,
     max_document_tokens: int | None = None,
@@ -58,10 +65,14 @@ async def score_documents(
         raise BadRequest(f"{ctx.model.name} takes no instruction; leave it out", "instruction")
     else:
         pairs_of = await _between_special_tokens(ctx, query)
+    cut_at = truncation.token_limit(ctx.plan.context_length)
+    if truncation.truncation_side == "left" and not cut_at:
+        raise BadRequest("to cut from the left, set truncate_prompt_tokens", "truncation_side")
 
     def rows_of(batch: list[str]) -> list[list[TokenRow]]:
         pairs = (p._replace(document=p.document[:max_document_tokens]) for p in pairs_of(batch))
-        return [pair.rows(ctx.plan.context_length)[:max_document_chunks] for pair in pairs]
+        cut = (pair.cut(cut_at, truncation) if cut_at else pair for pair in pairs)
+        return [pair.rows(cut_at or ctx.plan.context_length)[:max_document_chunks] for pair in cut]
 
     repeated = len(query) + sum(map(len, prompt)) if prompt else 0
     chunked = await make_rows(documents, rows_of, repeated=repeated)

@@ -16,7 +16,7 @@ from ovswap.inference.continuation import (
     continue_with_handler,
     start_continuation,
 )
-from ovswap.inference.embedding import embed
+from ovswap.inference.embedding import EmbeddingFields, embed
 from ovswap.inference.request_context import RequestContext
 from ovswap.inference.requests.validation import validate
 from ovswap.protocol.base import CLASSIFIER_TASKS, TENSOR_TASKS
@@ -65,7 +65,8 @@ async def infer(ctx: RequestContext, job: Infer, parameters: dict[str, Any]) -> 
         if isinstance(result, bytes):
             return Inferred(job=0, outputs=[], buffers=[], reply=result)
         return _text_output(job, result)
-    rows, _ = await embed(ctx, _texts(job, _EMBEDDINGS))
+    fields = validate(EmbeddingFields, parameters, ctx.defaults)
+    rows, _ = await embed(ctx, _texts(job, _EMBEDDINGS), fields)
     return _outputs(job, {_EMBEDDINGS: rows})
 
 

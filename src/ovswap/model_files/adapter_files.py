@@ -71,7 +71,7 @@ def read_adapter(folder: Path) -> AdapterFiles:
     """Reads no weights. Raises OSError, or ValueError with the cause."""
     config, stamp = read_adapter_config(folder), stamp_of(folder)
     pairs: dict[str, dict[str, StoredMatrix]] = {}
-    for name, matrix in _read_header(folder / WEIGHTS_FILE).items():
+    for name, matrix in read_header(folder / WEIGHTS_FILE).items():
         if not (match := _TENSOR.fullmatch(name)) or len(matrix.shape) != 2:
             raise ValueError(f"it changes {name}, which is no layer's projection; {_MERGE}")
         pairs.setdefault(match[1], {})[match[2]] = matrix
@@ -87,7 +87,7 @@ def _variant_of(config: dict[str, Any]) -> str | None:
     return next((name for name in _VARIANTS if config.get(name)), None)
 
 
-def _read_header(file: Path) -> dict[str, StoredMatrix]:
+def read_header(file: Path) -> dict[str, StoredMatrix]:
     """Parsed by hand, since the safetensors library would bring NumPy into the front."""
     try:
         with file.open("rb") as content:

@@ -12,12 +12,13 @@ from ovswap.config.spec import ModelSpec, WeightFormat
 from ovswap.errors import StoreError
 from ovswap.protocol.base import Task
 from ovswap.store.converter_process import run_converter
+from ovswap.store.embedder_export import additions_for, check_modules
 from ovswap.store.environments import Environment
 from ovswap.store.files import read_json, read_optional_text
 from ovswap.store.gguf_files import parts_of
 from ovswap.store.progress import print_status
 from ovswap.store.quantized import check_quantization
-from ovswap.store.sentence_files import SENTENCE_FILES, later_layers
+from ovswap.store.sentence_files import SENTENCE_FILES
 from ovswap.store.stated_tasks import check_stated_task
 from ovswap.store.tasks import classifies_images, detect_task, has_vision
 from ovswap.system import children
@@ -106,11 +107,7 @@ def plan_export(source: Path, spec: ModelSpec) -> ExportPlan:
             f"{spec.name} cannot be converted for the {task} task; export it to ONNX or OpenVINO "
             "yourself, and serve that"
         )
-    if task in ("embeddings", "rerank", "classification") and (layers := later_layers(source)):
-        raise StoreError(
-            f"{spec.name} has a {' and '.join(layers).lower()} layer after its transformer, which "
-            "would be lost"
-        )
+    check_modules(source, task, spec.name)
     if task == "text" and has_vision(source):
         export_task = "image-text-to-text"
     if task == "classification" and classifies_images(source):
@@ -143,8 +140,9 @@ def convert(source: Path, target: Path, spec: ModelSpec, converter: Environment)
     """Export Hugging Face weights with optimum-intel."""
     refuse_unfinished([*source.rglob("*.safetensors"), *source.rglob("*pytorch_model*.bin")])
     plan = plan_export(source, spec)
-    _export_with_needs(converter, source, target, plan.arguments)
-    for name in _DESCRIPTIONS:  # The export leaves these behind.
+    converter, overrides, layer_files = additions_for(source, plan.task, spec, converter)
+    _export_with_needs(converter, source, target, [*plan.arguments, *overrides])
+    for name in (*layer_files, *_DESCRIPTIONS):  # The export leaves these behind.
         if (source / name).is_file() and not (target / name).exists():
             (target / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / name, target / name)

@@ -11,6 +11,7 @@ from typing import Any
 
 from ovswap.config.text_files import decode_text
 from ovswap.errors import ModelUnavailable
+from ovswap.model_files.sentence_layers import LAYER_FOLDER, MODULES_FILE
 from ovswap.model_files.tokenizer_files import tokenizer_folder
 from ovswap.store.contents import MARK, content_marks
 from ovswap.store.gguf_files import parts_of
@@ -105,6 +106,11 @@ def file_identity(folder: Path, *, samples_new: bool = True) -> FileIdentity:
             found += [(str(file), file) for file in folder.glob("onnx/*")]
         if any(name == "model_index.json" for name, _ in found):
             found += [(str(file), file) for file in folder.glob("*/openvino_model.*")]
+        if any(name == MODULES_FILE for name, _ in found):
+            for layer in (folder / e.name for e in entries if LAYER_FOLDER.fullmatch(e.name)):
+                files = list(layer.glob("*model.*"))  # A pooling's folder has no weights.
+                files += layer.glob("config.json") if files else ()
+                found += [(f"{layer.name}/{file.name}", file) for file in files]
         if (beside := tokenizer_folder(folder)) != folder:
             shared = [*beside.glob("*token*.*"), *beside.glob("chat_template.*")]
             found += [(f"../{file.name}", file) for file in shared]

@@ -28,6 +28,7 @@ from ovswap.errors import ModelUnavailable, StoreError
 from ovswap.model_files.adapter_files import CONFIG_FILE
 from ovswap.model_files.gguf_header import MAX_HEADER_BYTES, Header, Unreadable, read_header
 from ovswap.model_files.gguf_support import check_model
+from ovswap.store.embedder_export import layer_weights_among
 from ovswap.store.gguf_files import choose_files, models_among
 from ovswap.store.inspection import inspect_model
 from ovswap.store.progress import print_status
@@ -97,8 +98,9 @@ class HubModel:
         if self.is_adapter:  # Its repository often holds a training run's checkpoints too.
             return [name for name in self.files if name.startswith(_ADAPTER_FILES)]
         if not self.is_ready_made:
-            has_safetensors = any(name.endswith(".safetensors") for name in self.files)
-            wanted = [*_DESCRIPTIONS, "*.safetensors" if has_safetensors else "*.bin"]
+            layers = layer_weights_among(self.files)
+            has_safetensors = any(n.endswith(".safetensors") for n in set(self.files) - set(layers))
+            wanted = [*_DESCRIPTIONS, *layers, "*.safetensors" if has_safetensors else "*.bin"]
             wanted += ["*.py"] if self.with_code else []
             return list(
                 filter_repo_objects(

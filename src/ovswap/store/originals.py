@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ovswap.config.names import is_hub_id
 from ovswap.errors import OvswapError
+from ovswap.model_files.sentence_layers import LAYER_FOLDER, LAYER_WEIGHTS
 from ovswap.store.files import read_optional_text
 from ovswap.store.progress import print_status
 from ovswap.store.sentence_files import POOLING_FILE, SENTENCE_FILES
@@ -39,7 +40,8 @@ def fetch_embedder_files(folder: Path, model_id: str) -> list[str]:
         from ovswap.store import hub
 
         model = hub.look_up(original)
-        names = [n for n in SENTENCE_FILES if n in model.files and not (folder / n).exists()]
+        wanted = [*filter(_is_layer_file, model.files), *SENTENCE_FILES]
+        names = [n for n in wanted if n in model.files and not (folder / n).exists()]
         with tempfile.TemporaryDirectory(prefix=".", dir=folder) as fetched:
             hub.download_files(model, names, Path(fetched))
             for name in names:
@@ -51,6 +53,12 @@ def fetch_embedder_files(folder: Path, model_id: str) -> list[str]:
     except (OvswapError, OSError) as error:
         print_status(f"The pooling of {model_id} could not be fetched from its original: {error}")
     return written
+
+
+def _is_layer_file(path: str) -> bool:
+    folder, _, name = path.partition("/")
+    is_read = name in ("config.json", LAYER_WEIGHTS) and path not in SENTENCE_FILES
+    return is_read and LAYER_FOLDER.fullmatch(folder) is not None
 
 
 def _original_of(folder: Path, model_id: str) -> str | None:

@@ -10,8 +10,8 @@ from ovswap.store.sentence_files import POOLING_FILE
 def check_retrieval(options: WorkerOptions, facts: ModelFacts) -> None:
     """Raise ModelUnavailable for an embedder or reranker that would answer wrongly."""
     sentence = facts.sentence
-    if sentence.later_layers and (sentence.pooled_width is None or facts.task == "rerank"):
-        remedy = "; export it with optimum-cli's --library sentence_transformers"
+    if sentence.later_layers and (sentence.layers_problem or facts.task == "rerank"):
+        remedy = f", and {sentence.layers_problem}; pull the original model instead"
         raise ModelUnavailable(
             f"its graph lacks the {' and '.join(sentence.later_layers)} layer that comes after "
             f"its transformer{remedy if facts.task == 'embeddings' else ''}"
@@ -37,7 +37,7 @@ def pooling_of(options: WorkerOptions, facts: ModelFacts) -> Pooling | None:
     if sentence.pooling_modes:
         raise ModelUnavailable(
             f"its 'pooling' is {' and '.join(sentence.pooling_modes)}, but only cls, mean and last "
-            "are offered; export it with optimum-cli's --library sentence_transformers"
+            "are offered for this export; pull the original model instead"
         )
     beside = facts.ovms_options or WorkerOptions()
     # A decoder's first token has seen none of the text, so OVMS's default cannot be its pooling.

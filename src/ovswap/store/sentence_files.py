@@ -1,6 +1,5 @@
 """Read how an embedder or a reranker is meant to be used, from sentence-transformers' files."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,14 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from ovswap.errors import ModelUnavailable
+from ovswap.model_files.sentence_layers import (
+    MODULES_FILE,
+    Module,
+    read_layers,
+    read_modules,
+    width_after,
+)
 from ovswap.model_files.tokenizer_files import tokenizer_folder
 from ovswap.protocol.loading import Pooling
-from ovswap.store.files import read_json, read_optional_text
+from ovswap.store.files import read_json
 
 POOLING_FILE = "1_Pooling/config.json"
 SETTINGS_FILE = "config_sentence_transformers.json"
 SENTENCE_FILES = (
-    "modules.json",
+    MODULES_FILE,
     "sentence_bert_config.json",
     SETTINGS_FILE,
     "1_LogitScore/config.json",
@@ -30,7 +36,6 @@ _POOLINGS: dict[str, Pooling] = {
     "mean_tokens": "mean",
     "lasttoken": "last",
 }
-_PLAIN_MODULES = ("Transformer", "Pooling", "Normalize", "LogitScore")
 _TOKEN_OUTPUT = re.compile(rb' names="[^"]*\btoken_embeddings\b')
 _POOLED_OUTPUT = re.compile(
     rb' names="[^"]*\bsentence_embedding\b[^>]*>\s*<dim>[^<]*</dim>\s*<dim>(-?\d+)'
@@ -42,7 +47,7 @@ class SentenceFacts:
     """What is done to a text before the model reads it, and to the model's output afterwards."""
 
     prompts: Mapping[str, str] = field(default_factory=dict)
-    default_prompt: str = ""
+    default_prompt_name: str = ""
     lowercases: bool = False
     trained_length: int | None = None
     """The tokens that its input was truncated to in training, which can be under its context."""
@@ -51,6 +56,10 @@ class SentenceFacts:
     pools_prompt: bool = True
     later_layers: tuple[str, ...] = ()
     """The kinds of the modules, such as Dense, that an export of the transformer alone lacks."""
+    layers_problem: str = ""
+    """Why a worker cannot run those layers from their folders, where the graph lacks them."""
+    layers_width: int = 0
+    """Of the last of them, if a worker runs them."""
     pooled_width: int | None = None
     """Of the graph's `sentence_embedding` output, if it has one. 0 if the graph does not say."""
     needs_own_pooling: bool = False
@@ -59,12 +68,24 @@ class SentenceFacts:
     """For a language model that reranks: the tokens for no and yes, or for yes alone."""
 
     @property
+    def default_prompt(self) -> str:
+        return self.prompts.get(self.default_prompt_name, "")
+
+    @property
+    def width(self) -> int:
+        """Of its vectors. 0 if that is the transformer's."""
+        return self.pooled_width or self.layers_width
+
+    @property
     def pooling(self) -> Pooling | None:
         return _POOLINGS.get("+".join(self.pooling_modes))
 
 
 def read_sentence_facts(folder: Path, tokenizer_config: Mapping[str, Any]) -> SentenceFacts:
     graph = (folder / "openvino_model.xml").read_bytes()
+    pooled, tokens = _POOLED_OUTPUT.search(graph), _TOKEN_OUTPUT.search(graph)
+    layers = later_layers(folder)
+    layers_width, problem = _inspect_layers(folder) if layers and not pooled else (0, "")
     if not any((folder / name).exists() for name in SENTENCE_FILES):
         folder = tokenizer_folder(folder)
     settings, pooling = read_json(folder / SETTINGS_FILE), read_json(folder / POOLING_FILE)
@@ -75,18 +96,18 @@ def read_sentence_facts(folder: Path, tokenizer_config: Mapping[str, Any]) -> Se
     prompts = {name: text for name, text in stated.items() if isinstance(text, str)}
     lengths = transformer.get("max_seq_length"), tokenizer_config.get("model_max_length")
     answers = scoring.get("false_token_id"), scoring.get("true_token_id")
-    pooled, tokens = _POOLED_OUTPUT.search(graph), _TOKEN_OUTPUT.search(graph)
     # A graph lists each layer after those that it reads.
     has_dense_layer = tokens and b'"MatMul"' in graph[tokens.end() :]
-    layers = later_layers(folder)
     return SentenceFacts(
         prompts=prompts,
-        default_prompt=prompts.get(str(settings.get("default_prompt_name")), ""),
+        default_prompt_name=str(settings.get("default_prompt_name") or ""),
         lowercases=transformer.get("do_lower_case") is True,
         trained_length=next((each for each in lengths if isinstance(each, int) and each > 0), None),
         pooling_modes=_pooling_modes(pooling),
         pools_prompt=pooling.get("include_prompt") is not False,
         later_layers=layers,
+        layers_problem=problem,
+        layers_width=layers_width,
         pooled_width=max(0, int(pooled[1])) if pooled else None,
         needs_own_pooling=bool(pooled and (has_dense_layer or layers or not tokens)),
         answer_ids=tuple(each for each in answers if isinstance(each, int)),
@@ -97,15 +118,34 @@ def stated_pooling(folder: Path) -> Pooling | None:
     return SentenceFacts(pooling_modes=_pooling_modes(read_json(folder / POOLING_FILE))).pooling
 
 
-def later_layers(folder: Path) -> tuple[str, ...]:
-    file = folder / "modules.json"
+def listed_modules(folder: Path) -> list[Module]:
     try:
-        listed = [each["type"] for each in json.loads(read_optional_text(file) or "[]")]
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise ModelUnavailable(f"{file} should hold a JSON list of modules") from None
-    kinds = {str(name).rpartition(".")[2] for name in listed}
-    kinds |= {"Dense" for _ in folder.glob("*_Dense")}
-    return tuple(sorted(kinds.difference(_PLAIN_MODULES)))
+        return read_modules(folder)
+    except (ValueError, OSError) as error:
+        raise ModelUnavailable(str(error)) from None
+
+
+def later_layers(folder: Path) -> tuple[str, ...]:
+    if modules := listed_modules(folder):
+        return tuple(sorted({each.kind for each in modules if each.is_layer}))
+    return ("Dense",) if any(tokenizer_folder(folder).glob("*_Dense")) else ()
+
+
+def stated_width(folder: Path) -> int:
+    """What the last dense layer's config says, which needs no weights. 0 if there is none."""
+    paths = [each.path for each in listed_modules(folder) if each.kind == "Dense"]
+    width = read_json(folder / paths[-1] / "config.json").get("out_features") if paths else 0
+    return width if isinstance(width, int) else 0
+
+
+def _inspect_layers(folder: Path) -> tuple[int, str]:
+    """Their width, or else why a worker cannot run them."""
+    hidden_size = read_json(folder / "config.json").get("hidden_size")
+    try:
+        layers = read_layers(folder, hidden_size if isinstance(hidden_size, int) else 0)
+    except ValueError as error:
+        return 0, str(error)
+    return width_after(layers), "" if layers else f"no {MODULES_FILE} lists it"
 
 
 def _pooling_modes(config: Mapping[str, Any]) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ from ovswap.store.files import FileIdentity, file_identity, read_json, read_opti
 from ovswap.store.gguf_files import LLAMA_CPP_SAMPLING, gguf_refusal, is_gguf, parts_of
 from ovswap.store.inspection import needs_conversion
 from ovswap.store.quantized import check_quantization
+from ovswap.store.sentence_files import stated_width
 from ovswap.store.tasks import detect_task, task_in_name
 
 _GGML_BYTES_PER_WEIGHT = {0: 4, 1: 2, 30: 2, 2: 0.57, 3: 0.63, 12: 0.63}
@@ -126,7 +127,7 @@ def _preview_weights(spec: ModelSpec, folder: Path) -> Preview:
         task=task,
         architecture=str(config.get("model_type", "")),
         context_length=_count(text.get("max_position_embeddings")),
-        width=_count(text.get("hidden_size")),
+        width=stated_width(folder) or _count(text.get("hidden_size")),
         chat_template=template if isinstance(template, str) else "",
         generation_defaults=read_json(folder / "generation_config.json"),
         converted_bytes=int(converted) + _GRAPH_BYTES,

@@ -8,6 +8,7 @@ import pytest
 from e2e.gpu import models, rig
 from PIL import Image
 from support import tiny
+from support.layered_embedders import embedding_gemma
 from support.models import RERANKER, SENTIMENT, pulled, scratch_folder
 
 pytestmark = [pytest.mark.long, pytest.mark.starts_first]
@@ -23,6 +24,8 @@ def server():
             "vision": {"path": tiny.qwen_vision()},
             "embed": {"path": embedder, "pooling": "last"},
             "huge": {"path": models.overflowing(embedder, home / "huge"), "pooling": "last"},
+            "gemma": {"path": embedding_gemma()},
+            "huge-gemma": {"path": models.overflowing(embedding_gemma(), home / "huge-gemma")},
             "rerank": {"path": pulled(RERANKER)},
             "sentiment": {"path": pulled(SENTIMENT)},
         }
@@ -75,9 +78,14 @@ def test_a_classifier_matches_the_cpus_also_after_a_wake(server):
     assert np.allclose(scores("sentiment"), expected, atol=0.02)
 
 
-def test_an_embedder_that_overflows_f16_moves_to_f32(server):
-    assert np.allclose(embed(server, "huge"), embed(server, "huge-cpu"), atol=1e-4)
-    assert "compiled again in f32" in server.http.get("/api/logs?model=huge").text
+def test_embedding_gemmas_kind_matches_the_cpus(server):
+    assert np.allclose(embed(server, "gemma"), embed(server, "gemma-cpu"), atol=5e-3)
+
+
+@pytest.mark.parametrize("model", ["huge", "huge-gemma"])
+def test_an_embedder_that_overflows_f16_moves_to_f32(server, model):
+    assert np.allclose(embed(server, model), embed(server, f"{model}-cpu"), atol=1e-4)
+    assert "compiled again in f32" in server.http.get(f"/api/logs?model={model}").text
 
 
 def test_reranking_keeps_the_order_of_scores_that_f16_cannot_hold(server):

@@ -1,6 +1,5 @@
 """An embedder is prompted and pooled as its own files say, or is refused."""
 
-import functools
 import json
 import re
 import shlex
@@ -10,7 +9,8 @@ import numpy as np
 import pytest
 from support import tiny
 from support.hub import COMMIT, local_hub
-from support.models import EMBEDDER, linked_copy, pulled, run_ovswap, scratch_folder, transformers
+from support.layered_embedders import reference
+from support.models import EMBEDDER, linked_copy, pulled, run_ovswap, scratch_folder
 from support.precision import IN_F32
 from support.retrieval_models import dense_embedder, modules, write_json
 from support.server import Server
@@ -92,14 +92,6 @@ def refusal(server, model, **fields):
     reply = ask(server, model, **fields)
     assert reply.is_error
     return reply.json()["error"]["message"]
-
-
-@functools.cache
-def reference(source):
-    transformers()
-    from sentence_transformers import SentenceTransformer
-
-    return SentenceTransformer(str(source))
 
 
 def expected(source, **options):

@@ -182,3 +182,19 @@ def test_a_pasted_address_names_its_model(address, source, revision):
 def test_keys_that_would_be_ignored_are_an_error(tmp_path, text, message):
     with pytest.raises(ConfigError, match=message):
         read(tmp_path, text)
+
+
+def test_prompts_keep_their_spaces_and_an_entry_adds_to_its_bases(tmp_path):
+    text = (
+        'models:\n  a: {path: a, prompts: {query: "query: ", document: ""}}\n'
+        '  b: {base: a, prompts: {document: "Résumé:\\n"}}\n'
+    )
+    first, second = read(tmp_path, text).models
+    assert first.options.prompts == {"query": "query: ", "document": ""}
+    assert second.options.prompts == {"query": "query: ", "document": "Résumé:\n"}
+
+
+@pytest.mark.parametrize("prompts", ["{query: }", "{query: {query: }}", "{query: [a]}"])
+def test_a_prompt_that_is_no_text_is_refused(tmp_path, prompts):
+    with pytest.raises(ConfigError, match=r"line 2, models.a.prompts.query: expected a text in"):
+        read(tmp_path, f"models:\n  a: {{path: a, prompts: {prompts}}}\n")

@@ -18,7 +18,7 @@ from ovswap.api.kserve.tensor_bodies import check_tensor_json, parameters_in
 from ovswap.errors import BadRequest
 from ovswap.inference.classification.classifying import ClassifyParameters, classify
 from ovswap.inference.continuation import check_count, continue_with_handler
-from ovswap.inference.embedding import MAX_TEXTS, embed
+from ovswap.inference.embedding import MAX_TEXTS, EmbeddingFields, embed
 from ovswap.inference.request_context import RequestContext
 from ovswap.inference.requests.validation import Body, validate
 from ovswap.inference.tensors import infer
@@ -77,7 +77,8 @@ async def predict(request: Request, ctx: RequestContext) -> Response:
         return enumerate(given)
 
     if task == "embeddings":
-        vectors, _ = await embed(ctx, [_text(at, each) for at, each in instances()])
+        how = validate(EmbeddingFields, parameters_in(fields), ctx.defaults)
+        vectors, _ = await embed(ctx, [_text_to_embed(*each) for each in instances()], how)
         return json_reply({key: vectors})
     texts = await continue_with_handler(
         ctx, content, parameters_in(fields), lambda: [_prompt(*each) for each in instances()]
@@ -106,6 +107,13 @@ async def _labels(ctx: RequestContext, given: Any, parameters: dict[str, Any]) -
 def _prompt(at: int, instance: Any) -> tuple[str | None, dict[str, Any]]:
     own = parameters_in(instance) if isinstance(instance, dict) else {}
     return _text(at, instance) if own.get("messages") is None else None, own
+
+
+def _text_to_embed(at: int, instance: Any) -> str:
+    own = parameters_in(instance) if isinstance(instance, dict) else {}
+    if name := next((name for name in ("input_type", "prompt_name") if own.get(name)), None):
+        raise BadRequest(f"instance {at}: put {name} in the request's own parameters", name)
+    return _text(at, instance)
 
 
 def _text(at: int, instance: Any) -> str:

@@ -1,7 +1,7 @@
 """The table of Ollama's routes, with its embeddings and its probes."""
 
 from collections.abc import Collection
-from typing import Annotated, get_args
+from typing import Annotated, Any, get_args
 
 from fastapi import APIRouter
 from pydantic import Field
@@ -14,7 +14,8 @@ from ovswap.api.http.routing import Handler
 from ovswap.api.ollama import generating, listing, store
 from ovswap.api.ollama.envelope import durations
 from ovswap.api.ollama.input import LoadingRequest
-from ovswap.inference.embedding import MAX_TEXTS, embed, normalized
+from ovswap.inference.embedding import MAX_TEXTS, EmbeddingFields, embed, normalized
+from ovswap.inference.embedding_prompts import PromptFields
 from ovswap.inference.request_context import RequestContext
 from ovswap.protocol.base import Task
 
@@ -23,7 +24,16 @@ MATCHED_RELEASE = "0.13.4"
 """The release of Ollama whose API this is. Codex wants at least this one, for `/v1/responses`."""
 
 
-class OllamaEmbedRequest(LoadingRequest):
+class _PromptedRequest(LoadingRequest, PromptFields):
+    @classmethod
+    def translated(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Ollama's clients can add fields only to `options`."""
+        options = given if isinstance(given := fields.get("options"), dict) else {}
+        own = {name: options[name] for name in PromptFields.model_fields if name in options}
+        return super().translated(own | fields)
+
+
+class OllamaEmbedRequest(_PromptedRequest):
     input: str | Annotated[list[str], Field(max_length=MAX_TEXTS)] = []
     truncate: bool = True
     dimensions: int | None = Field(None, ge=0)
@@ -36,7 +46,7 @@ async def ollama_embed(ctx: RequestContext, body: OllamaEmbedRequest) -> Respons
     return json_reply({**reply, **durations(ctx.record), "prompt_eval_count": tokens})
 
 
-class OllamaEmbeddingsRequest(LoadingRequest):
+class OllamaEmbeddingsRequest(_PromptedRequest):
     prompt: str = ""
 
 
@@ -47,7 +57,7 @@ async def ollama_embeddings(ctx: RequestContext, body: OllamaEmbeddingsRequest) 
 
 async def _embed(
     ctx: RequestContext,
-    body: LoadingRequest,
+    body: _PromptedRequest,
     texts: list[str],
     truncate: bool,
     dimensions: int | None,
@@ -55,7 +65,9 @@ async def _embed(
     """With no texts, it only loads the model."""
     ctx.state.keep_alive = body.keep_alive
     if texts:
-        return await embed(ctx, texts, truncate=truncate, dimensions=dimensions)
+        prompt = body.model_dump(include=set(PromptFields.model_fields))
+        fields = EmbeddingFields(truncate=truncate, dimensions=dimensions, **prompt)
+        return await embed(ctx, texts, fields)
     async with ctx.runtime.lease(ctx.model, ctx.state):
         return [], 0
 

@@ -11,22 +11,25 @@ from starlette.responses import Response
 from ovswap.api.http.replies import json_reply
 from ovswap.api.openai.envelope import envelope
 from ovswap.errors import TooLarge
-from ovswap.inference.embedding import MAX_TEXTS, embed
+from ovswap.inference.embedding import MAX_TEXTS, EmbeddingFields, embed
 from ovswap.inference.prompting.tokenizing import tokenize
 from ovswap.inference.request_context import RequestContext, TextContext
 from ovswap.inference.requests.validation import Body
 from ovswap.inference.reranking import score_documents
+from ovswap.inference.truncation import TruncationFields
 
 _MAX_TOKENIZED = 1 << 24
-_CUTS_FROM_THE_END = {"truncate_prompt_tokens": (), "truncation_direction": ("right", "Right")}
 
 Texts = Annotated[list[str], Field(min_length=1, max_length=MAX_TEXTS)]
 
 
-class EmbeddingRequest(Body):
-    synonyms = {"output_dimension": "dimensions", "truncation": "truncate"}
+class EmbeddingRequest(EmbeddingFields):
+    synonyms = {
+        **EmbeddingFields.synonyms,
+        "output_dimension": "dimensions",
+        "truncation": "truncate",
+    }
     unsupported = {
-        **_CUTS_FROM_THE_END,
         "embd_normalize": (2,),
         "output_dtype": ("float",),
         "embed_dtype": ("float32",),
@@ -36,11 +39,6 @@ class EmbeddingRequest(Body):
     model: str
     input: str | Texts
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = Field(None, ge=1)
-    truncate: bool | None = None
-    normalize: bool | None = None
-    prompt_name: str | None = None
-    input_type: str | None = None
     add_special_tokens: Literal[True] = True
 
     @pydantic.field_validator("input", mode="before")
@@ -57,15 +55,7 @@ class EmbeddingRequest(Body):
 async def embed_as_asked(
     ctx: RequestContext, body: EmbeddingRequest
 ) -> tuple[list[list[float]], int]:
-    return await embed(
-        ctx,
-        [body.input] if isinstance(body.input, str) else body.input,
-        truncate=body.truncate,
-        dimensions=body.dimensions,
-        normalize=body.normalize,
-        prompt_name=body.prompt_name,
-        input_type=body.input_type,
-    )
+    return await embed(ctx, [body.input] if isinstance(body.input, str) else body.input, body)
 
 
 async def embeddings(ctx: RequestContext, body: EmbeddingRequest) -> Response:
@@ -84,11 +74,16 @@ class Document(Body):
     text: str
 
 
-class RerankRequest(Body):
+class RerankRequest(TruncationFields):
     """With `texts` in place of `documents`, the reply has Text Embeddings Inference's form."""
 
-    synonyms = {"texts": "documents", "return_text": "return_documents", "top_k": "top_n"}
-    unsupported = {**_CUTS_FROM_THE_END, "raw_scores": (), "rank_fields": (["text"],)}
+    synonyms = {
+        **TruncationFields.synonyms,
+        "texts": "documents",
+        "return_text": "return_documents",
+        "top_k": "top_n",
+    }
+    unsupported = {"raw_scores": (), "rank_fields": (["text"],)}
 
     model: str
     query: str = Field(min_length=1)
@@ -107,6 +102,7 @@ async def rerank(ctx: TextContext, body: RerankRequest) -> Response:
         ctx,
         body.query,
         documents,
+        body,
         instruction=body.instruction,
         max_document_tokens=body.max_tokens_per_doc or None,
         max_document_chunks=body.max_chunks_per_doc or None,

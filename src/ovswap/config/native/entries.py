@@ -88,6 +88,7 @@ def _with_request_keys(model: ServedName, entry: Section, files: list[Path]) -> 
         reasoning_parser=entry.read("reasoningParser", Value.text, options.reasoning_parser),
         normalize=entry.read("normalize", Value.flag, options.normalize),
         truncate=entry.read("truncate", Value.flag, options.truncate),
+        prompts={**options.prompts, **entry.read("prompts", _prompts, {})},
         steps=entry.read("steps", Value.count, options.steps),
         voices={**options.voices, **voices},
     )
@@ -98,6 +99,14 @@ def _with_request_keys(model: ServedName, entry: Section, files: list[Path]) -> 
         system_prompt=entry.read("systemPrompt", Value.text, model.system_prompt),
         defaults={**model.defaults, **_request_defaults(entry)},
     )
+
+
+def _prompts(value: Value) -> dict[str, str]:
+    for prompt in value.entries().values():
+        # Without quotes, YAML reads the usual `query: ` as a key, and drops a last space.
+        if not isinstance(prompt.content, str):
+            raise prompt.error('expected a text in quotes, such as "query: "')
+    return {name: prompt.text() for name, prompt in value.entries().items()}
 
 
 def _request_defaults(entry: Section) -> dict[str, Any]:

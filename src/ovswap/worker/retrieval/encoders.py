@@ -1,5 +1,6 @@
 """The engines for embeddings and reranking."""
 
+import math
 from typing import ClassVar
 
 from ovswap.protocol.frames import Report
@@ -22,7 +23,13 @@ class _EncoderEngine(BatchingEngine[Encode, Encode]):
         return []
 
     def run(self, batch: Batch[Encode]) -> list[Result]:
-        return [*self._model.encode([(job, job.rows[at]) for job, at in batch])]
+        inputs = [(job, job.rows[at]) for job, at in batch]
+        results, longest = self._model.encode(inputs), max(len(row) for _, row in inputs)
+        for at, (job, row) in enumerate(inputs):
+            # Some exports give NaN for a row whose padding is longer than their sliding window.
+            if len(row) < longest and math.isnan(results[at][0]):
+                (results[at],) = self._model.encode([(job, row)])
+        return [*results]
 
 
 class EmbeddingEngine(_EncoderEngine):

@@ -15,6 +15,7 @@ from ovswap.protocol.retrieval import Encode, TokenRow
 from ovswap.worker.devices import core
 from ovswap.worker.engines.token_batches import padded_inputs
 from ovswap.worker.mapped.weights_file import KERNEL_PROPERTIES, WeightsFile
+from ovswap.worker.retrieval.later_layers import LaterLayers
 
 
 class _Encoder:
@@ -79,6 +80,7 @@ class Embedder:
             raise RuntimeError(
                 "its graph gives no hidden states; export it for the feature-extraction task"
             )
+        self._layers = LaterLayers(Path(order.path)) if self._pooled_output is None else None
         fixed_length = order.max_length if is_static else None
         is_plain_decoder = order.pooling == "last" and self._pooled_output is None
         if fixed_length and order.device == "NPU" and is_plain_decoder:
@@ -95,8 +97,9 @@ class Embedder:
             output = self._states_output if job.pooling else self._pooled_output
             assert output is not None
             values = outputs[output][at]
-            vectors.append((_pool(values[: len(row)], job) if job.pooling else values).tolist())
-        return vectors
+            vectors.append(_pool(values[: len(row)], job) if job.pooling else values)
+        finished = self._layers.apply(np.stack(vectors)) if self._layers else vectors
+        return [vector.tolist() for vector in finished]
 
 
 def _pool(states: NDArray[Any], job: Encode) -> Any:

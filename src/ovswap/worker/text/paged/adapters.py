@@ -8,12 +8,10 @@ import cachetools
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
-from numpy.typing import NDArray
 
 from ovswap.model_files.adapter_files import (
     PROJECTION,
     WEIGHTS_FILE,
-    StoredMatrix,
     read_adapter,
     stamp_of,
 )
@@ -21,6 +19,7 @@ from ovswap.protocol.loading import ADAPTER_CACHE_BYTES
 from ovswap.protocol.text import Adapter
 from ovswap.system.writers import refuse_unfinished
 from ovswap.worker.engines.base import BadJob
+from ovswap.worker.stored_matrices import read_matrix
 from ovswap.worker.text.decoding.compiling import named_input
 
 _DOWN, _UP = "lora_down.", "lora_up."
@@ -87,7 +86,7 @@ class Adapters:
         try:
             refuse_unfinished([folder / WEIGHTS_FILE])
             for module, update in read_adapter(folder).updates.items():
-                down, up = (_matrix(folder / WEIGHTS_FILE, each) for each in update[:2])
+                down, up = (read_matrix(folder / WEIGHTS_FILE, each) for each in update[:2])
                 up *= update.scale
                 tensors[_DOWN + module] = ov.Tensor(down, shared_memory=True)
                 tensors[_UP + module] = ov.Tensor(up, shared_memory=True)
@@ -101,11 +100,3 @@ class Adapters:
 def _cached_size(tensors: Tensors) -> int:
     """At most the whole cache, so that the latest adapter is always kept."""
     return min(ADAPTER_CACHE_BYTES, sum(int(each.byte_size) for each in tensors.values()))
-
-
-def _matrix(file: Path, stored: StoredMatrix) -> NDArray[np.float32]:
-    dtype = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}[stored.dtype]
-    values = np.fromfile(file, dtype, stored.shape[0] * stored.shape[1], offset=stored.offset)
-    if stored.dtype == "BF16":
-        values = (values.astype(np.uint32) << 16).view(np.float32)
-    return values.astype(np.float32, copy=False).reshape(stored.shape)
