@@ -7,6 +7,7 @@ import zlib
 from typing import Any, TypeVar
 
 import msgspec
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from ovswap.api.http.context import runtime_of
@@ -25,7 +26,21 @@ _LONE_SURROGATE = re.compile(
     )"""
 )
 
+_UPLOAD = re.compile(rb'(?i); *name="?file"? *$')
+_REPEATED_FIELDS = ("timestamp_granularities",)
+"""Lists that some clients send without the brackets."""
+
 T = TypeVar("T")
+
+
+class _FormParser(MultiPartParser):
+    """Takes the `file` field for a file even without a filename. Starlette would make it text."""
+
+    def on_headers_finished(self) -> None:
+        part = self._current_part
+        if part.content_disposition and _UPLOAD.search(part.content_disposition):
+            part.content_disposition += b'; filename=""'
+        super().on_headers_finished()
 
 
 def is_form(request: Request) -> bool:
@@ -41,16 +56,18 @@ async def read_fields(request: Request) -> dict[str, Any]:
         return await read_json(request)
     fields: dict[str, Any] = {}
     try:
-        form = await request.form()
-    except (ValueError, LookupError) as error:
+        form = await _FormParser(request.headers, request.stream()).parse()
+    except (MultiPartException, ValueError, LookupError) as error:
         raise BadRequest(f"the form cannot be read: {error}") from None
     for key, value in form.multi_items():
         content = value if isinstance(value, str) else await value.read()
-        if key.endswith("[]"):
-            earlier = fields.get(key[:-2])
-            fields[key[:-2]] = [*earlier, content] if isinstance(earlier, list) else [content]
+        name = key.removesuffix("[]")
+        if name != key or (name in _REPEATED_FIELDS and len(form.getlist(key)) > 1):
+            earlier = fields.get(name)
+            fields[name] = [*earlier, content] if isinstance(earlier, list) else [content]
         else:
             fields[key] = content
+    await form.close()
     return fields
 
 

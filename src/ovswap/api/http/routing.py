@@ -17,7 +17,7 @@ from ovswap.api.http.replies import ModelReply
 from ovswap.api.http.route_docs import JSON, RouteDoc
 from ovswap.api.proxy.forwarding import ForwardedReply, Forwarding
 from ovswap.api.proxy.rewriting import rename_in_form, rewrite_fields
-from ovswap.errors import BadRequest
+from ovswap.errors import BadRequest, UnknownModel
 from ovswap.inference.request_context import RequestContext, TextContext
 from ovswap.inference.requests.validation import Body, validate
 from ovswap.protocol.base import Task
@@ -48,6 +48,8 @@ class Handler:
     unconverted: Callable[[RequestContext, Any], Awaitable[Response | None]] | None = None
     """Can give a reply for a model that has yet to be converted: a stream that waits for that, or
     an answer that needs no conversion."""
+    stock_names: Sequence[str] = ()
+    """OpenAI's models, which clients name by default. One that is not served counts as no name."""
 
     @property
     def shape(self) -> type[Body]:
@@ -79,7 +81,13 @@ async def _answer(request: Request, fields: dict[str, Any], handler: Handler | N
         name = await _only_model(request, handler)
     if not isinstance(name, str) or not name:
         raise BadRequest("model: name one of the models that /v1/models lists", "model")
-    ctx = await context_for(request, name)
+    try:
+        ctx = await context_for(request, name)
+    except UnknownModel:
+        is_stock = handler and name in handler.stock_names and CHOSEN_MODEL not in request.scope
+        if not (is_stock and (name := await _only_model(request, handler))):
+            raise
+        ctx = await context_for(request, name)
     ctx.track()
     if CHOSEN_MODEL not in request.scope and not is_form(request):
         fields = rewrite_fields(fields, ctx.model.spec.rewrite, name)

@@ -27,6 +27,7 @@ _RESPONSE = {"id": "", "status": "", "output": [{"type": ""}]}
 _EMBEDDINGS = {"data": [{"index": 0, "embedding": None}], "model": "", "usage": _USAGE}
 _CLASSES = {"data": [{"index": 0}], "model": "", "usage": _USAGE}
 _TRANSCRIPT = {"text": ""}, [JSON, TEXT, EVENTS], FORM
+_WHISPERS = "whisper-1", "gpt-transcribe", "gpt-4o-transcribe", "gpt-4o-mini-transcribe"
 _IMAGES = {"created": 0, "data": [{}]}
 
 HANDLERS = {
@@ -60,9 +61,11 @@ HANDLERS = {
     "/reranking": Handler(retrieval.rerank, ["rerank"], reply=None),
     "/classify": Handler(classification.classify_inputs, CLASSIFIER_TASKS, _CLASSES),
     "/audio/transcriptions": Handler(
-        transcriptions.transcriptions, ["transcription"], *_TRANSCRIPT
+        transcriptions.transcriptions, ["transcription"], *_TRANSCRIPT, stock_names=_WHISPERS
     ),
-    "/audio/translations": Handler(transcriptions.translations, ["transcription"], *_TRANSCRIPT),
+    "/audio/translations": Handler(
+        transcriptions.translations, ["transcription"], *_TRANSCRIPT, stock_names=_WHISPERS
+    ),
     "/audio/speech": Handler(speech.speech, ["speech"], media_types=["audio/*"]),
     "/audio/voices": Handler(speech.voices, ["speech"], {"voices": [""]}),
     "/images/generations": Handler(images.generations, ["images"], _IMAGES),
@@ -76,3 +79,4 @@ for prefix in PREFIXES:
     router.get(prefix + "/models", include_in_schema=shown or not prefix)(listing.list_models)
     router.get(prefix + "/models/{name:path}", include_in_schema=shown)(listing.retrieve_model)
 add_model_route(router, "/v2/rerank", HANDLERS["/rerank"], shown=False)
+add_model_route(router, "/inference", HANDLERS["/audio/transcriptions"], shown=False)

@@ -1,70 +1,76 @@
-"""POST /v1/audio/transcriptions and /v1/audio/translations"""
+"""POST /v1/audio/transcriptions and /v1/audio/translations, and whisper.cpp's /inference"""
 
-from typing import Any, Literal
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Any
 
-from msgspec.structs import asdict
-from pydantic import Field, StrictBytes
+from msgspec.structs import asdict, replace
 from starlette.responses import PlainTextResponse, Response
 
-from ovswap.api.http.replies import event, json_reply
-from ovswap.errors import BadRequest
+from ovswap.api.http.replies import EventStream, event, json_reply
+from ovswap.api.openai.envelope import error_event
+from ovswap.api.openai.transcription_input import TranscriptionRequest
 from ovswap.inference.request_context import RequestContext
-from ovswap.inference.requests.sampling import LOWEST_TEMPERATURE
-from ovswap.inference.requests.validation import Body
 from ovswap.protocol.transcription import Transcribe, Transcript
 
 _NOT_MEASURED = {"avg_logprob": 0.0, "no_speech_prob": 0.0}
 """OpenAI's SDK requires them, and GenAI gives neither. At 0, no client's filter drops a segment."""
 
 
-class TranscriptionRequest(Body):
-    model: str
-    file: StrictBytes = Field(min_length=1)
-    language: str = ""
-    prompt: str = ""
-    temperature: float = Field(0, ge=0, le=2)
-    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
-    timestamp_granularities: list[Literal["word", "segment"]] | Literal["word", "segment"] = []
-    stream: bool = False
-
-
 async def transcriptions(ctx: RequestContext, body: TranscriptionRequest) -> Response:
-    return await _transcribe(ctx, body, translate=False)
+    return await _transcribe(ctx, body, body.job(translate=False))
 
 
 async def translations(ctx: RequestContext, body: TranscriptionRequest) -> Response:
-    return await _transcribe(ctx, body, translate=True)
+    return await _transcribe(ctx, body, body.job(translate=True))
 
 
-async def _transcribe(
-    ctx: RequestContext, body: TranscriptionRequest, *, translate: bool
-) -> Response:
-    words = "word" in body.timestamp_granularities
-    if words and not ctx.model.spec.worker.options.word_timestamps:
-        raise BadRequest(
-            "word times need wordTimestamps in the model's config", "timestamp_granularities"
-        )
-    job = Transcribe(
-        audio=body.file,
-        translate=translate,
-        language=body.language.lower().partition("-")[0] or None,
-        prompt=body.prompt[-4000:] or None,  # The worker keeps what fits Whisper's context.
-        temperature=body.temperature if body.temperature >= LOWEST_TEMPERATURE else 0,
-        words=words,
-    )
-    result = await ctx.run_job(job, Transcript)
+async def _transcribe(ctx: RequestContext, body: TranscriptionRequest, job: Transcribe) -> Response:
     if body.stream:
-        events = event({"type": "transcript.text.delta", "delta": result.text})
-        events += event({"type": "transcript.text.done", "text": result.text})
-        return Response(events, media_type="text/event-stream")
+        return EventStream(_events(ctx, body, job), error_event)
+    result = _joined([part async for part in _parts(ctx, job)])
     if body.response_format == "text":
-        return PlainTextResponse(result.text + "\n")
+        return PlainTextResponse(_text(result).strip() + "\n")
     if body.response_format in ("srt", "vtt"):
         return PlainTextResponse(_subtitles(result, web=body.response_format == "vtt"))
-    reply: dict[str, Any] = {"text": result.text}
+    return json_reply(_document(result, body, job))
+
+
+async def _parts(ctx: RequestContext, job: Transcribe) -> AsyncGenerator[Transcript, None]:
+    async with ctx.runtime.jobs(ctx.model, ctx.state) as jobs:
+        jobs.submit(job)
+        while jobs.open:
+            yield await jobs.next(Transcript)
+
+
+async def _events(
+    ctx: RequestContext, body: TranscriptionRequest, job: Transcribe
+) -> AsyncGenerator[bytes, None]:
+    heard: list[Transcript] = []
+    async with contextlib.aclosing(_parts(ctx, job)) as parts:
+        async for part in parts:
+            heard.append(part)
+            if delta := _text(part) if ctx.state.has_sent_output else _text(part).lstrip():
+                ctx.state.has_sent_output = True
+                yield event({"type": "transcript.text.delta", "delta": delta})
+    yield event({"type": "transcript.text.done", **_document(_joined(heard), body, job)})
+
+
+def _joined(parts: list[Transcript]) -> Transcript:
+    segments = [segment for part in parts for segment in part.segments]
+    return replace(parts[-1], segments=segments, words=[w for part in parts for w in part.words])
+
+
+def _text(result: Transcript) -> str:
+    """Whisper begins a phrase with a space, in the languages that have them."""
+    return "".join(segment.text.rstrip() for segment in result.segments)
+
+
+def _document(result: Transcript, body: TranscriptionRequest, job: Transcribe) -> dict[str, Any]:
+    reply: dict[str, Any] = {"text": _text(result).strip()}
     if body.response_format == "verbose_json" or body.timestamp_granularities:
         reply |= {
-            "task": "translate" if translate else "transcribe",
+            "task": "translate" if job.translate else "transcribe",
             "language": result.language,
             "duration": result.seconds,
             "segments": [
@@ -72,9 +78,9 @@ async def _transcribe(
                 for number, each in enumerate(result.segments)
             ],
         }
-    if words:
+    if job.words:
         reply["words"] = [{"word": w.text, "start": w.start, "end": w.end} for w in result.words]
-    return json_reply(reply)
+    return reply
 
 
 def _subtitles(result: Transcript, *, web: bool) -> str:

@@ -86,7 +86,8 @@ def questions() -> Iterator[Question]:
         yield Question(
             "resnet", 2, "/v1/models/resnet:predict", {"json": body}, lambda r: r["predictions"][0]
         )
-    form = {"data": {"model": "whisper", "language": "en"}, "files": {"file": silence(1)}}
+    fields = {"model": "whisper", "language": "en", "vad_filter": "false"}  # So that Whisper runs.
+    form = {"data": fields, "files": {"file": silence(1)}}
     yield Question("whisper", 0.1, "/v1/audio/transcriptions", form, lambda reply: reply["text"])
 
 

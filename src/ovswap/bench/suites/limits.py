@@ -56,7 +56,10 @@ def _image(megapixels: int) -> Request:
 
 
 def _audio(seconds: int) -> Request:
-    form = {"data": {"model": "whisper"}, "files": {"file": silence(seconds)}}
+    form = {
+        "data": {"model": "whisper", "vad_filter": "false"},
+        "files": {"file": silence(seconds)},
+    }
     return "/v1/audio/transcriptions", form
 
 

@@ -131,7 +131,8 @@ class Planner:
             short_rope_length=facts.short_rope_length,
             pooling=spec.options.pooling or facts.pooling,
             max_length=max_length,
-            word_timestamps=spec.options.word_timestamps,
+            word_timestamps=spec.options.word_timestamps
+            or (facts.task == "transcription" and device == "CPU"),  # There it costs little.
             tensors=spec.tensors if facts.task in TENSOR_TASKS else None,
             classifier=_classifier_options(facts),
             handler=HandlerFile(str(spec.handler), str(facts.folder)) if spec.handler else None,
