@@ -6,6 +6,7 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 COMMIT = "c" * 40
 _POLL_SECONDS = 0.02
@@ -35,7 +36,7 @@ class Handler(BaseHTTPRequestHandler):
             listing = {"id": "/".join(parts[:2]), "sha": commit, "siblings": files}
             self.reply(200, json.dumps(listing).encode())
         else:
-            content = folder.joinpath(*parts[4:]).read_bytes()
+            content = folder.joinpath(*map(unquote, parts[4:])).read_bytes()
             headers = {"ETag": hashlib.sha256(content).hexdigest(), "X-Repo-Commit": commit}
             start = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
             if hub.damaged and content:

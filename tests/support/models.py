@@ -93,11 +93,12 @@ def transformers():
 if __name__ == "__main__":
     from concurrent.futures import ThreadPoolExecutor
 
-    from support import current, families
+    from support import current, families, voices
 
     with ThreadPoolExecutor() as other_core:
         building = other_core.submit(families.exported, families.EMBEDDER)
-        for model in SMALL, MEDIUM, EMBEDDER, PROMPTED_EMBEDDER, RERANKER, WHISPER, *CLASSIFIERS:
+        encoders = EMBEDDER, PROMPTED_EMBEDDER, RERANKER, *CLASSIFIERS
+        for model in SMALL, MEDIUM, *encoders, WHISPER, voices.PIPER:
             pulled(model)
         for model in current.MODELS:
             current.exported(model)

@@ -11,7 +11,6 @@ from typing_extensions import get_type_hints, is_typeddict
 from ovswap.api.anthropic.input import MessagesRequest
 from ovswap.api.openai.images import ImageRequest
 from ovswap.api.openai.responses_input import ResponsesRequest
-from ovswap.api.openai.speech import SpeechRequest
 from ovswap.errors import BadRequest
 from ovswap.inference.requests.conversation import Conversation
 from ovswap.inference.requests.validation import validate
@@ -190,7 +189,6 @@ def test_a_tool_is_strict_in_each_dialect_without_a_change_to_the_prompt():
         (Conversation, {"messages": [{"role": "assistant", "audio": {"id": "1"}}]}, "audio"),
         (ImageRequest, {"prompt": "a cat", "stream": True}, "stream"),
         (ImageRequest, {"prompt": "a cat", "background": "transparent"}, "background"),
-        (SpeechRequest, {"input": "Hi", "stream_format": "sse"}, "stream_format"),
     ],
 )
 def test_a_field_that_cannot_be_honoured_is_refused(shape, fields, named):

@@ -42,7 +42,7 @@ def pull(
     cached: Annotated[bool, typer.Option("--cached", hidden=True)] = False,
 ) -> None:
     """Download a model, converting it to OpenVINO IR if it needs that."""
-    from ovswap.store import pulling
+    from ovswap.store import pulling, voice_files
 
     spec = parse_model_argument(model)
     if revision and spec.path:
@@ -58,7 +58,8 @@ def pull(
     )
     spec = replace(spec, conversion=conversion, task=task, device=device)
     folder = pulling.pull(spec, Repository.at(repository), again=again, beside=beside)
-    pulling.check_usable(spec, folder)
+    if facts := pulling.check_usable(spec, folder):
+        voice_files.prepare_to_speak(facts.voice)
     print(folder)
 
 

@@ -63,5 +63,9 @@ def converters_folder() -> Path:
     return cache_folder() / ("py" if sys.platform == "win32" else "converters")
 
 
+def phonemizer_folder() -> Path:
+    return cache_folder() / "g2p"
+
+
 def servers_folder() -> Path:
     return cache_folder() / "servers"

@@ -91,6 +91,8 @@ class RequestContext:
 
     def require(self, *tasks: Task) -> Task:
         task = self.model.task or self.facts.task
+        if task == "speech" and "tensors" in tasks and self.facts.voice:
+            return "tensors"
         if task not in tasks:
             raise BadRequest(
                 f"{self.model.name} cannot answer {self.path}; it can {_ABILITIES[task]}", "model"

@@ -34,7 +34,7 @@ async def signature_of(ctx: RequestContext) -> Signature:
     """Loads nothing. It is empty for a model that `infer` cannot run."""
     if (plan := ctx.model.worker_plan) is None:
         return Signature([], [])
-    if plan.facts.task in TENSOR_TASKS:
+    if plan.facts.model_file:
         return await ctx.runtime.signature(ctx.model)
     return signature_for(plan.facts.task, plan.facts.width)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 EngineName = Literal["paged", "batched", "stateful", "sequential"]
-"""The text engines that a config can ask for. Every other task's engine has the task's name."""
+"""The text engines that a config can ask for. Other engines mostly have their task's name."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,7 @@ ENGINES = {
     "entities": _CLASSIFIER,
     "transcription": EngineCapabilities("media.transcription.TranscriptionEngine"),
     "speech": EngineCapabilities("media.speech.SpeechEngine"),
+    "voice": EngineCapabilities("media.voices.VoiceEngine"),
     "images": EngineCapabilities("media.images.ImageEngine"),
     "tensors": EngineCapabilities("tensors.engine.TensorEngine", batches=True),
 }

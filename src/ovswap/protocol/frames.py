@@ -24,7 +24,7 @@ from ovswap.protocol.loading import (
     Started,
     UnloadShared,
 )
-from ovswap.protocol.media import Draw, Files, Speak
+from ovswap.protocol.media import Draw, Files, Sound, Speak
 from ovswap.protocol.parking import Awake, Spill, Spilled, SpillFailed, Wake
 from ovswap.protocol.retrieval import Encode, Encoded
 from ovswap.protocol.storage import DiskSpaceReply, DiskSpaceRequest, FilesChanged
@@ -60,6 +60,7 @@ Report = (
     | Encoded
     | Transcript
     | Files
+    | Sound
     | Inferred
     | Handling
     | Preprocessed

@@ -30,6 +30,7 @@ def disk_use() -> dict[str, Use]:
         "converted GGUF files": home.gguf_folder(),
         "conversions of libraries": home.library_conversions_folder(),
         "converters": home.converters_folder(),
+        "phonemizer": home.phonemizer_folder(),
         "compile cache": home.compiled_folder(),
         "conversations": home.conversations_folder(),
     }

@@ -1,4 +1,4 @@
-"""Python environments in the cache folder, for packages that only a conversion needs.
+"""Python environments in the cache folder, for packages that only a conversion or a voice needs.
 
 Each is a virtual environment that lies on top of another one. It sees all that one's packages,
 so pip adds only what is missing or has to be another release, and changes nothing below.
@@ -51,11 +51,14 @@ class Environment:
         return [self.python, *children.command(module, *arguments)[1:]]
 
     def with_packages(
-        self, requirements: Sequence[str], expected_size: Callable[["Environment"], str]
+        self,
+        requirements: Sequence[str],
+        expected_size: Callable[["Environment"], str],
+        folder: Path | None = None,
     ) -> "Environment":
         """An environment on top of this one that meets the requirements, made on first use."""
         identity = json.dumps([self.python, sys.version, requirements])
-        folder = home.converters_folder() / _digest(identity)[:_NAME_LENGTH]
+        folder = folder or home.converters_folder() / _digest(identity)[:_NAME_LENGTH]
         paths = sysconfig.get_paths("venv", {"base": str(folder), "platbase": str(folder)})
         python = Path(paths["scripts"], "python.exe" if sys.platform == "win32" else "python")
         layer = Environment(str(python), (paths["purelib"], *self.package_folders))
@@ -136,6 +139,10 @@ class Environment:
                 f"(it {host.describe_exit(status)}); check the network and pip's settings, or "
                 "choose a ready-made OpenVINO/ model"
             )
+
+
+def is_complete(folder: Path) -> bool:
+    return (folder / _RECORD_FILE).exists()
 
 
 def _digest(text: str) -> str:

@@ -127,7 +127,7 @@ def content_digests_in(identity: FileIdentity) -> str:
 def files_of_model(file: Path) -> list[Path]:
     """A model file, and the weights and renames that lie beside it."""
     beside = [file.with_suffix(end) for end in (".bin", ".pdiparams", ".onnx_data", ".onnx.data")]
-    beside += [file.with_name("mapping_config.json")]
+    beside += [file.with_name("mapping_config.json"), file.with_suffix(".onnx.json")]
     beside += [file.with_name(name) for name in parts_of(file.name) if name != file.name]
     beside += file.parent.glob("variables/*") if file.name == "saved_model.pb" else ()
     return [file, *filter(Path.is_file, beside)]

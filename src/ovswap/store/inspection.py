@@ -9,8 +9,10 @@ from ovswap.config.spec import ModelSpec, WorkerOptions, WorkerSpec
 from ovswap.errors import ModelUnavailable
 from ovswap.model_files.pictures import PictureLayout, read_picture_layout
 from ovswap.model_files.tokenizer_files import tokenizer_file, tokenizer_folder
+from ovswap.model_files.voices import Voice, read_voice
 from ovswap.protocol.base import CLASSIFIER_TASKS, TENSOR_TASKS, Task
 from ovswap.protocol.loading import Pooling, language_model_name
+from ovswap.protocol.tensors import TensorOptions
 from ovswap.store.classifiers import (
     ClassifierFacts,
     detect_classifier,
@@ -61,6 +63,8 @@ class ModelFacts:
     model_file: Path | None = None
     """For a model that takes tensors. The other tasks' pipelines are given the folder."""
     classifier: ClassifierFacts | None = None
+    voice: Voice | None = None
+    """For a speech model that is one ONNX file. It takes raw tensors too."""
     vision: bool = False
     pictures: PictureLayout | None = None
     """None for a family whose pictures only GenAI can read."""
@@ -153,6 +157,9 @@ def inspect_as_configured(spec: ModelSpec, folder: Path, *, versioned: bool) -> 
                 f"{spec.task}, the model's own files say how its inputs are prepared"
             )
         return inspect_model(folder, "tensors")
+    has_tensor_options = isinstance(spec, WorkerSpec) and spec.tensors != TensorOptions()
+    if facts.voice and not spec.task and (spec.handler or has_tensor_options):
+        return inspect_model(folder, "tensors")
     if not spec.handler or facts.task in ("text", "tensors"):
         return facts
     if spec.task or facts.task not in (*_TOKEN_TASKS, *CLASSIFIER_TASKS):
@@ -170,6 +177,10 @@ def inspect_draft(folder: Path) -> ModelFacts:
 
 def _inspect(folder: Path, task: Task | None, *, needs_tokenizer: bool = True) -> ModelFacts:
     file = model_file(folder)
+    if file and task in (None, "speech") and (voice := read_voice(file)):
+        return replace(_inspect_tensor_model(folder, file), task="speech", voice=voice)
+    if file and task == "speech" and file.suffix == ".onnx":
+        raise ModelUnavailable(f"{file} is not Kokoro, and a Piper voice needs {file.name}.json")
     if file and (task := task or detect_classifier(folder)) in CLASSIFIER_TASKS:
         return _inspect_classifier(folder, file, task)
     if file and (task == "tensors" or (not task and is_tensor_model(folder, file))):

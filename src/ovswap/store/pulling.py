@@ -22,6 +22,7 @@ from ovswap.store.failed_pulls import Attempt
 from ovswap.store.files import file_identity
 from ovswap.store.fit import check_fit
 from ovswap.store.gguf_files import is_gguf
+from ovswap.store.inspection import ModelFacts
 from ovswap.store.originals import fetch_embedder_files
 from ovswap.store.outline import fetch_outline
 from ovswap.store.preflight import check_original, check_ready_made, naming, will_serve
@@ -33,6 +34,7 @@ from ovswap.store.repository import (
     hub_id_of,
     inspect_default_version,
 )
+from ovswap.store.voice_files import HubVoice, download_voice, voice_in
 
 _GGUF_TASKS = ("text", "rerank", "tensors")
 """Those that can be served from a language model's logits."""
@@ -99,7 +101,9 @@ def _fetch(
     record |= {"task": spec.task} if spec.task else {}
     if remote and spec.is_adapter and not remote.is_adapter:
         raise StoreError(f"{remote.id} is not a LoRA adapter; a whole model goes in 'source'")
-    if remote.is_gguf if remote else spec.path and is_gguf(spec.path):
+    if remote and (voice := voice_in(remote)):
+        _fetch_voice(spec, voice, attempt, finished)
+    elif remote.is_gguf if remote else spec.path and is_gguf(spec.path):
         _fetch_gguf(spec, remote, attempt, finished)
     elif remote and remote.is_ready_made:
         _fetch_ready_made(spec, remote, attempt, finished)
@@ -108,12 +112,12 @@ def _fetch(
     return record
 
 
-def check_usable(spec: ModelSpec, folder: Path) -> None:
-    """Raises ModelUnavailable if the model or adapter has missing or damaged files."""
+def check_usable(spec: ModelSpec, folder: Path) -> ModelFacts | None:
+    """Raises ModelUnavailable if files are missing or damaged. An adapter has no facts."""
     if (folder / ADAPTER_CONFIG).exists():
         inspect_adapter(folder)
-    else:
-        inspect_default_version(spec, folder)
+        return None
+    return inspect_default_version(spec, folder)
 
 
 def _fetch_missing_pooling(spec: ModelSpec, repository: Repository) -> None:
@@ -146,6 +150,14 @@ def _with_previous_options(spec: ModelSpec, record: Record) -> ModelSpec:
     weight_format = spec.conversion.weight_format or record.get("weight_format")
     conversion = replace(spec.conversion, weight_format=weight_format)
     return replace(spec, conversion=conversion, task=spec.task or record.get("task"))
+
+
+def _fetch_voice(spec: ModelSpec, voice: HubVoice, attempt: Attempt, finished: Path) -> None:
+    if spec.task not in (None, "speech", "tensors"):
+        raise StoreError(f"{spec.source} is a voice, so it cannot serve the {spec.task} task")
+    downloads = attempt.downloads = attempt.work_folder / "voice"
+    check_fit(voice, None, attempt.work_folder, will_serve(spec.task or "speech"))
+    download_voice(voice, downloads, finished, speaks=spec.task != "tensors")
 
 
 def _fetch_ready_made(

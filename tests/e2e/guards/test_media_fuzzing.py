@@ -12,7 +12,7 @@ from support import models, tiny
 from support.fuzzing import SCALE
 from support.server import Server, ask
 
-from ovswap.worker.media.audio_files import encode_audio
+from ovswap.worker.media.audio_files import AudioEncoder
 
 TEXTS = st.lists(
     st.sampled_from(
@@ -45,6 +45,11 @@ def damaged(draw, content):
     for at, value in draw(st.just([]) | st.lists(changes, max_size=3)):
         content[at % len(content)] = value
     return bytes(content[: draw(st.sampled_from([None, None, None, 40, 300]))])
+
+
+def encode_audio(samples, rate, kind):
+    encoder = AudioEncoder(kind, rate, 1, is_streamed=False)
+    return encoder.add(samples) + encoder.finish()
 
 
 @st.composite

@@ -11,7 +11,6 @@ from starlette.responses import FileResponse, RedirectResponse, Response
 from ovswap.api.http.context import runtime_of
 from ovswap.api.http.replies import json_reply
 from ovswap.errors import NotFound
-from ovswap.protocol.base import TENSOR_TASKS
 from ovswap.store.versions import is_version
 
 router = APIRouter(include_in_schema=False)
@@ -73,7 +72,7 @@ def _file(file: Path, more_policy: str = "") -> Response:
 async def _serves_kserve(request: Request) -> bool:
     """A heuristic: llama-swap's clients expect a redirect from `/`, and KServe's expect JSON."""
     return "MODEL_NAME" in os.environ or any(
-        plan.facts.task in TENSOR_TASKS or is_version(plan.facts.folder.name)
+        plan.facts.model_file or is_version(plan.facts.folder.name)
         for model in await runtime_of(request).models()
         if (plan := model.worker_plan)
     )

@@ -49,6 +49,11 @@ def properties_for(
             properties.setdefault("INFERENCE_PRECISION_HINT", "f32")
         # Left alone, the plugin gives int4 weights a 4-bit KV cache, which changes the output.
         properties.setdefault("KV_CACHE_PRECISION", placement.main.precision_with(properties))
+    if facts.voice:
+        # In 16 bits, Piper's durations overflow and Kokoro's sound changes.
+        properties.setdefault("INFERENCE_PRECISION_HINT", "f32")
+        # The plugin would keep about 10 MB for each length of sentence.
+        properties.setdefault("CPU_RUNTIME_CACHE_CAPACITY", 0)
     if placement.name == "NPU":
         properties |= _npu_properties(spec, facts, properties)
     return properties

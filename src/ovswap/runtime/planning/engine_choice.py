@@ -26,7 +26,8 @@ class EngineChoice(NamedTuple):
 def choose_engine(spec: WorkerSpec, facts: ModelFacts, placement: Placement) -> EngineChoice:
     if facts.task != "text":
         public_name = _public_name_of_other_task(spec, facts, placement)
-        return EngineChoice(facts.task, f"its task is {facts.task}", public_name)
+        engine: str = "voice" if facts.voice else facts.task
+        return EngineChoice(engine, f"its task is {facts.task}", public_name)
     engine, reason = _choose_for_text(spec, facts, placement)
     return EngineChoice(engine, reason, engine)
 
@@ -61,7 +62,7 @@ def _choose_for_text(spec: WorkerSpec, facts: ModelFacts, placement: Placement) 
 
 def _public_name_of_other_task(spec: WorkerSpec, facts: ModelFacts, placement: Placement) -> str:
     """Users' cache keys and `/api/models` have a text engine's name for every model."""
-    if facts.task in TENSOR_TASKS:
+    if facts.task in TENSOR_TASKS or facts.voice:
         return "batched"
     if placement.name == "NPU" or facts.model_type in _UNKNOWN_TO_GENAI:
         return "sequential"

@@ -69,6 +69,15 @@ def place(machine: Machine, spec: WorkerSpec, task: Task) -> Placement:
     return Placement(candidates[0].name, (candidates[0],), replaces=wanted)
 
 
+def place_model(machine: Machine, spec: WorkerSpec, facts: ModelFacts | None) -> Placement:
+    """An ONNX voice takes the CPU, whatever its config says. Its shapes are new for each sentence,
+    which an NPU cannot run, and for which a GPU has to compile kernels again."""
+    if facts and facts.voice:
+        cpu, wanted = machine.choose_device("CPU"), (spec.device or "AUTO").strip().upper()
+        return Placement(cpu.name, (cpu,), replaces=None if wanted == cpu.name else wanted)
+    return place(machine, spec, facts.task if facts else "text")
+
+
 def names_usual_devices(wanted: str) -> bool:
     device = r"\s*-?(CPU|GPU|NPU)(\.\d+){0,2}(\(\d+\))?\s*"
     virtual = rf"({'|'.join(_VIRTUAL_DEVICES)})(:{device}(,{device})*)?"
@@ -86,7 +95,7 @@ def budgets_for(
             if spec.launch:
                 devices.add(machine.choose_device("CPU"))
             elif not spec.upstream:
-                placement = place(machine, spec, facts.task if facts else "text")
+                placement = place_model(machine, spec, facts)
                 devices.update(placement.devices)
                 has_shared_worker |= bool(facts and can_share(spec, facts, placement.name))
     budgets = machine.budgets(policy.memory_budget, devices)

@@ -18,7 +18,7 @@ from ovswap.runtime.planning.device_properties import (
     properties_for,
 )
 from ovswap.runtime.planning.machine import Machine
-from ovswap.runtime.planning.placement import Placement, place
+from ovswap.runtime.planning.placement import Placement, place, place_model
 from ovswap.runtime.planning.storage import DiskFacts, StorageKeys, storage_keys
 from ovswap.scheduler.slot import ModelProfile, Paging
 from ovswap.store.files import FileIdentity
@@ -102,7 +102,7 @@ class Planner:
         disk: DiskFacts = _EMPTY_DISK,
     ) -> WorkerPlan:
         """`budgets` is each pool's, less what is pinned. A `running` process keeps its choices."""
-        placement = place(self.machine, spec, facts.task)
+        placement = place_model(self.machine, spec, facts)
         device, pool = placement.name, placement.main.pool
         can_park = self._can_park(spec, placement)
         choice = engine_choice.choose_engine(spec, facts, placement)
@@ -118,7 +118,7 @@ class Planner:
         maps_weights = engine_choice.suits_native_kernels(spec, facts, placement, engine)
         load = Load(
             path=str(facts.model_file or facts.folder),
-            task=facts.task,
+            task="tensors" if facts.voice else facts.task,  # Its files are a tensor model's.
             engine=choice.engine,
             fallbacks=engine_choice.fallbacks_of(choice.engine, spec, facts),
             device=device,

@@ -20,6 +20,8 @@ _MAX_SHARED_WEIGHT_BYTES = 16 << 20
 _SHARED_MODEL_BYTES = 2 << 20
 _PROCESS_BYTES = 130 << 20
 _WORKING_BYTES = 32 << 20
+_UTTERANCE_BYTES = 400 << 20
+"""What an ONNX voice takes for the longest piece that it is given."""
 _REMEASURING_BYTES = 32 << 20
 """Loads of one model differ in size. With no margin for that, a neighbour could never park."""
 _SPILL_SLICE_BYTES = 64 << 20
@@ -95,6 +97,7 @@ def estimate(
     elif measured:
         loaded_bytes = measured
     adapter_bytes = ADAPTER_CACHE_BYTES if load.tuning.takes_adapters else 0
+    loaded_bytes += _UTTERANCE_BYTES if facts.voice else 0
     value_bytes = 4 if in_f32 or device.kind == "CPU" else 2
     row_bytes = value_bytes * sum(each.graph.recurrent_values for each in models)
     footprint = Footprint(loaded_bytes + adapter_bytes, token_bytes, row_bytes=row_bytes)
