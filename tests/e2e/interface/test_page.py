@@ -351,8 +351,8 @@ def test_each_task_has_a_form(page):
     assert ranked.index("Dogs") < ranked.index("Tax")
     assert "1.000  POSITIVE" in run("sentiment", {"Text": "A delight."}, "pre")
     assert "LOC  Lisbon" in run("entities", {"Text": "She lives in Lisbon."}, "pre")
-    flower = {"name": "a.png", "mimeType": "image/png", "buffer": encoded(photograph("flower"))}
-    assert run("pictures", {"Image": flower}, "pre").splitlines()[0].endswith("daisy")
+    palace = {"name": "a.png", "mimeType": "image/png", "buffer": encoded(photograph("china"))}
+    assert run("pictures", {"Image": palace}, "pre").splitlines()[0].endswith("palace")
     assert run(MARKUP, {"x (FP32": "[[1, 2]]"}, "pre") == "[[2,3]]"
     assert "expected x" in run(MARKUP, {"x (FP32": "[1]"}, "small")
     with wave.open(sound := io.BytesIO(), "wb") as file:

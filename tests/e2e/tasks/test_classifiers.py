@@ -29,7 +29,7 @@ pytestmark = pytest.mark.starts_first
 TOLERANCE = 0.02
 LONG = "A fine day. " * 200
 SOME = [pytest.param(5, id="some"), pytest.param(1, id="all", marks=pytest.mark.long)]
-FLOWER = encoded(photograph("flower"), "JPEG")
+PALACE = encoded(photograph("china"), "JPEG")
 
 
 def edited(source, folder, **changes):
@@ -163,11 +163,11 @@ def test_images_get_the_pipelines_labels(server, step):
 
 
 def test_an_image_can_come_in_any_usual_form(server):
-    text = b64(FLOWER)["b64"]
+    text = b64(PALACE)["b64"]
     forms = [{"b64": text}, text, {"image_bytes": {"b64": text}}, f"data:image/jpeg;base64,{text}"]
-    forms += [base64.encodebytes(FLOWER).decode(), base64.urlsafe_b64encode(FLOWER).decode()]
+    forms += [base64.encodebytes(PALACE).decode(), base64.urlsafe_b64encode(PALACE).decode()]
     first, *others = predict(server, "pictures", forms)
-    assert first["label"] == "daisy"
+    assert first["label"] == "palace"
     assert all(each == pytest.approx(first, abs=1e-4) for each in others)
     columns = {"inputs": {"pixel_values": [{"b64": text}] * 2}}
     reply = server.http.post("/v1/models/shaped:predict", json=columns).json()
@@ -186,8 +186,8 @@ def test_classify_has_vllms_form(server, path):
     ]
     assert reply["data"][0]["probs"] == pytest.approx([0, 1], abs=0.01)
     assert reply["usage"]["prompt_tokens"] == 12 and reply["id"].startswith("classify-")
-    (picture,) = classify("pictures", b64(FLOWER))["data"]
-    assert (picture["label"], picture["num_classes"]) == ("daisy", 1000)
+    (picture,) = classify("pictures", b64(PALACE))["data"]
+    assert (picture["label"], picture["num_classes"]) == ("palace", 1000)
     (found,) = classify("entities", "She lives in Lisbon.")["data"]
     assert [(each["label"], each["word"]) for each in found["entities"]] == [("LOC", "Lisbon")]
     assert "input 0 is empty" in classify("sentiment", "")["error"]["message"]
@@ -214,7 +214,7 @@ def test_v2_takes_texts_images_and_raw_tensors(server, library):
     assert np.exp(logits) / np.exp(logits).sum() == pytest.approx(
         result.as_numpy("probs")[0], abs=1e-4
     )
-    assert infer("pictures", image=np.array([FLOWER], object)).as_numpy("label") == [b"daisy"]
+    assert infer("pictures", image=np.array([PALACE], object)).as_numpy("label") == [b"palace"]
     (found,) = infer("entities", text=np.array(["In Oslo"], object)).as_numpy("entities")
     assert json.loads(found)[0]["word"] == "Oslo"
     client.close()
@@ -241,13 +241,13 @@ def test_bad_input_is_refused_without_a_load(server):
     for model, instances, cause in [
         ("sentiment", ["Fine.", " \n"], "input 1 is empty"),
         ("sentiment", ["\0"], "input 0 has nothing that sentiment can read"),
-        ("sentiment", [b64(FLOWER)], "the model reads texts"),
+        ("sentiment", [b64(PALACE)], "the model reads texts"),
         ("sentiment", [], "there are 0 inputs"),
         ("sentiment", ["a"] * 10_001, "send from 1 to 10000"),
         ("entities", [LONG], "reads 512"),
         ("entities", [["a", "b"]], "not in a pair"),
         ("pictures", ["A cat, please"], "the model reads images"),
-        ("pictures", [b64(FLOWER), b64(b"no image")], "input 1: an image is not one of"),
+        ("pictures", [b64(PALACE), b64(b"no image")], "input 1: an image is not one of"),
         ("pictures", [b64(encoded(Image.new("1", (60_000, 2))))], "at most 100 times"),
     ]:
         assert cause in refusal(server, model, instances)
@@ -258,10 +258,10 @@ def test_bad_input_is_refused_without_a_load(server):
 
 
 def test_what_only_the_worker_can_find_fails_only_its_own_request(server):
-    requests = [[b64(FLOWER)], [b64(FLOWER), b64(FLOWER[:3000])]] * 3
+    requests = [[b64(PALACE)], [b64(PALACE), b64(PALACE[:3000])]] * 3
     with ThreadPoolExecutor(len(requests)) as clients:
         replies = list(clients.map(lambda each: post(server, "pictures", each), requests))
-    assert all(each.json()["predictions"][0]["label"] == "daisy" for each in replies[::2])
+    assert all(each.json()["predictions"][0]["label"] == "palace" for each in replies[::2])
     for each in replies[1::2]:
         assert each.status_code == 400 and "input 1: an image is damaged" in each.text
     assert "the model's graph takes 16" in refusal(server, "fixed", ["Good. " * 20])
@@ -277,8 +277,10 @@ def test_clients_that_share_a_batch_get_their_own_answers(server):
 
 @needs_parking
 def test_they_park_and_wake(server):
-    inputs = {"sentiment": "Lovely.", "entities": "In Lima.", "pictures": b64(FLOWER)}
+    """A long text makes the plugin copy the weights again, which the spill must have room for."""
+    inputs = {"sentiment": "Lovely. " * 250, "entities": "In Lima.", "pictures": b64(PALACE)}
     for model, instance in inputs.items():
+        server.change("unload", model)
         before = predict(server, model, [instance])
         assert server.change("park", model)["state"] == "parked"
         assert predict(server, model, [instance]) == before

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ovswap.config.quantities import format_size
 from ovswap.config.spec import WorkerSpec
 from ovswap.errors import ModelUnavailable
+from ovswap.protocol.base import ENCODER_TASKS
 from ovswap.protocol.loading import ADAPTER_CACHE_BYTES, Load
 from ovswap.runtime.planning.machine import Device
 from ovswap.store.inspection import ModelFacts
@@ -19,6 +20,7 @@ SHARED_WORKER_BYTES = 128 << 20
 _MAX_SHARED_WEIGHT_BYTES = 16 << 20
 _SHARED_MODEL_BYTES = 2 << 20
 _PROCESS_BYTES = 130 << 20
+_EMPTY_WORKER_BYTES = 48 << 20
 _WORKING_BYTES = 32 << 20
 _UTTERANCE_BYTES = 400 << 20
 """What an ONNX voice takes for the longest piece that it is given."""
@@ -94,6 +96,8 @@ def estimate(
     loaded_bytes = (weight_bytes + widened_bytes) * 11 // 10 + _PROCESS_BYTES
     if measured and load.capabilities.encodes_pictures:  # A load leaves the encoder for later.
         loaded_bytes = measured + facts.encoder_bytes + min(facts.encoder_bytes, widened_bytes)
+    elif measured and _repacks_weights(facts, load) and in_f32:
+        loaded_bytes = measured + max(0, measured - _EMPTY_WORKER_BYTES)
     elif measured:
         loaded_bytes = measured
     adapter_bytes = ADAPTER_CACHE_BYTES if load.tuning.takes_adapters else 0
@@ -114,6 +118,12 @@ def estimate(
         sliding_token_bytes=int(sliding * _value_bytes(facts, load, device)),
         sliding_tokens=max(_MIN_SLIDING_TOKENS, _SLIDING_WINDOWS * longest),
     )
+
+
+def _repacks_weights(facts: ModelFacts, load: Load) -> bool:
+    """At its first long text, the CPU plugin makes a second copy of most of an encoder's f32
+    weights, in another layout. A load is measured before that."""
+    return facts.task in ENCODER_TASKS and facts.has_tokenizer and not load.maps_weights
 
 
 def _token_bytes(facts: ModelFacts, load: Load, device: Device) -> int:

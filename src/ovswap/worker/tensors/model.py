@@ -21,6 +21,9 @@ from ovswap.worker.tensors.inputs import check_32_bit_range, convert_handler_inp
 from ovswap.worker.tensors.outputs import wanted_outputs, write_outputs
 from ovswap.worker.tensors.reading import read_graph
 
+_TOKENS = ov.Dimension(8)
+"""In a warm-up's text. For a single token, the CPU plugin would copy the weights once more."""
+
 
 class TensorModel:
     """Runs one tensor model, compiling it again when an `auto` shape changes.
@@ -47,6 +50,8 @@ class TensorModel:
         arrays: list[Array] = []
         for port, own in zip(self.graph.inputs, self._shapes, strict=True):
             shape = [max(1, size.get_min_length()) for size in own] if own.rank.is_static else [1]
+            if port.datatype.startswith("INT") and len(shape) == 2 and own[1].compatible(_TOKENS):
+                shape[1] = _TOKENS.get_length()
             value = b"a" if port.datatype == "BYTES" else 1
             arrays.append(np.full(shape, value, dtype_of(port.datatype)))
         # Made-up values and the smallest shape need not suit the model.
