@@ -8,20 +8,19 @@ from ovswap.errors import BadRequest, ContextExceeded
 from ovswap.inference.embedding_prompts import PromptFields, choose_prompt
 from ovswap.inference.request_context import RequestContext
 from ovswap.inference.token_rows import make_rows, special_tokens_around
-from ovswap.inference.truncation import TruncationFields
+from ovswap.inference.truncation import TruncateOrRefuse, check_lengths
 from ovswap.protocol.retrieval import Encode, Encoded, TokenRow
 from ovswap.store.retrieval import check_retrieval, pooling_of
 
 MAX_TEXTS = 10_000
 
 
-class EmbeddingFields(PromptFields, TruncationFields):
+class EmbeddingFields(PromptFields, TruncateOrRefuse):
     """How to embed, in any dialect. None means what the model's config says."""
 
-    synonyms = TruncationFields.synonyms
+    synonyms = TruncateOrRefuse.synonyms
 
     dimensions: int | None = Field(None, ge=1)
-    truncate: bool | None = None
     normalize: bool | None = None
 
 
@@ -36,7 +35,7 @@ async def embed(
             f"dimensions is {dimensions}, but the model has {facts.width}", "dimensions"
         )
     pooling, sentence = pooling_of(spec.worker.options, facts), facts.sentence
-    prompt, cut_at = choose_prompt(ctx, fields), _truncation_limit(ctx, fields)
+    prompt, cut_at = choose_prompt(ctx, fields), fields.cut_at(ctx)
     tokenizer = await ctx.runtime.tokenizer(ctx.model)
     (opening, closing), (token_type,) = special_tokens_around(tokenizer, pair=False)
 
@@ -64,16 +63,8 @@ async def embed(
     made = await make_rows(
         texts, lambda batch: [[row_of(ids)] for ids in ids_of(batch)], repeated=len(prompt)
     )
-    rows, limit = [row for (row,) in made], ctx.plan.context_length
-    for index, row in enumerate(rows):
-        if len(row) > limit:
-            raise ContextExceeded(
-                f"input {index} has {len(row)} tokens, but {ctx.model.name} reads {limit}; "
-                "shorten it, or set truncate to true in the request or in the model's config",
-                "input",
-            )
-        if not row:
-            raise BadRequest(f"input {index} is empty", "input")
+    rows = [row for (row,) in made]
+    check_lengths(ctx, rows)
     unpooled = len(opening) + len(prompt_ids) if prompt and not sentence.pools_prompt else 0
     if unpooled and pooling is None:
         raise BadRequest(
@@ -89,12 +80,3 @@ async def embed(
 def normalized(vector: list[float]) -> list[float]:
     norm = math.hypot(*vector) or 1
     return [value / norm for value in vector]
-
-
-def _truncation_limit(ctx: RequestContext, fields: EmbeddingFields) -> int | None:
-    """None if a text that is too long is to be refused."""
-    context = ctx.plan.context_length
-    if limit := fields.token_limit(context):
-        return limit
-    truncate = ctx.model.spec.options.truncate if fields.truncate is None else fields.truncate
-    return min(context, ctx.facts.sentence.trained_length or context) if truncate else None

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import struct
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -19,15 +18,14 @@ from ovswap.inference.continuation import (
 from ovswap.inference.embedding import EmbeddingFields, embed
 from ovswap.inference.request_context import RequestContext
 from ovswap.inference.requests.validation import validate
+from ovswap.inference.tensor_columns import columns_as_tensors, elements_of
 from ovswap.protocol.base import CLASSIFIER_TASKS, TENSOR_TASKS
-from ovswap.protocol.byte_strings import join_strings, split_strings
+from ovswap.protocol.byte_strings import join_strings
 from ovswap.protocol.tensors import Infer, Inferred, Signature, TensorData, TensorSpec
 
 _TEXT_INPUT = TensorSpec("text_input", "BYTES", [-1])
 _TEXT_OUTPUT = TensorSpec("text_output", "BYTES", [-1])
 _EMBEDDINGS = "embeddings"
-_TEXTS = str | list[str | list[str]]
-_FILES = str | list[str | dict[str, str] | list[str | dict[str, str]]]
 
 
 async def signature_of(ctx: RequestContext) -> Signature:
@@ -67,7 +65,7 @@ async def infer(ctx: RequestContext, job: Infer, parameters: dict[str, Any]) -> 
         return _text_output(job, result)
     fields = validate(EmbeddingFields, parameters, ctx.defaults)
     rows, _ = await embed(ctx, _texts(job, _EMBEDDINGS), fields)
-    return _outputs(job, {_EMBEDDINGS: rows})
+    return columns_as_tensors(job, {_EMBEDDINGS: rows})
 
 
 async def infer_in_pieces(
@@ -93,38 +91,16 @@ async def _classify(ctx: RequestContext, job: Infer, parameters: dict[str, Any])
     (tensor,), classifier = job.inputs, ctx.facts.classifier
     assert classifier is not None
     check_count(math.prod(tensor.shape), MAX_TEXTS)
-    given: list[Any] = _elements(job, as_text=not classifier.takes_images)
+    given: list[Any] = elements_of(job, as_text=not classifier.takes_images)
     if tensor.shape[1:] == [2] and not classifier.takes_images:
         given = [given[at : at + 2] for at in range(0, len(given), 2)]
     result = await classify(ctx, given, validate(ClassifyParameters, parameters, ctx.defaults))
     if result.entities is not None:
         found = [msgspec.json.encode(each).decode() for each in result.entities]
-        return _outputs(job, {"entities": found})
+        return columns_as_tensors(job, {"entities": found})
     best = [each for (each,) in result.best(1)]
     labels, scores = [each.label for each in best], [each.score for each in best]
-    return _outputs(job, {"label": labels, "score": scores, "probs": result.scores})
-
-
-def _outputs(job: Infer, columns: dict[str, list[Any]]) -> Inferred:
-    """Each column has a string, a float or a list of floats for each input."""
-    if unknown := job.outputs.keys() - columns:
-        raise BadRequest(
-            f"there is no output {min(unknown)[:100]!r}; expected {', '.join(columns)}"
-        )
-    outputs, buffers = [], []
-    for name in job.outputs or columns:
-        values, is_json = columns[name], job.wants_json(name)
-        shape, is_text = [len(values)], isinstance(values[0], str)
-        if isinstance(values[0], list):
-            shape, values = [*shape, len(values[0])], [value for row in values for value in row]
-        outputs.append(TensorData(name, "BYTES" if is_text else "FP32", shape, is_json))
-        if is_json:
-            buffers.append(msgspec.json.encode(values))
-        elif is_text:
-            buffers.append(join_strings(map(str.encode, values)))
-        else:
-            buffers.append(struct.pack(f"<{len(values)}f", *values))
-    return Inferred(job=0, outputs=outputs, buffers=buffers)
+    return columns_as_tensors(job, {"label": labels, "score": scores, "probs": result.scores})
 
 
 def _instances(job: Infer) -> list[Instance]:
@@ -137,27 +113,7 @@ def _texts(job: Infer, output: str) -> list[str]:
     if job.outputs.keys() - {output}:
         raise BadRequest(f"the only output is {output}")
     check_count(math.prod(job.inputs[0].shape))
-    return _elements(job, as_text=True)
-
-
-def _elements(job: Infer, *, as_text: bool) -> list[Any]:
-    """Those of the only input. A file is bytes, or in JSON a string or an object."""
-    (tensor,), (content,) = job.inputs, job.buffers
-    name, count = tensor.name[:100], math.prod(tensor.shape)
-    try:
-        if not tensor.is_json:
-            return [each.decode() if as_text else each for each in split_strings(content, count)]
-        given = msgspec.json.decode(content, type=_TEXTS if as_text else _FILES)
-    except ValueError as error:
-        expected = "texts in UTF-8" if as_text else "files"
-        raise BadRequest(
-            f"expected {name} (BYTES, shape [-1]) to hold {expected}: {error}"
-        ) from None
-    rows = given if isinstance(given, list) else [given]
-    elements = [each for row in rows for each in (row if isinstance(row, list) else [row])]
-    if len(elements) != count:
-        raise BadRequest(f"{name}'s shape has {count} elements, but its data has {len(elements)}")
-    return elements
+    return elements_of(job, as_text=True)
 
 
 def _text_output(job: Infer, texts: list[str]) -> Inferred:

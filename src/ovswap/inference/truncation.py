@@ -1,10 +1,11 @@
-"""Cut the texts of an embedder or a reranker to the number of tokens that a request names."""
+"""Cut the texts of an embedder, a reranker or a classifier to the tokens that it may read."""
 
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from ovswap.errors import BadRequest
+from ovswap.errors import BadRequest, ContextExceeded
+from ovswap.inference.request_context import RequestContext
 from ovswap.inference.requests.validation import Body
 from ovswap.protocol.retrieval import TokenRow
 
@@ -39,3 +40,30 @@ class TruncationFields(Body):
         shorter = min(len(query), len(document), length // 2)
         for_query = shorter if len(query) <= len(document) else length - shorter
         return self.cut(query, for_query), self.cut(document, length - for_query)
+
+
+class TruncateOrRefuse(TruncationFields):
+    """For a model that reads each text in one piece. None means what its config says."""
+
+    truncate: bool | None = None
+
+    def cut_at(self, ctx: RequestContext) -> int | None:
+        """None if a text that is too long is to be refused."""
+        context = ctx.plan.context_length
+        if limit := self.token_limit(context):
+            return limit
+        truncate = ctx.model.spec.options.truncate if self.truncate is None else self.truncate
+        return min(context, ctx.facts.sentence.trained_length or context) if truncate else None
+
+
+def check_lengths(ctx: RequestContext, rows: list[TokenRow]) -> None:
+    limit = ctx.plan.context_length
+    for at, row in enumerate(rows):
+        if len(row) > limit:
+            raise ContextExceeded(
+                f"input {at} has {len(row)} tokens, but {ctx.model.name} reads {limit}; "
+                "shorten it, or set truncate to true in the request or in the model's config",
+                "input",
+            )
+        if not row:
+            raise BadRequest(f"input {at} is empty", "input")

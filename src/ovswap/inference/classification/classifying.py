@@ -10,13 +10,13 @@ import msgspec
 from pydantic import Field
 
 from ovswap.chat.tokenizer import Tokenizer
-from ovswap.errors import BadRequest, ContextExceeded, TooLarge
+from ovswap.errors import BadRequest, TooLarge
 from ovswap.inference.classification.entities import Aggregation, Entity, Tagged, find_entities
 from ovswap.inference.classification.instances import Text, read_image, read_text
 from ovswap.inference.prompting.tokenizing import run_tokenizer
 from ovswap.inference.request_context import RequestContext
-from ovswap.inference.requests.validation import Body
 from ovswap.inference.token_rows import make_rows, special_tokens_around
+from ovswap.inference.truncation import TruncateOrRefuse, check_lengths
 from ovswap.protocol.classification import Activation, Classify
 from ovswap.protocol.retrieval import Encoded, TokenRow
 from ovswap.store.classifiers import ClassifierFacts
@@ -26,18 +26,19 @@ _MAX_SCORES = 1 << 21
 _MAX_IMAGE_BYTES = 256 << 20
 
 
-class ClassifyParameters(Body):
+class ClassifyParameters(TruncateOrRefuse):
     """With the names that transformers' pipelines and vLLM give them."""
 
-    synonyms = {"truncation": "truncate", "activation": "use_activation"}
-    unsupported = {"truncation_side": ("right",), "stride": (), "ignore_labels": (["O"],)}
+    synonyms = TruncateOrRefuse.synonyms | {
+        "truncation": "truncate",
+        "activation": "use_activation",
+    }
+    unsupported = {"stride": (), "ignore_labels": (["O"],)}
 
     top_k: int | None = Field(None, ge=1)
     function_to_apply: Activation | None = None
     use_activation: bool = True
     aggregation_strategy: Aggregation = "simple"
-    truncate: bool | None = None
-    truncate_prompt_tokens: int | None = Field(None, ge=-1)
     add_special_tokens: Literal[True] = True
 
 
@@ -110,9 +111,7 @@ async def _token_rows(
 ) -> list[TokenRow]:
     if ctx.facts.task == "entities" and any(pair for _, pair in texts):
         raise BadRequest(f"{ctx.model.name} finds entities in one text, not in a pair", "input")
-    limit, wanted = ctx.plan.context_length, asked.truncate_prompt_tokens
-    truncate = ctx.model.spec.options.truncate if asked.truncate is None else asked.truncate
-    truncate, limit = truncate or bool(wanted), wanted if wanted and 0 < wanted < limit else limit
+    cut_at = asked.cut_at(ctx)
 
     def rows_of(batch: list[str]) -> list[list[TokenRow]]:
         return [[TokenRow.of(ids)] for ids in tokenizer.encode_each(batch)]
@@ -124,29 +123,19 @@ async def _token_rows(
         parts, (gaps, types) = [next(encoded)[0] for part in text if part], layouts[bool(text.pair)]
         if not all(parts):
             raise BadRequest(f"input {at} has nothing that {ctx.model.name} can read", "input")
-        if truncate:
-            parts = _truncated(parts, max(len(parts), limit - sum(map(len, gaps))))
+        if cut_at:
+            room = max(len(parts), cut_at - sum(map(len, gaps)))
+            parts = (
+                [*asked.cut_pair(parts[0], parts[1], room)]
+                if text.pair
+                else [asked.cut(parts[0], room)]
+            )
         row = gaps[0]
         for part, token_type, gap in zip(parts, types, gaps[1:], strict=True):
             row += TokenRow(part.ids, bytes([token_type]) * len(part)) + gap
-        if len(row) > limit:
-            raise ContextExceeded(
-                f"input {at} has {len(row)} tokens, but {ctx.model.name} reads {limit}; "
-                "shorten it, or set truncate to true in the request or in the model's config",
-                "input",
-            )
         rows.append(row)
+    check_lengths(ctx, rows)
     return rows
-
-
-def _truncated(parts: list[TokenRow], capacity: int) -> list[TokenRow]:
-    """The longer of a pair is cut first."""
-    if len(parts) == 1:
-        return [parts[0][:capacity]]
-    first, second = parts
-    half = (capacity + (len(first) > len(second))) // 2
-    first = first[: max(half, capacity - len(second))]
-    return [first, second[: capacity - len(first)]]
 
 
 def _entities(
@@ -158,7 +147,8 @@ def _entities(
 ) -> list[Entity]:
     (opening, closing), _ = special_tokens_around(tokenizer, pair=False)
     output = output[2 * len(opening) : len(output) - 2 * len(closing)]
-    spans = tokenizer.spans(text)[: len(output) // 2]  # The text may have been truncated.
+    spans, read = tokenizer.spans(text), len(output) // 2  # The text may have been truncated.
+    spans = spans[:read] if asked.truncation_side == "right" else spans[-read:]
     tokens = [
         Tagged(*span, classifier.labels[int(label)], score)
         for span, label, score in zip(spans, output[::2], output[1::2], strict=True)
