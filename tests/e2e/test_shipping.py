@@ -1,5 +1,6 @@
 """The base install, from a wheel and from a git URL, outside the checkout."""
 
+import base64
 import os
 import subprocess
 import sys
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import pytest
 from support import families
-from support.models import linked_copy
+from support.classifier_inputs import encoded, photograph
+from support.models import PICTURE_CLASSIFIER, linked_copy, pulled
 from support.server import Server
 
 ROOT = Path(__file__).parents[2]
@@ -46,8 +48,18 @@ def test_each_install_switches_between_models_and_serves_the_pages(small, home):
             for path in "/ui/app.js", "/docs/swagger-ui-bundle.js":
                 assert "javascript" in server.http.get(path).headers["content-type"]
             assert server.http.get("/openapi.json").json()["paths"]
+    check_image_processor(installs[0], home)
     check_conversion(installs[0], home)
     check_install_without_a_compiler(installs[1], small, home)
+
+
+def check_image_processor(scripts, home):
+    """The install has the newest transformers, and neither torch nor torchvision."""
+    arguments = "serve", f"pictures={pulled(PICTURE_CLASSIFIER)}"
+    instances = [base64.b64encode(encoded(photograph("china"))).decode()]
+    with Server(home, *arguments, program=[scripts / "ovswap"], cwd=home) as server:
+        reply = server.http.post("/v1/models/pictures:predict", json={"instances": instances})
+        assert '"palace"' in reply.text
 
 
 def check_install_without_a_compiler(scripts, small, home):

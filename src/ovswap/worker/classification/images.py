@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
@@ -54,7 +55,9 @@ class ImageProcessor:
 def _read_processor(folder: str) -> Any:
     # With torch, which it would import if it could, this takes 5 s and 300 MB more.
     sys.modules.update(dict.fromkeys(("torch", "torchvision")))  # type: ignore[arg-type]
-    from transformers import AutoImageProcessor
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would log that torch is missing.
+    # In recent releases, the top-level name needs torchvision even where Pillow does the work.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     return AutoImageProcessor.from_pretrained(  # type: ignore[no-untyped-call]
         folder, use_fast=False, trust_remote_code=False, local_files_only=True
