@@ -9,6 +9,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
+import torch
 import tritonclient.grpc
 import tritonclient.http
 from PIL import Image
@@ -26,7 +27,7 @@ from support.server import ONLY_ON_REQUEST, Server, needs_parking
 
 pytestmark = pytest.mark.starts_first
 
-TOLERANCE = 0.02
+TOLERANCE, NEAR_TIE = 0.02, 0.002
 LONG = "A fine day. " * 200
 SOME = [pytest.param(5, id="some"), pytest.param(1, id="all", marks=pytest.mark.long)]
 PALACE = encoded(photograph("china"), "JPEG")
@@ -53,6 +54,15 @@ def drop_mask(graph):
     ones = ops.broadcast(np.array(1, np.int64), ops.shape_of(graph.input("input_ids")))
     mask.output(0).replace(ones.output(0))
     graph.remove_parameter(mask)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread_for_torch():
+    """Its threads spin while they wait for each other, which is slow beside another test."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +113,7 @@ def assert_agree(ours, theirs):
     for own, ranked in zip(ours, theirs, strict=True):
         scores = {each["label"]: each["score"] for each in ranked}
         assert own["score"] == pytest.approx(scores[own["label"]], abs=TOLERANCE)
-        assert ranked[0]["score"] - scores[own["label"]] < TOLERANCE / 10
+        assert ranked[0]["score"] - scores[own["label"]] < NEAR_TIE
 
 
 @pytest.fixture(scope="module")
@@ -127,6 +137,12 @@ def test_a_long_text_is_cut_only_if_that_is_asked_for(server, sentiment):
     text = "Lovely, but in the end a dreadful bore."
     ours = predict(server, "sentiment", [text], truncate_prompt_tokens=3)
     assert_agree(ours, sentiment([text], truncation=True, max_length=3))
+    from_the_left = {"truncate_prompt_tokens": 5, "truncation_side": "left"}
+    assert_agree(
+        predict(server, "sentiment", [text], **from_the_left), sentiment(["dreadful bore."])
+    )
+    (found,) = predict(server, "entities", ["From Oslo we went to Lima."], **from_the_left)
+    assert [(each["word"], each["start"]) for each in found] == [("Lima", 21)]
 
 
 def test_a_multi_label_model_gets_a_sigmoid(server, sentiment):
@@ -137,9 +153,18 @@ def test_a_multi_label_model_gets_a_sigmoid(server, sentiment):
     assert any(abs(sum(each["score"] for each in own["labels"]) - 1) > 0.005 for own in ours)
 
 
+def has_a_near_tie(pipeline, text):
+    """Storing the weights in fp16 can decide such a token the other way."""
+    logits = pipeline.model(**pipeline.tokenizer(text, return_tensors="pt")).logits[0]
+    best, second = logits.softmax(-1).topk(2).values.T
+    return (best - second).min() < NEAR_TIE
+
+
 @pytest.mark.parametrize("step", SOME)
 def test_entities_are_the_pipelines(server, step):
-    pipeline, texts = transformers().pipeline("token-classification", ENTITY_FINDER), NEWS[::step]
+    pipeline = transformers().pipeline("token-classification", ENTITY_FINDER)
+    texts = [text for text in NEWS[::step] if not has_a_near_tie(pipeline, text)]
+    assert len(texts) >= len(NEWS[::step]) - 1
     for strategy in "simple", "none", "first", "max":
         asked = {} if strategy == "simple" else {"aggregation_strategy": strategy}
         ours = predict(server, "entities", texts, **asked)
