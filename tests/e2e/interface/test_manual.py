@@ -44,6 +44,7 @@ def server(small, tiny_chat):
             "coder": models.with_infill_tokens(tiny_chat, home / "coder"),
             "embed": models.pulled(models.EMBEDDER),
             "rerank": models.pulled(models.RERANKER),
+            "mood": models.pulled(models.SENTIMENT),
             "whisper": models.pulled(models.WHISPER),
             "speaker": voices.parent,
             "painter": tiny.diffusion(),
