@@ -35,7 +35,7 @@ async def embed(
             f"dimensions is {dimensions}, but the model has {facts.width}", "dimensions"
         )
     pooling, sentence = pooling_of(spec.worker.options, facts), facts.sentence
-    prompt, cut_at = choose_prompt(ctx, fields), fields.cut_at(ctx)
+    prompt, cut_at = choose_prompt(ctx, fields, texts), fields.cut_at(ctx)
     tokenizer = await ctx.runtime.tokenizer(ctx.model)
     (opening, closing), (token_type,) = special_tokens_around(tokenizer, pair=False)
 

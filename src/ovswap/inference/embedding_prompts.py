@@ -26,7 +26,7 @@ class PromptFields(Body):
         return {"prompt_name": None, **fields} if fields.get("input_type") else fields
 
 
-def choose_prompt(ctx: RequestContext, fields: PromptFields) -> str:
+def choose_prompt(ctx: RequestContext, fields: PromptFields, texts: list[str]) -> str:
     """The config's prompts come before those of the model's files."""
     configured, sentence = ctx.model.spec.options.prompts, ctx.facts.sentence
     prompts = {**sentence.prompts, **configured}
@@ -36,8 +36,6 @@ def choose_prompt(ctx: RequestContext, fields: PromptFields) -> str:
     elif input_type := (fields.input_type or "").lower():
         field, prompt = "input_type", next(iter(_named(input_type, configured)), None)
         prompt = _prompt_for(input_type, prompts, default) if prompt is None else prompt
-        if prompt == "" and not configured and not any(prompts.values()):
-            _warn_once(ctx.model.name)
     else:
         return default
     if prompt is None:
@@ -46,7 +44,23 @@ def choose_prompt(ctx: RequestContext, fields: PromptFields) -> str:
         raise BadRequest(
             f"{ctx.model.name} has no prompt for this {field}; {remedy if prompts else lack}", field
         )
+    if not (configured or any(prompts.values())):
+        _check_needs_no_prompt(ctx, field, texts)
     return prompt
+
+
+def _check_needs_no_prompt(ctx: RequestContext, field: str, texts: list[str]) -> None:
+    """A card is prose, which is reason enough to refuse a text but not to change its vector."""
+    if not (prefixes := ctx.facts.sentence.card_prefixes):
+        _warn_once(ctx.model.name)
+    elif not all(text.startswith(prefixes) for text in texts):
+        query, document = prefixes
+        raise BadRequest(
+            f"{ctx.model.name} has no prompt for this {field}, but its card gives prefixes; start "
+            f'each text with one, or put prompts: {{query: "{query}", document: "{document}"}} '
+            "in its config",
+            field,
+        )
 
 
 def _synonyms(input_type: str) -> tuple[str, ...]:
@@ -74,7 +88,7 @@ def _prompt_for(input_type: str, prompts: Mapping[str, str], default: str) -> st
 
 @functools.lru_cache(maxsize=1024)
 def _warn_once(name: str) -> None:
-    """The files of a model that needs no prompts look like those of one whose card has them."""
+    """Its card may be missing, or give prefixes in words of its own."""
     log.warning(
         "%s has no prompts, so input_type changes nothing. If its card gives prefixes, as e5's "
         "does, set them as 'prompts' in its config",

@@ -1,19 +1,22 @@
-"""Give a ready-made embedder the files that its export left behind, from its original."""
+"""Give an embedder the files that its export left behind, from its original."""
 
 import re
 import shutil
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ovswap.config.names import is_hub_id
 from ovswap.errors import OvswapError
 from ovswap.model_files.sentence_layers import LAYER_FOLDER, LAYER_WEIGHTS
 from ovswap.store.files import read_optional_text
 from ovswap.store.progress import print_status
-from ovswap.store.sentence_files import POOLING_FILE, SENTENCE_FILES
+from ovswap.store.sentence_files import CARD_FILE, POOLING_FILE, SENTENCE_FILES
 from ovswap.store.tasks import detect_task
 
-_CARD = "README.md"
+if TYPE_CHECKING:
+    from ovswap.store.hub import HubModel
+
 _ORIGINAL_LINK = re.compile(
     r"Original model:\W*\[[^\]\n]*\]\(https://huggingface\.co/([\w.-]+/[\w.-]+)"
 )
@@ -21,7 +24,7 @@ _ORIGINAL_LINK = re.compile(
 
 def lacks_embedder_files(folder: Path, model_id: str = "") -> bool:
     """Whether `fetch_embedder_files` has anything to look for. It reads only small files."""
-    is_export = all((folder / name).is_file() for name in (_CARD, "openvino_model.xml"))
+    is_export = all((folder / name).is_file() for name in (CARD_FILE, "openvino_model.xml"))
     try:
         lacks_pooling = is_export and not (folder / POOLING_FILE).exists()
         return lacks_pooling and detect_task(folder, model_id) == "embeddings"
@@ -55,6 +58,21 @@ def fetch_embedder_files(folder: Path, model_id: str) -> list[str]:
     return written
 
 
+def keep_card(folder: Path, source: Path, model: "HubModel | None") -> None:
+    """Put a converted embedder's card beside it, since only that may tell of its prefixes."""
+    from ovswap.store import hub
+
+    if not (folder / POOLING_FILE).exists():
+        return
+    try:
+        if (source / CARD_FILE).is_file():
+            shutil.copyfile(source / CARD_FILE, folder / CARD_FILE)
+        elif model and CARD_FILE in model.files:
+            hub.download_files(model, [CARD_FILE], folder)
+    except (OvswapError, OSError) as error:
+        print_status(f"Its card, which may say that it needs prompts, was not kept: {error}")
+
+
 def _is_layer_file(path: str) -> bool:
     folder, _, name = path.partition("/")
     is_read = name in ("config.json", LAYER_WEIGHTS) and path not in SENTENCE_FILES
@@ -66,7 +84,7 @@ def _original_of(folder: Path, model_id: str) -> str | None:
     from ruamel.yaml import YAML
     from ruamel.yaml.error import YAMLError
 
-    card = read_optional_text(folder / _CARD) or ""
+    card = read_optional_text(folder / CARD_FILE) or ""
     if link := _ORIGINAL_LINK.search(card):
         return link[1] if is_hub_id(link[1]) else None
     header = re.match(r"\s*---\r?\n(.*?)\n---", card, re.DOTALL)

@@ -23,7 +23,7 @@ from ovswap.store.files import file_identity
 from ovswap.store.fit import check_fit
 from ovswap.store.gguf_files import is_gguf
 from ovswap.store.inspection import ModelFacts
-from ovswap.store.originals import fetch_embedder_files
+from ovswap.store.originals import fetch_embedder_files, keep_card
 from ovswap.store.outline import fetch_outline
 from ovswap.store.preflight import check_original, check_ready_made, naming, will_serve
 from ovswap.store.progress import print_status
@@ -188,6 +188,7 @@ def _fetch_and_convert(
     print_status(f"Converting {name} to OpenVINO IR")
     with naming(source, name):
         plan = convert(source, finished, spec, converter)
+    keep_card(finished, source, remote)
     return {"weight_format": plan.weight_format, "task": plan.task}
 
 

@@ -1,5 +1,6 @@
 """Read how an embedder or a reranker is meant to be used, from sentence-transformers' files."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,8 +17,9 @@ from ovswap.model_files.sentence_layers import (
 )
 from ovswap.model_files.tokenizer_files import tokenizer_folder
 from ovswap.protocol.loading import Pooling
-from ovswap.store.files import read_json
+from ovswap.store.files import read_json, read_optional_text
 
+CARD_FILE = "README.md"
 POOLING_FILE = "1_Pooling/config.json"
 SETTINGS_FILE = "config_sentence_transformers.json"
 SENTENCE_FILES = (
@@ -36,6 +38,7 @@ _POOLINGS: dict[str, Pooling] = {
     "mean_tokens": "mean",
     "lasttoken": "last",
 }
+_USUAL_PREFIXES = (("query: ", "passage: "), ("search_query: ", "search_document: "))
 _TOKEN_OUTPUT = re.compile(rb' names="[^"]*\btoken_embeddings\b')
 _POOLED_OUTPUT = re.compile(
     rb' names="[^"]*\bsentence_embedding\b[^>]*>\s*<dim>[^<]*</dim>\s*<dim>(-?\d+)'
@@ -48,6 +51,8 @@ class SentenceFacts:
 
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt_name: str = ""
+    card_prefixes: tuple[str, ...] = ()
+    """For a query and a document, if its card quotes a usual pair and its files name no prompts."""
     lowercases: bool = False
     trained_length: int | None = None
     """The tokens that its input was truncated to in training, which can be under its context."""
@@ -101,6 +106,7 @@ def read_sentence_facts(folder: Path, tokenizer_config: Mapping[str, Any]) -> Se
     return SentenceFacts(
         prompts=prompts,
         default_prompt_name=str(settings.get("default_prompt_name") or ""),
+        card_prefixes=() if any(prompts.values()) else _card_prefixes(folder),
         lowercases=transformer.get("do_lower_case") is True,
         trained_length=next((each for each in lengths if isinstance(each, int) and each > 0), None),
         pooling_modes=_pooling_modes(pooling),
@@ -136,6 +142,15 @@ def stated_width(folder: Path) -> int:
     paths = [each.path for each in listed_modules(folder) if each.kind == "Dense"]
     width = read_json(folder / paths[-1] / "config.json").get("out_features") if paths else 0
     return width if isinstance(width, int) else 0
+
+
+def _card_prefixes(folder: Path) -> tuple[str, ...]:
+    with contextlib.suppress(ModelUnavailable):  # No model needs its card to be readable.
+        card = read_optional_text(folder / CARD_FILE) or ""
+        for pair in _USUAL_PREFIXES:
+            if all(re.search(f"[\"'`]{prefix}", card) for prefix in pair):
+                return pair
+    return ()
 
 
 def _inspect_layers(folder: Path) -> tuple[int, str]:

@@ -90,6 +90,16 @@ def test_embedding_gemmas_kind_reads_both_ways_and_keeps_its_layers(server, mode
     assert embed(server, model, input_type="query") == expected(source, prompt_name="query")
 
 
+@pytest.mark.long
+def test_a_conversion_keeps_the_card(home):
+    source = shutil.copytree(original(embedders.embedding_gemma()), home / "source")
+    (source / "README.md").write_text("Begin with `query: ` or `passage: `.")
+    with local_hub({"Maker/gemma": source}, home / "hf") as hub:
+        result = run_ovswap(home, "pull", "Maker/gemma", **hub.environment)
+    assert result.returncode == 0, result.stderr
+    assert "`query: `" in (home / "models/Maker/gemma/README.md").read_text()
+
+
 def test_its_layers_outlast_parking(server):
     before = embed(server, "gemma")
     server.change("park", "gemma")

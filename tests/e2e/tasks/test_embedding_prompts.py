@@ -1,13 +1,23 @@
 """e5, whose files name no prompts, gets them from the config. Texts are cut as vLLM cuts them."""
 
 import functools
+import shutil
 
+import huggingface_hub
 import numpy as np
 import ollama
 import pytest
 import tritonclient.grpc as triton
 from support.layered_embedders import reference
-from support.models import PROMPTED_EMBEDDER, RERANKER, pulled, scratch_folder, transformers
+from support.models import (
+    EMBEDDER,
+    PROMPTED_EMBEDDER,
+    RERANKER,
+    linked_copy,
+    pulled,
+    scratch_folder,
+    transformers,
+)
 from support.precision import IN_F32
 from support.server import Server
 
@@ -107,10 +117,32 @@ def test_every_route_gives_sentence_transformers_vectors(server, embed):
         assert np.array(embed(server, model, **fields)) == expected(prompt), (model, fields)
 
 
-def test_a_model_with_no_prompts_says_once_that_a_type_changes_nothing(server):
+def with_card(model, folder):
+    """A copy that was pulled by an earlier release has none."""
+    card = huggingface_hub.hf_hub_download(model, "README.md")
+    shutil.copyfile(card, linked_copy(pulled(model), folder) / "README.md")
+    return {"path": folder, "properties": IN_F32}
+
+
+def test_a_model_that_needs_no_prompts_says_once_that_a_type_changes_nothing(serve, home):
+    server = serve(config={"models": {"plain": with_card(EMBEDDER, home / "plain")}})
+    usual = pytest.approx(by_openai(server, "plain"))
     for _ in range(2):
-        assert by_openai(server, "bare", input_type="query") == expected("")
-    assert server.http.get("/api/logs").text.count("bare has no prompts") == 1
+        assert by_openai(server, "plain", input_type="query") == usual
+    assert server.http.get("/api/logs").text.count("plain has no prompts") == 1
+
+
+def test_a_type_is_refused_if_only_the_card_gives_the_prefixes(serve, home):
+    e5 = with_card(PROMPTED_EMBEDDER, home / "e5")
+    server = serve(config={"models": {"e5": e5, "as-is": e5 | {"prompts": {"query": ""}}}})
+    body = {"model": "e5", "input": ["query: a", "b"], "input_type": "search_query"}
+    reply = server.http.post("/v1/embeddings", json=body)
+    assert reply.status_code == 400
+    assert '{query: "query: ", document: "passage: "}' in reply.json()["error"]["message"]
+    prefixed = [f"query: {text}" for text in TEXTS]
+    assert by_openai(server, "e5", prefixed, input_type="query") == expected("query: ")
+    assert by_openai(server, "e5") == expected("")
+    assert by_openai(server, "as-is", input_type="query") == expected("")
 
 
 def test_names_with_other_prompts_share_a_worker_that_a_change_leaves_running(server):
