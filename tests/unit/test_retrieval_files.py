@@ -15,7 +15,7 @@ from ovswap.config.ovms.graph_schema import CALCULATORS
 from ovswap.config.spec import Conversion, ModelSpec, WorkerOptions
 from ovswap.errors import ModelUnavailable, StoreError
 from ovswap.store.conversion import convert, convert_gguf
-from ovswap.store.inspection import inspect_model
+from ovswap.store.inspection import inspect_as_configured, inspect_model
 from ovswap.store.originals import _original_of
 from ovswap.store.retrieval import check_retrieval, pooling_of
 from ovswap.system.writers import StillBeingWritten
@@ -132,6 +132,15 @@ def test_weights_that_are_still_being_written_are_not_converted(tmp_path, name):
             convert_gguf(tmp_path / name, tmp_path / "out")
         else:
             convert(tmp_path, tmp_path / "out", ModelSpec(name="a", path=tmp_path), converter=None)
+
+
+@pytest.mark.parametrize("head", ["QuestionAnswering", "SequenceClassification"])
+def test_an_export_with_only_a_tokenizer_ir_still_takes_tensors(tmp_path, head):
+    config = {"architectures": [f"BertFor{head}"], "id2label": {"0": "no", "1": "yes"}}
+    build(tmp_path, files={"config.json": config})
+    (tmp_path / "tokenizer.json").rename(tmp_path / "openvino_tokenizer.xml")
+    spec = ModelSpec(name="a", path=tmp_path)
+    assert inspect_as_configured(spec, tmp_path, versioned=False).task == "tensors"
 
 
 def with_dense_layer(folder, shape=(2, 4), **config):

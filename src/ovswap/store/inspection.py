@@ -149,7 +149,7 @@ def inspect_as_configured(spec: ModelSpec, folder: Path, *, versioned: bool) -> 
     facts = inspect_model(folder, task)
     is_for_texts = all((folder / n).exists() for n in ("openvino_tokenizer.xml", "config.json"))
     if facts.task == "tensors" and is_for_texts and not (task or spec.handler):
-        _check_tokenizer(folder)
+        _check_retrieval_tokenizer(folder)
     if facts.classifier and isinstance(spec, WorkerSpec) and spec.tensors.prepares_inputs:
         if spec.task:
             raise ModelUnavailable(
@@ -213,8 +213,8 @@ def _inspect(folder: Path, task: Task | None, *, needs_tokenizer: bool = True) -
     generation = read_json(folder / "generation_config.json")
     tokenizer = read_json(beside / "tokenizer_config.json")
     heads = _first_number(config, "num_attention_heads", "n_head", "num_heads") or 1
-    width = _first_number(config, "hidden_size", "n_embd", "d_model") or 0
-    window, context = _first_number(config, "sliding_window") or 0, _context_length(config)
+    width = width_in(config)
+    window, context = _first_number(config, "sliding_window") or 0, context_length_in(config)
     layers = _first_number(config, "num_hidden_layers", "n_layer", "num_layers") or 0
     graph = graphs.get(folder / language_model_name(vision=vision), Graph())
     architecture, sentence = architecture_of(folder), SentenceFacts()
@@ -274,7 +274,7 @@ def _inspect_classifier(folder: Path, file: Path, task: Task) -> ModelFacts:
     else:
         _check_tokenizer(tokenizer_folder(folder))
     tokenizer = read_json(tokenizer_folder(folder) / "tokenizer_config.json")
-    context = _context_length(config)
+    context = context_length_in(config)
     return replace(
         _inspect_tensor_model(folder, file),
         task=task,
@@ -285,11 +285,15 @@ def _inspect_classifier(folder: Path, file: Path, task: Task) -> ModelFacts:
     )
 
 
-def _context_length(config: Mapping[str, Any]) -> int:
+def context_length_in(config: Mapping[str, Any]) -> int:
     # A model's context is at least its sliding window, and usually much longer.
     window = _first_number(config, "sliding_window") or 0
     context = _first_number(config, *_CONTEXT_KEYS) or max(window, _DEFAULT_CONTEXT)
     return context - 2 if config.get("model_type") in _POSITIONS_START_AT_TWO else context
+
+
+def width_in(config: Mapping[str, Any]) -> int:
+    return _first_number(config, "hidden_size", "n_embd", "d_model") or 0
 
 
 def _ovms_options(folder: Path) -> WorkerOptions | None:
@@ -300,11 +304,21 @@ def _ovms_options(folder: Path) -> WorkerOptions | None:
     return model_from_graph_file(folder.name, folder, file, []).worker.options
 
 
+def _check_retrieval_tokenizer(folder: Path) -> None:
+    """OVMS serves an embedder or a reranker by its tokenizer IR, so its clients will send texts."""
+    try:
+        task = detect_task(folder)
+    except ModelUnavailable:
+        return
+    if task in _TOKEN_TASKS:
+        _check_tokenizer(folder)
+
+
 def _check_tokenizer(folder: Path) -> None:
     if not tokenizer_file(folder).exists() and (folder / "openvino_tokenizer.xml").exists():
         raise ModelUnavailable(
             f"{folder} has no tokenizer.json, and its tokenizer IR cannot stand in for that; "
-            "copy the file from the original model"
+            "pull the original model instead, or copy the file from it"
         )
     _check_present(tokenizer_file(folder))
 

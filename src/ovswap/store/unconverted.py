@@ -14,9 +14,9 @@ from ovswap.model_files.gguf_header import Unreadable, chunks_of, damaged, read_
 from ovswap.model_files.gguf_sampling import stated_sampling
 from ovswap.model_files.gguf_support import check_model
 from ovswap.protocol.base import Task
-from ovswap.store.files import FileIdentity, file_identity, read_json, read_optional_text
+from ovswap.store.files import FileIdentity, file_identity, read_json
 from ovswap.store.gguf_files import LLAMA_CPP_SAMPLING, gguf_refusal, is_gguf, parts_of
-from ovswap.store.inspection import needs_conversion
+from ovswap.store.inspection import chat_templates_in, context_length_in, needs_conversion, width_in
 from ovswap.store.quantized import check_quantization
 from ovswap.store.sentence_files import stated_width
 from ovswap.store.tasks import detect_task, task_in_name
@@ -120,15 +120,13 @@ def _preview_weights(spec: ModelSpec, folder: Path) -> Preview:
     is_f32 = (config.get("dtype") or config.get("torch_dtype")) == "float32"
     weight_format = spec.conversion.weight_format or default_weight_format(task, spec.device)
     converted = size / (4 if is_f32 else 2) * BYTES_PER_PARAMETER[weight_format]
-    template = read_optional_text(folder / "chat_template.jinja")
-    template = template or read_json(folder / "tokenizer_config.json").get("chat_template")
-    text = nested if isinstance(nested := config.get("text_config"), dict) else config
+    templates = chat_templates_in(folder, read_json(folder / "tokenizer_config.json"))
     return Preview(
         task=task,
         architecture=str(config.get("model_type", "")),
-        context_length=_count(text.get("max_position_embeddings")),
-        width=stated_width(folder) or _count(text.get("hidden_size")),
-        chat_template=template if isinstance(template, str) else "",
+        context_length=context_length_in(config),
+        width=stated_width(folder) or width_in(config),
+        chat_template=templates.get("default", ""),
         generation_defaults=read_json(folder / "generation_config.json"),
         converted_bytes=int(converted) + _GRAPH_BYTES,
         scratch_bytes=size,
