@@ -35,8 +35,10 @@ class Handler(BaseHTTPRequestHandler):
             files = [{"rfilename": name, "size": size} for name, size in sizes.items()]
             listing = {"id": "/".join(parts[:2]), "sha": commit, "siblings": files}
             self.reply(200, json.dumps(listing).encode())
+        elif not (file := folder.joinpath(*map(unquote, parts[4:]))).exists():
+            self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
         else:
-            content = folder.joinpath(*map(unquote, parts[4:])).read_bytes()
+            content = file.read_bytes()
             headers = {"ETag": hashlib.sha256(content).hexdigest(), "X-Repo-Commit": commit}
             start = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
             if hub.damaged and content:

@@ -107,7 +107,7 @@ def plan_export(source: Path, spec: ModelSpec) -> ExportPlan:
             f"{spec.name} cannot be converted for the {task} task; export it to ONNX or OpenVINO "
             "yourself, and serve that"
         )
-    check_modules(source, task, spec.name)
+    check_modules(source, task, spec)
     if task == "text" and has_vision(source):
         export_task = "image-text-to-text"
     if task == "classification" and classifies_images(source):

@@ -37,8 +37,18 @@ class Additions(NamedTuple):
     """To be copied beside the export."""
 
 
-def check_modules(source: Path, task: Task, name: str) -> None:
-    """Refuse layers that no export keeps. It needs no weights, so it can precede a download."""
+def check_modules(source: Path, task: Task, spec: ModelSpec) -> None:
+    """Refuse what no export can do. It needs no weights, so it can precede a download."""
+    _check_layers(source, task, spec.name)
+    is_quantized = spec.conversion.weight_format not in (None, "fp16")
+    if task == "embeddings" and is_quantized and _is_exported_whole(source):
+        raise StoreError(
+            f"{spec.name} has to be exported by sentence-transformers, and optimum-intel cannot "
+            "quantize such an export; use the weight format fp16"
+        )
+
+
+def _check_layers(source: Path, task: Task, name: str) -> None:
     if task not in ("embeddings", "rerank", "classification") or not (
         layers := later_layers(source)
     ):
@@ -58,27 +68,25 @@ def additions_for(source: Path, task: Task, spec: ModelSpec, converter: Environm
     """It reads the layers' weights, and may install sentence-transformers."""
     if task != "embeddings":
         return Additions(converter)
-    if not _is_exported_whole(source, spec.name):
-        folders = [layer.file.parent.name for layer in read_layers(source) if layer.file]
+    if not _is_exported_whole(source):
+        try:
+            folders = [layer.file.parent.name for layer in read_layers(source) if layer.file]
+        except (ValueError, OSError) as error:
+            raise StoreError(f"{spec.name} cannot be converted: {error}") from None
         names = "config.json", LAYER_WEIGHTS
         return Additions(converter, files=[f"{each}/{file}" for each in folders for file in names])
-    if spec.conversion.weight_format not in (None, "fp16"):
-        raise StoreError(
-            f"{spec.name} has to be exported by sentence-transformers, and optimum-intel cannot "
-            "quantize such an export; use the weight format fp16"
-        )
     if not importlib.util.find_spec("sentence_transformers"):
         converter = converter.with_packages([_LIBRARY], lambda _: "about 5 MiB")
     return Additions(converter, arguments=["--library", "sentence_transformers"])
 
 
-def _is_exported_whole(source: Path, name: str) -> bool:
+def _is_exported_whole(source: Path) -> bool:
     try:
         read_layers(source)
     except NeedsLibrary:
         return True
-    except (ValueError, OSError) as error:
-        raise StoreError(f"{name} cannot be converted: {error}") from None
+    except (ValueError, OSError):
+        pass  # An outline has no weights. Damaged ones are refused by whatever reads them.
     if not listed_modules(source):
         return False
     # Of T5 and its kin, optimum-intel would export the decoder too, which an embedder lacks.

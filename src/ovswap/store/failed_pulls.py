@@ -41,7 +41,7 @@ class Attempt:
                 print_status(f"Interrupted; {kept}")
             raise
         except (OvswapError, OSError) as error:
-            can_resume = isinstance(error, HubError) if self.has_begun else is_resumed
+            can_resume = isinstance(error, HubError) or (is_resumed and not self.has_begun)
             kept = self._clear(keeps_download=can_resume)
             cause = str(error)
             if isinstance(error, OSError):
@@ -56,11 +56,13 @@ class Attempt:
         """Gives what to tell the user, if anything is kept."""
         # A failed replacement may have left the stored copy in the work folder.
         recover(self.repository.folder(self.model_id), self.work_folder)
-        size = folder_bytes(self.downloads) if self.downloads and keeps_download else 0
+        # Until it has begun, all that is there is an earlier attempt's.
+        kept = self.downloads or (None if self.has_begun else self.work_folder)
+        size = folder_bytes(kept) if kept and keeps_download else 0
         if size < _WORTH_KEEPING_BYTES:
             shutil.rmtree(self.work_folder, ignore_errors=True)
             return None
-        for folder in self.work_folder.iterdir():
+        for folder in self.work_folder.iterdir() if self.downloads else ():
             if folder != self.downloads and folder.is_dir():
                 shutil.rmtree(folder, ignore_errors=True)
         # `rm` would take a stored copy too.

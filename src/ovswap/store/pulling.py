@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ovswap.config import home
 from ovswap.config.spec import Conversion, ModelSpec
-from ovswap.errors import StoreError
+from ovswap.errors import ModelUnavailable, StoreError
 from ovswap.model_files.adapter_files import CONFIG_FILE as ADAPTER_CONFIG
 from ovswap.store import hub
 from ovswap.store.adapters import inspect_adapter
@@ -34,6 +34,7 @@ from ovswap.store.repository import (
     hub_id_of,
     inspect_default_version,
 )
+from ovswap.store.tasks import detect_task
 from ovswap.store.voice_files import HubVoice, download_voice, voice_in
 
 _GGUF_TASKS = ("text", "rerank", "tensors")
@@ -80,6 +81,8 @@ def pull(
             record |= {"refs": [wanted.revision]} if wanted.revision else {}
             if beside and (wanted.revision or (wanted.weight_format and "weight_format" in record)):
                 record["is_extra"] = True
+            if beside and "weight_format" not in record and _shows_its_task(finished, source):
+                record.pop("task", None)  # One name's choice must not bind others with this source.
             write_record(finished, record)  # Its task may depend on this.
             with naming(finished, source):
                 check_usable(spec, finished)
@@ -110,6 +113,13 @@ def _fetch(
     else:
         record |= _fetch_and_convert(spec, remote, attempt, finished)
     return record
+
+
+def _shows_its_task(folder: Path, name: str) -> bool:
+    try:
+        return bool(detect_task(folder, name))
+    except ModelUnavailable:
+        return False
 
 
 def check_usable(spec: ModelSpec, folder: Path) -> ModelFacts | None:
@@ -217,7 +227,7 @@ def _fetch_gguf(
 ) -> None:
     if spec.conversion.weight_format:
         print_status(f"{spec.name} is a GGUF file, so it keeps the weight format that it has")
-    file, downloads = spec.path, attempt.work_folder / "gguf"
+    downloads = attempt.work_folder / "gguf"
     if remote:
         attempt.downloads = downloads
         if spec.task not in (None, *_GGUF_TASKS):
@@ -227,8 +237,8 @@ def _fetch_gguf(
             )
         hub.check_gguf(remote)
         check_fit(remote, None, attempt.work_folder, will_serve(spec.task or "text"))
-        attempt.has_begun = True
-        file = hub.download_gguf(remote, downloads)
+    attempt.has_begun = True
+    file = hub.download_gguf(remote, downloads) if remote else spec.path
     assert file is not None
     print_status(f"Converting {file.name} to OpenVINO IR")
     with naming(downloads, spec.name):

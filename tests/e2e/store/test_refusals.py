@@ -12,6 +12,7 @@ from e2e.store.pulling import listed, pull_through, start_pull
 from support.faults import injected
 from support.hub import local_hub
 from support.models import linked_copy, run_ovswap, transformers
+from support.retrieval_models import modules
 from support.server import eventually, free_port
 
 from ovswap.store.files import folder_bytes
@@ -134,6 +135,30 @@ def test_a_draft_needs_no_tokenizer_but_must_generate_text(hub, home, serve, tin
     models = {name: {"path": tiny_chat, "draftModel": draft} for name, draft in drafts.items()}
     server = serve(config={"models": models}, environment=hub.environment)
     assert listed(home) == ["Example/bare"] and "cannot serve the text task" in server.log
+
+
+def test_one_names_task_does_not_bind_another_with_the_same_source(hub, home, serve, tiny_chat):
+    (linked_copy(tiny_chat, home / "origin") / "ovswap.json").unlink()
+    models = {"raw": {"source": MODEL, "task": "tensors"}, "chat": {"source": MODEL}}
+    served = serve(config={"models": models}, environment=hub.environment).models()
+    assert (served["raw"]["task"], served["chat"]["task"]) == ("tensors", "text")
+
+
+def test_a_weight_format_that_an_embedder_cannot_have_is_refused_before_the_weights(hub, home):
+    t5 = {"architectures": ["T5EncoderModel"], "model_type": "t5"}
+    files = {"config.json": t5, "modules.json": modules("Transformer", "Pooling", "Dense")}
+    hub.publish(files | {"model.safetensors": None, "2_Dense/model.safetensors": None})
+    assert "use the weight format fp16" in hub.refusal("pull", MODEL, "--weight-format", "int8")
+    assert_no_weights_came(hub), assert_nothing_is_left(home)
+
+
+def test_a_voice_keeps_its_download_after_a_fault_and_a_mistake(hub, home):
+    voice = {"solo.onnx": None, "solo.onnx.json": {"audio": {}}, "MODEL_CARD": None}
+    hub.publish(voice)
+    hub.sizes["solo.onnx"] = (home / "origin/solo.onnx").stat().st_size
+    (home / "origin/solo.onnx").unlink()
+    for task in "tensors", "text":
+        assert "2 MiB is kept for the next pull" in hub.refusal("pull", MODEL, "--task", task)
 
 
 def test_a_type_with_no_exporter_is_refused_before_the_weights(hub, home):
