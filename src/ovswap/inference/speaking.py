@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ovswap.errors import BadRequest, ModelUnavailable, StoreError
 from ovswap.inference.output.stream_buffer import buffered
 from ovswap.inference.request_context import RequestContext
-from ovswap.model_files.voices import KokoroVoice, PiperVoice
+from ovswap.model_files.voices import KokoroVoice, PiperVoice, other_voice_files
 from ovswap.protocol.media import Sound, Speak
 from ovswap.store import phonemizer
 from ovswap.store.voice_files import why_mute
@@ -22,11 +22,14 @@ _KOKORO_DEFAULT = "af_heart"
 """The voice that its makers' examples use."""
 _MAX_NAMED_IN_ERROR = 60
 
+_Speaker = Path | int | None
+"""Its file, or its number. None if the model has only one."""
 
-def speakers_of(ctx: RequestContext) -> dict[str, Path | int | None]:
-    """Each name's file or number, with the default first."""
+
+def speakers_of(ctx: RequestContext) -> dict[str, _Speaker]:
+    """By name, with the default first."""
     voice, folder = ctx.facts.voice, ctx.facts.folder
-    speakers: dict[str, Path | int | None] = {}
+    speakers: dict[str, _Speaker] = {}
     if isinstance(voice, PiperVoice):
         assert ctx.facts.model_file is not None
         speakers |= sorted(voice.speakers.items(), key=lambda s: s[1] != voice.default_speaker_id)
@@ -45,14 +48,36 @@ def with_speaker(ctx: RequestContext, job: Speak, name: str) -> Speak:
     known = speakers_of(ctx)
     if cause := why_mute(ctx.facts.voice, has_speakers=bool(known)):
         raise ModelUnavailable(f"{ctx.model.name} cannot speak: {cause}")
-    if name not in known and name not in _OPENAI_VOICES:
-        named = ", ".join(["default", *known][:_MAX_NAMED_IN_ERROR])
-        more = " and more at /v1/audio/voices" if len(known) >= _MAX_NAMED_IN_ERROR else ""
-        raise BadRequest(f"the voices are {named}{more}, not {name[:100]!r}", "voice")
-    speaker = known[name] if name in known else next(iter(known.values()), None)
+    speaker = known[name] if name in known else _speaker_for_other_name(ctx, name, known)
     if isinstance(speaker, Path):
         return replace(job, voice_file=str(speaker))
     return replace(job, speaker=speaker)
+
+
+def _speaker_for_other_name(ctx: RequestContext, name: str, known: dict[str, _Speaker]) -> _Speaker:
+    """OpenAI's names mean the default speaker, unless the model has a voice of that name."""
+    _refuse_voice_left_out(ctx, name)
+    if name not in _OPENAI_VOICES:
+        named = ", ".join(["default", *known][:_MAX_NAMED_IN_ERROR])
+        more = " and more at /v1/audio/voices" if len(known) >= _MAX_NAMED_IN_ERROR else ""
+        raise BadRequest(f"the voices are {named}{more}, not {name[:100]!r}", "voice")
+    namesakes = [speaker for each, speaker in known.items() if each.lower() == name]
+    if isinstance(ctx.facts.voice, KokoroVoice):  # It has af_alloy, am_echo and others.
+        namesakes += [speaker for each, speaker in known.items() if each[2:] == f"_{name}"]
+    return next(iter([*namesakes, *known.values()]), None)
+
+
+def _refuse_voice_left_out(ctx: RequestContext, name: str) -> None:
+    if not (served := ctx.facts.model_file):
+        return
+    for file in other_voice_files(ctx.facts.folder, served):
+        if name.lower() in (file.stem.lower(), file.name.lower()):
+            raise BadRequest(
+                f"{ctx.model.name} serves only {served.name} of the voices in its folder; serve "
+                f"{file.name} as a model of its own, with that file as its path, and name it in "
+                "'model'",
+                "voice",
+            )
 
 
 def speak(ctx: RequestContext, job: Speak) -> AsyncGenerator[bytes, None]:

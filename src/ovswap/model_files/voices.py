@@ -86,6 +86,14 @@ def read_voice(model_file: Path) -> Voice | None:
         return UnusableVoice(str(error))
 
 
+def other_voice_files(path: Path, model_file: Path) -> list[Path]:
+    """The Piper voices that are left out, if the model's path is a folder that holds several."""
+    if path == model_file:
+        return []
+    files = (each.with_suffix("") for each in model_file.parent.glob("*.onnx.json"))
+    return sorted(file for file in files if file != model_file and file.is_file())
+
+
 def _piper_voice(file: Path, config: dict[str, Any]) -> PiperVoice:
     try:
         voice = msgspec.convert(config, PiperVoice)

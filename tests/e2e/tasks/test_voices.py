@@ -75,7 +75,11 @@ def server():
         home = scratch / ("long" * (1 if sys.platform == "win32" else 60))
         share_phonemizer(home)
         steady = piper_copy(home / "own" / "my voice.onnx", "utf-16", inference=WITHOUT_NOISE)
+        for name in "ann", "nova", "zoë":
+            piper_copy(home / "several" / f"{name}.onnx")
         models = {
+            "several": {"path": home / "several"},
+            "zoe": {"path": home / "several" / "zoë.onnx"},
             "piper": {"path": pulled(PIPER)},
             "steady": {"path": steady},
             "choir": {"path": choir(home / "choir")},
@@ -256,6 +260,13 @@ def test_voice_picks_the_speaker(server):
         speak(server, "choir", "Hello.", voice="eve")
 
 
+def test_another_voice_in_the_folder_is_not_replaced_by_the_first(server):
+    for voice, file in ("nova", "nova.onnx"), ("Zoë", "zoë.onnx"), ("zoë.onnx", "zoë.onnx"):
+        with pytest.raises(openai.BadRequestError, match=f"only ann.onnx .* serve {file} as a"):
+            speak(server, "several", "Hello.", voice=voice)
+    assert speak(server, "zoe", "Hello.", voice="zoë")
+
+
 def test_odd_texts_are_said_or_refused(server):
     for text, cause in (
         (" \n", "input"),
@@ -358,7 +369,7 @@ def test_kokoro_speaks_once_it_has_voices():
         with Server(home, config=config | {"prewarm": False}) as server:
             listed = server.http.get("/v1/audio/voices?model=kokoro")
             assert listed.json()["voices"][0] == "af_heart"
-            sounds = [speak(server, "kokoro", each) for each in SENTENCES[:19]]
+            sounds = [speak(server, "kokoro", each, voice="default") for each in SENTENCES[:19]]
             sounds += [speak(server, "kokoro", SENTENCES[19], voice="bm_george", speed=1.2)]
             assert word_accuracy(server, sounds, SENTENCES) >= 0.9
             french = "Je voudrais un verre d'eau et une tasse de café."
@@ -371,6 +382,25 @@ def test_kokoro_speaks_once_it_has_voices():
             ):
                 with pytest.raises(openai.BadRequestError, match=cause):
                     speak(server, "kokoro", "Hello.", **options)
+
+
+def test_openais_names_pick_kokoros_voices_of_those_names(home, serve):
+    """A stand-in, whose sound is the voice's own style."""
+    import openvino
+    from openvino import opset13 as ops
+
+    share_phonemizer(home)
+    (voices := home / "kokoro" / "voices").mkdir(parents=True)
+    style = ops.parameter([1, 256], np.float32, name="style")
+    openvino.save_model(openvino.Model([ops.relu(style)], [style]), home / "k.xml", False)
+    (home / "k.xml").rename(voices.with_name("model.onnx"))
+    voices.with_name("config.json").write_text('{"model_type": "style_text_to_speech_2"}')
+    voices.with_name("tokenizer.json").write_text('{"model": {"vocab": {"h": 1}}}')
+    for name, level in ("af_alloy", 0.2), ("af_heart", 0.4), ("am_onyx", 0.6):
+        np.full(256, level, "<f4").tofile(voices / f"{name}.bin")
+    server = serve("serve", voices.parent)
+    for voice, level in ("alloy", 0.2), ("onyx", 0.6), ("sage", 0.4), ("default", 0.4):
+        assert np.allclose(samples_of(server, "Hi.", "kokoro", voice=voice), level, atol=1e-3)
 
 
 @pytest.mark.long
