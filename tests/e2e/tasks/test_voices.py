@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import wave
+from collections import Counter
 from pathlib import Path
 
 import av
@@ -15,6 +16,7 @@ import numpy as np
 import openai
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from support import tiny
 from support.faults import injected
 from support.hub import local_hub
@@ -265,6 +267,27 @@ def test_another_voice_in_the_folder_is_not_replaced_by_the_first(server):
         with pytest.raises(openai.BadRequestError, match=f"only ann.onnx .* serve {file} as a"):
             speak(server, "several", "Hello.", voice=voice)
     assert speak(server, "zoe", "Hello.", voice="zoë")
+
+
+def test_raw_tensors_count_as_a_tensor_models_requests(server):
+    def counts():
+        families = text_string_to_metric_families(server.http.get("/metrics").text)
+        return Counter(
+            {
+                (each.name.removeprefix("ovms_requests_"), each.labels["method"]): each.value
+                for family in families
+                for each in family.samples
+                if each.name.startswith("ovms_requests_") and each.labels["name"] == "steady"
+            }
+        )
+
+    before = counts()
+    server.http.post("/v1/models/steady:predict", json=RAW_TENSORS).raise_for_status()
+    assert server.http.post("/v2/models/steady/infer", json={"inputs": []}).status_code == 400
+    speak(server, "steady", "Hello.")
+    eventually(lambda: (counts() - before).total() == 3)
+    added = {("success", "Predict"), ("fail", "ModelInfer"), ("accepted", "Stream")}
+    assert set(counts() - before) == added
 
 
 def test_odd_texts_are_said_or_refused(server):

@@ -119,7 +119,8 @@ class Metrics(Collector):
             self._inference.labels(model, version).observe(record.inference_seconds * 1e6)
         api, method = _ovms_route(record)
         labels = api, record.interface, method, model
-        if record.task in TENSOR_TASKS:
+        # An ONNX voice is a tensor model too, on the routes that take tensors.
+        if record.task in TENSOR_TASKS or (record.task == "speech" and api != "V3"):
             outcome = "success" if succeeded else "fail"
             self._ovms_counts[f"ovms_requests_{outcome}"][(*labels, version)] += 1
         elif succeeded or record.granted_at:  # Counting tokens succeeds without holding the model.
