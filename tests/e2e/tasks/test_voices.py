@@ -3,12 +3,14 @@
 import base64
 import io
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
 import wave
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import av
@@ -35,6 +37,7 @@ from support.voices import (
 )
 
 from ovswap.store import phonemizer
+from ovswap.worker.media.phonemes import phonemize
 
 TWO_SENTENCES = "Good morning. How are you?"
 RAW_TENSORS = {
@@ -306,6 +309,20 @@ def test_odd_texts_are_said_or_refused(server):
     # The stand-in makes a second of sound for each piece.
     for text in "word " * 4000, "bla" * 6000:
         assert 80 < len(samples_of(server, text, "choir")) / 22050 < 250
+
+
+def test_no_text_is_lost_from_a_long_clause(server):
+    folder = next(map(str, server.home.glob("cache/g2p/*/[Ll]ib/**/site-packages")), None)
+    # In another process, since it changes the working folder and what can be imported.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as reader:
+
+        def sounds(text):
+            sentences = reader.submit(phonemize, text, "en-us", folder).result()
+            return sum(each.isalpha() for sentence in sentences for each in sentence)
+
+        for words in "www ", "你好", "ค", "한국어 ", "$777,777. a ", "777777 ", "😀", "a ":
+            expected = 400 * (sounds(words * 3) - sounds(words * 2))
+            assert sounds(words * 400) == pytest.approx(expected, rel=0.02), words
 
 
 def test_raw_tensors_are_still_answered(server):

@@ -30,8 +30,8 @@ _REWRITES: tuple[tuple[re.Pattern[str], str | Callable[[re.Match[str]], str]], .
     (re.compile(r"(?:\w\.\s*){8}(?=\w\.)"), r"\g<0>, "),  # A long "a.b.c." overflows its buffer.
     (re.compile(r"\b(Mr|Mrs|Ms|Dr|Prof)\.(?= \w)"), r"\1"),  # It would end a sentence there.
 )
-_CLAUSE_PHONEMES, _PHONEMES_PER_SYMBOL = 500, 12
-"""espeak-ng drops all that follows a clause's thousandth phoneme."""
+_CLAUSE_PHONEMES = 290
+"""espeak-ng drops all that follows a clause's 300th word or its thousandth phoneme."""
 
 _readers: dict[tuple[str, str], Any] = {}
 
@@ -66,16 +66,18 @@ def phonemize(
     key = (language, phoneme_type)
     if key not in _readers:  # Those for Arabic and Hebrew load a model.
         _readers[key] = piper.PiperVoice(session=None, config=config, espeak_data_dir=Path())
+    sentences, count = [], 0
     try:
-        sentences = [each for part in _passages(text) for each in _readers[key].phonemize(part)]
+        for sentence in _read_whole(_readers[key].phonemize, _passages(text)):
+            sentences.append(sentence)
+            if (count := count + len(sentence)) > MAX_PHONEMES:
+                raise BadJob(
+                    f"input is too long: read aloud it has over {MAX_PHONEMES} phonemes; send it "
+                    "in parts"
+                )
     except RuntimeError as error:
         del _readers[key]
         raise BadJob(f"espeak-ng cannot read the language {language!r}: {error}") from None
-    if (count := sum(map(len, sentences))) > MAX_PHONEMES:
-        raise BadJob(
-            f"input is too long: read aloud it has {count} phonemes, and the limit is "
-            f"{MAX_PHONEMES}; send it in parts"
-        )
     return [each for each in sentences if _has_sound(each)]
 
 
@@ -115,20 +117,34 @@ def _passages(text: str) -> Iterator[str]:
     for paragraph in re.split(r"\n[ \t\r]*\n", text):
         # espeak-ng would read a lone "!" as "exclamation".
         if any(unicodedata.category(each)[0] in "LNS" for each in paragraph):
-            words = " ".join(_with_short_clauses(paragraph.split()))
+            words = " ".join(paragraph.split())
             yield from textwrap.wrap(words, _PASSAGE_CHARACTERS, break_on_hyphens=False)
 
 
-def _with_short_clauses(words: list[str]) -> Iterator[str]:
-    """Add a comma wherever a clause would grow too long."""
-    phonemes = 0
-    for word in words:
-        phonemes += sum(1 if each.isalpha() else _PHONEMES_PER_SYMBOL for each in word)
-        if word[-1] in _MARKS:
-            phonemes = 0
-        elif phonemes > _CLAUSE_PHONEMES:
-            word, phonemes = f"{word},", 0
-        yield word
+def _read_whole(
+    read: Callable[[str], list[Phonemes]], passages: Iterable[str]
+) -> Iterator[Phonemes]:
+    """Read a passage again in halves if one of its clauses may have lost its end.
+
+    The text does not show that beforehand: a digit, an emoji or a letter can become whole words.
+    """
+    for passage in passages:
+        sentences = read(passage)
+        clauses = (clause for each in sentences for clause in re.split("[,;:]", "".join(each)))
+        if len(passage) > 1 and any(len(clause) > _CLAUSE_PHONEMES for clause in clauses):
+            yield from _read_whole(read, _halves(passage))
+        else:
+            yield from sentences
+
+
+def _halves(text: str) -> tuple[str, str]:
+    """Cut near the middle: after a clause if there are several, or else after a word."""
+    middle = len(text) // 2
+    for gap in r"[.!?,;:] (?=\w)", r" (?=\w)":
+        if ends := [found.end() for found in re.finditer(gap, text)]:
+            cut = min(ends, key=lambda end: abs(end - middle))
+            return text[:cut], text[cut:]
+    return text[:middle], text[middle:]
 
 
 def _import_piper(folder: str | None) -> Any:
