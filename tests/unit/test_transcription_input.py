@@ -53,6 +53,7 @@ def job(fields, defaults=None):
         ({"timestamp_granularities": "segment"}, "words", False),
         ({"word_timestamps": "true"}, "words", True),
         ({"task": "translate"}, "translate", True),
+        ({"top_p": "1e-300"}, "top_p", 1e-6),
         ({"beam_size": "-1"}, "beams", 1),
         ({"vad": "0"}, "detection", None),
         ({}, "detection", Detection()),
@@ -69,6 +70,8 @@ def test_a_models_defaults_yield_to_the_request():
     assert (job({}, defaults).detection, job({}, defaults).languages) == (None, ("de",))
     given = job({"vad": "true", "language": "auto"}, defaults)
     assert given.detection and not given.languages
+    assert job({"languages": ["en", "fr"]}, defaults).languages == ("en", "fr")
+    assert job({"language": "fr"}, {"languages": ["de", "en"]}).languages == ("fr",)
 
 
 @pytest.mark.parametrize(

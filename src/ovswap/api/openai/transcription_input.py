@@ -15,6 +15,8 @@ from ovswap.protocol.transcription import MAX_PADDING_SECONDS, Detection, Transc
 _DETECTION = Detection()
 _MAX_PROMPT_CHARACTERS = 4000
 """The worker then keeps what fits Whisper's context."""
+_LOWEST_TOP_P = 1e-6
+"""It already leaves one token. GenAI fails on a value that is 0 as a 32-bit float."""
 _NESTED_KEY = re.compile(r"(\w+)\[(\w+)\]")
 
 
@@ -90,6 +92,9 @@ class TranscriptionRequest(Body):
 
     @classmethod
     def translated(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        # As one field, so that a request's value replaces a default of either name.
+        if isinstance(language := fields.get("language"), str) and not fields.get("languages"):
+            fields["languages"] = language
         for name in "languages", "keywords":
             if isinstance(fields.get(name), str):
                 fields[name] = [fields[name]]
@@ -107,7 +112,7 @@ class TranscriptionRequest(Body):
         )
         # Whisper takes a prompt for what was said before, and would go on with an open list.
         prompt = f"{self.prompt} {', '.join(self.keywords)}." if self.keywords else self.prompt
-        codes = map(language_code, self.languages or [self.language])
+        codes = map(language_code, self.languages)
         return Transcribe(
             audio=self.file,
             translate=translate
@@ -117,7 +122,7 @@ class TranscriptionRequest(Body):
             languages=tuple(dict.fromkeys(filter(None, codes))),
             prompt=prompt[-_MAX_PROMPT_CHARACTERS:].strip() or None,
             temperature=self.temperature if self.temperature >= LOWEST_TEMPERATURE else 0,
-            top_p=self.top_p,
+            top_p=max(self.top_p, _LOWEST_TOP_P),
             top_k=max(self.top_k, 0),
             seed=None if self.seed is None else self.seed % 2**32,
             beams=max(self.beam_size, 1),
