@@ -1,6 +1,7 @@
 """What clients send to be transcribed: their fields, and their files."""
 
 import io
+import tracemalloc
 
 import av
 import numpy as np
@@ -13,6 +14,7 @@ from ovswap.inference.requests.validation import validate
 from ovswap.protocol.transcription import Detection
 from ovswap.worker.engines.base import BadJob
 from ovswap.worker.media.recordings import decode_audio
+from ovswap.worker.media.voice_activity import VoiceDetector
 
 TONE = 0.3 * np.sin(np.arange(4 * RATE) * 0.17)
 CODINGS = [
@@ -131,3 +133,13 @@ def test_a_long_file_reports_progress_while_it_is_decoded():
     reports = []
     decode_audio(wav(np.zeros(150 * RATE)), RATE, lambda: reports.append(None))
     assert len(reports) == 2
+
+
+def test_a_long_recording_is_held_only_once():
+    content, detector = wav(np.zeros(600 * RATE)), VoiceDetector()
+    tracemalloc.start()
+    try:
+        activity = detector.analyse(decode_audio(content, RATE), None, lambda: None)
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * activity.samples.nbytes
+    finally:
+        tracemalloc.stop()

@@ -24,14 +24,15 @@ _PROGRESS_SECONDS = 60
 def decode_audio(
     content: bytes, rate: int, on_progress: Callable[[], None] = lambda: None
 ) -> Samples:
-    pieces, length, step = [np.zeros(0, np.float32)], 0, _PROGRESS_SECONDS * rate
+    sound = bytearray()  # It grows in place. An hour takes 230 MB, and joining would double that.
+    length, step = 0, _PROGRESS_SECONDS * rate
     options = {"format_whitelist": _CONTAINERS}
     try:
         with av.open(io.BytesIO(content), "r", options=options, metadata_errors="ignore") as file:
             if not file.streams.audio:
                 raise BadJob("the file has no sound")
             for piece in _mono_pieces(file, rate):
-                pieces.append(piece)
+                sound += piece.tobytes()
                 length += len(piece)
                 if length > MAX_SECONDS * rate:
                     raise BadJob(f"the sound is longer than {MAX_SECONDS // 3600} hours")
@@ -42,7 +43,10 @@ def decode_audio(
         if length:
             raise BadJob(f"the file is damaged after {length / rate:.1f} s: {cause}") from None
         raise BadJob(f"the file is not wav, mp3, m4a, ogg, webm or flac audio: {cause}") from None
-    return np.nan_to_num(np.concatenate(pieces), copy=False, posinf=0, neginf=0)
+    samples = np.frombuffer(sound, np.float32)
+    for start in range(0, length, step):
+        np.nan_to_num(samples[start : start + step], copy=False, posinf=0, neginf=0)
+    return samples
 
 
 def _mono_pieces(file: InputContainer, rate: int) -> Iterator[Samples]:

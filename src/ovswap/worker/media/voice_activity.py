@@ -77,7 +77,7 @@ class VoiceDetector:
     def analyse(
         self, samples: Samples, detection: Detection | None, on_progress: Callable[[], None]
     ) -> VoiceActivity:
-        peaks = np.maximum.reduceat(np.abs(samples), np.arange(0, len(samples), _FRAME_SAMPLES))
+        peaks = _peaks(samples)
         nearby = sliding_window_view(np.pad(peaks, _LEVEL_REACH), 2 * _LEVEL_REACH + 1)
         levels = np.maximum(nearby.max(axis=1), _LOWEST_LEVEL)
         seconds, loudness = len(samples) / RATE, peaks / levels
@@ -114,6 +114,12 @@ class VoiceDetector:
             if (number + 1) % _PROGRESS_FRAMES == 0:
                 on_progress()
         return probabilities
+
+
+def _peaks(samples: Samples) -> Samples:
+    """Of each frame. `np.abs` would copy the whole recording."""
+    starts = np.arange(0, len(samples), _FRAME_SAMPLES)
+    return np.maximum(np.maximum.reduceat(samples, starts), -np.minimum.reduceat(samples, starts))
 
 
 def _speech_spans(probabilities: Samples, detection: Detection, seconds: float) -> list[Span]:
