@@ -27,6 +27,8 @@ CLASSIFIERS = SENTIMENT, ENTITY_FINDER, PICTURE_CLASSIFIER
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CACHE = Path(os.environ.get("OVSWAP_TEST_CACHE") or platformdirs.user_cache_path("ovswap-tests"))
 OVSWAP = [sys.executable, "-m", "ovswap"]
+_CONSTRAINTS = Path(__file__).resolve().parents[2] / "constraints.txt"
+_VOICES = "rhasspy/piper-voices"
 
 
 def run_ovswap(home, *arguments, cwd=None, **environment):
@@ -42,7 +44,9 @@ def run_ovswap(home, *arguments, cwd=None, **environment):
 
 @functools.cache
 def pulled(model_id, *options):
-    result = run_ovswap(CACHE, "pull", model_id, *options)
+    # A voice's pull installs piper-tts. Converters must be free to choose older packages.
+    pins = {"PIP_CONSTRAINT": _CONSTRAINTS.as_uri()} if model_id.startswith(_VOICES) else {}
+    result = run_ovswap(CACHE, "pull", model_id, *options, **pins)
     assert result.returncode == 0, result.stderr
     return Path(result.stdout.strip())
 
