@@ -15,7 +15,8 @@ CONFIG_POLL_SECONDS = 1
 WeightsOption = Annotated[
     WeightFormat | None,
     typer.Option(
-        help="For models that need converting. [default: int8 for text and images, else fp16]"
+        help="For models that need converting. [default: int8 to generate text or images, fp32 to "
+        "classify, else fp16]"
     ),
 ]
 TrustOption = Annotated[

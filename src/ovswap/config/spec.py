@@ -13,7 +13,7 @@ from ovswap.protocol.engines import EngineName
 from ovswap.protocol.loading import Pooling, TextEngineOptions
 from ovswap.protocol.tensors import TensorOptions
 
-WeightFormat = Literal["int4", "int4-cw", "int8", "fp16"]
+WeightFormat = Literal["int4", "int4-cw", "int8", "fp16", "fp32"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -106,6 +106,8 @@ class RequestContext:
             return await jobs.next(outcome)
 
     async def with_tokenizer(self) -> "TextContext":
+        if not self.facts.has_tokenizer:
+            raise BadRequest(f"{self.model.name} reads no text, so it has no tokens", "model")
         return TextContext(**vars(self), tokenizer=await self.runtime.tokenizer(self.model))
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ovswap.config.spec import ModelSpec, WeightFormat
 from ovswap.errors import StoreError
-from ovswap.protocol.base import Task
+from ovswap.protocol.base import CLASSIFIER_TASKS, Task
 from ovswap.store.converter_process import run_converter
 from ovswap.store.embedder_export import additions_for, check_modules
 from ovswap.store.environments import Environment
@@ -152,6 +152,8 @@ def convert(source: Path, target: Path, spec: ModelSpec, converter: Environment)
 def default_weight_format(task: Task, device: str | None) -> WeightFormat:
     if task == "text" and (device or "").strip().upper().startswith("NPU"):
         return "int4-cw"  # The NPU's compiler wants symmetric, channel-wise weights.
+    if task in CLASSIFIER_TASKS:
+        return "fp32"  # Rounding a convolutional net to fp16 can move a score by 0.02.
     return "int8" if task in ("text", "images") else "fp16"
 
 

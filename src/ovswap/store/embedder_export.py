@@ -40,7 +40,7 @@ class Additions(NamedTuple):
 def check_modules(source: Path, task: Task, spec: ModelSpec) -> None:
     """Refuse what no export can do. It needs no weights, so it can precede a download."""
     _check_layers(source, task, spec.name)
-    is_quantized = spec.conversion.weight_format not in (None, "fp16")
+    is_quantized = spec.conversion.weight_format not in (None, "fp16", "fp32")
     if task == "embeddings" and is_quantized and _is_exported_whole(source):
         raise StoreError(
             f"{spec.name} has to be exported by sentence-transformers, and optimum-intel cannot "

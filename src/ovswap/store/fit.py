@@ -11,7 +11,7 @@ from ovswap.store.hub import HubModel
 from ovswap.store.progress import print_status
 from ovswap.system.memory import default_budget
 
-BYTES_PER_PARAMETER = {"int4": 0.6, "int4-cw": 0.6, "int8": 1.0, "fp16": 2.0}
+BYTES_PER_PARAMETER = {"int4": 0.6, "int4-cw": 0.6, "int8": 1.0, "fp16": 2.0, "fp32": 4.0}
 _OVERHEAD_BYTES = 400 << 20
 """A worker's process, and the smallest useful KV cache."""
 

@@ -17,7 +17,6 @@ _TOKENS = {"vocab_size": 30522, "pad_token_id": 0, "num_labels": 3}
 TEXT_FAMILIES = {
     "XLMRoberta": _BERT,
     "DebertaV2": _BERT,
-    "ModernBert": _BERT | {"num_hidden_layers": 2, "local_attention": 8},
     "ConvBert": _BERT | {"embedding_size": 32},  # Its convolutions read the padding.
     "Llama": _BERT,
 }

@@ -27,7 +27,7 @@ from support.server import ONLY_ON_REQUEST, Server, needs_parking
 
 pytestmark = pytest.mark.starts_first
 
-TOLERANCE, NEAR_TIE = 0.02, 0.002
+TOLERANCE = 0.02
 LONG = "A fine day. " * 200
 SOME = [pytest.param(5, id="some"), pytest.param(1, id="all", marks=pytest.mark.long)]
 PALACE = encoded(photograph("china"), "JPEG")
@@ -113,7 +113,7 @@ def assert_agree(ours, theirs):
     for own, ranked in zip(ours, theirs, strict=True):
         scores = {each["label"]: each["score"] for each in ranked}
         assert own["score"] == pytest.approx(scores[own["label"]], abs=TOLERANCE)
-        assert ranked[0]["score"] - scores[own["label"]] < NEAR_TIE
+        assert ranked[0]["score"] - scores[own["label"]] < TOLERANCE / 10
 
 
 @pytest.fixture(scope="module")
@@ -153,18 +153,9 @@ def test_a_multi_label_model_gets_a_sigmoid(server, sentiment):
     assert any(abs(sum(each["score"] for each in own["labels"]) - 1) > 0.005 for own in ours)
 
 
-def has_a_near_tie(pipeline, text):
-    """Storing the weights in fp16 can decide such a token the other way."""
-    logits = pipeline.model(**pipeline.tokenizer(text, return_tensors="pt")).logits[0]
-    best, second = logits.softmax(-1).topk(2).values.T
-    return (best - second).min() < NEAR_TIE
-
-
 @pytest.mark.parametrize("step", SOME)
 def test_entities_are_the_pipelines(server, step):
-    pipeline = transformers().pipeline("token-classification", ENTITY_FINDER)
-    texts = [text for text in NEWS[::step] if not has_a_near_tie(pipeline, text)]
-    assert len(texts) >= len(NEWS[::step]) - 1
+    pipeline, texts = transformers().pipeline("token-classification", ENTITY_FINDER), NEWS[::step]
     for strategy in "simple", "none", "first", "max":
         asked = {} if strategy == "simple" else {"aggregation_strategy": strategy}
         ours = predict(server, "entities", texts, **asked)
@@ -258,6 +249,14 @@ def test_a_graph_that_cannot_take_any_batch_gives_the_same_scores(server, model)
     texts = ["meh", "It is neither good nor bad, I suppose.", "So-so."]
     expected = predict(server, "sentiment", texts)
     assert predict(server, model, texts) == [pytest.approx(each, abs=1e-3) for each in expected]
+
+
+def test_only_a_classifier_of_texts_has_tokens(server):
+    def tokenize(model):
+        return server.http.post("/v1/tokenize", json={"model": model, "text": "Good"})
+
+    assert tokenize("sentiment").json()["tokens"] == [101, 2204, 102]
+    assert tokenize("pictures").status_code == 400 and "no text" in tokenize("pictures").text
 
 
 def test_bad_input_is_refused_without_a_load(server):

@@ -22,13 +22,13 @@ from ovswap.inference.prompting.tokenizing import check_tokens, tokenize_mixed
 from ovswap.inference.request_context import RequestContext, TextContext
 from ovswap.inference.requests.sampling import SamplingFields
 from ovswap.inference.requests.validation import Body, validate
-from ovswap.protocol.base import Task
+from ovswap.protocol.base import ENCODER_TASKS, Task
 from ovswap.runtime.chat_templates import templates_of
 from ovswap.runtime.core import Runtime
 from ovswap.runtime.models.model import Model
 
 _MAX_TOKENS = 1 << 20
-_TOKEN_TASKS: list[Task] = ["text", "embeddings", "rerank"]
+_TOKEN_TASKS: list[Task] = ["text", *ENCODER_TASKS]
 
 
 class ModelRequest(Body):

@@ -17,7 +17,7 @@ from ovswap.api.openai import (
     transcriptions,
 )
 from ovswap.api.openai.envelope import error_event
-from ovswap.protocol.base import CLASSIFIER_TASKS
+from ovswap.protocol.base import CLASSIFIER_TASKS, ENCODER_TASKS
 
 _USAGE = {"prompt_tokens": 0, "total_tokens": 0}
 _HEAD = {"id": "", "object": "", "created": 0, "model": "", "usage": _USAGE}
@@ -55,7 +55,7 @@ HANDLERS = {
         unconverted=responses.while_converting,
     ),
     "/apply-template": Handler(chat.apply_template, ["text"], {"prompt": ""}),
-    "/tokenize": Handler(retrieval.tokenize_text, ["text", "embeddings", "rerank"], {"tokens": []}),
+    "/tokenize": Handler(retrieval.tokenize_text, ["text", *ENCODER_TASKS], {"tokens": []}),
     "/embeddings": Handler(retrieval.embeddings, ["embeddings"], _EMBEDDINGS),
     "/rerank": Handler(retrieval.rerank, ["rerank"], reply=None),
     "/reranking": Handler(retrieval.rerank, ["rerank"], reply=None),
