@@ -137,6 +137,7 @@ def test_a_long_text_is_cut_only_if_that_is_asked_for(server, sentiment):
     text = "Lovely, but in the end a dreadful bore."
     ours = predict(server, "sentiment", [text], truncate_prompt_tokens=3)
     assert_agree(ours, sentiment([text], truncation=True, max_length=3))
+    assert predict(server, "sentiment", [text], truncation=True, max_length=3) == ours
     from_the_left = {"truncate_prompt_tokens": 5, "truncation_side": "left"}
     assert_agree(
         predict(server, "sentiment", [text], **from_the_left), sentiment(["dreadful bore."])
@@ -266,6 +267,7 @@ def test_bad_input_is_refused_without_a_load(server):
         ("sentiment", ["Fine.", " \n"], "input 1 is empty"),
         ("sentiment", ["\0"], "input 0 has nothing that sentiment can read"),
         ("sentiment", [b64(PALACE)], "the model reads texts"),
+        ("sentiment", [{"text": ["Good.", "Bad."]}], "input 0 should be a string"),
         ("sentiment", [], "there are 0 inputs"),
         ("sentiment", ["a"] * 10_001, "send from 1 to 10000"),
         ("entities", [LONG], "reads 512"),
@@ -276,6 +278,7 @@ def test_bad_input_is_refused_without_a_load(server):
     ]:
         assert cause in refusal(server, model, instances)
     assert "aggregation_strategy" in refusal(server, "entities", ["a"], aggregation_strategy="?")
+    assert "candidate_labels" in refusal(server, "sentiment", ["a"], candidate_labels=["b", "c"])
     reply = server.http.post("/v1/rerank", json={"model": "sentiment", "query": "a"})
     assert reply.status_code == 400 and "it can classify, at /v1/classify" in reply.text
     assert {server.states()[model] for model in ("sentiment", "entities", "pictures")} == {"cold"}

@@ -31,9 +31,11 @@ class ClassifyParameters(TruncateOrRefuse):
 
     synonyms = TruncateOrRefuse.synonyms | {
         "truncation": "truncate",
+        "max_length": "truncate_prompt_tokens",
         "activation": "use_activation",
+        "softmax": "use_activation",
     }
-    unsupported = {"stride": (), "ignore_labels": (["O"],)}
+    unsupported = {"stride": (), "candidate_labels": (), "ignore_labels": (["O"],)}
 
     top_k: int | None = Field(None, ge=1)
     function_to_apply: Activation | None = None

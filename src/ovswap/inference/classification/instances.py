@@ -22,7 +22,7 @@ def read_text(at: int, instance: Any) -> Text:
     """A string, `{"text": ...}`, or a pair: with `text_pair` too, or as a list of two."""
     if isinstance(instance, dict):
         text, pair = instance.get("text"), instance.get("text_pair")
-        instance = text if pair is None else [text, pair]
+        instance = [text] if pair is None else [text, pair]
     parts: list[Any] = instance if isinstance(instance, list) else [instance]
     if not (0 < len(parts) < 3 and all(isinstance(part, str) for part in parts)):
         raise BadRequest(
