@@ -82,6 +82,8 @@ def server():
         }
         models = {name: {"path": path} for name, path in paths.items()}
         models["shaped"] = {"path": paths["pictures"], "shape": "(1,3,224,224)"}
+        models["every"] = {"base": "sentiment", "defaults": {"top_k": None}}
+        models["logits"] = {"base": "sentiment", "defaults": {"top_k": 1, "softmax": False}}
         config = {"models": models, **ONLY_ON_REQUEST}
         with Server(home, "--grpc-listen", "127.0.0.1:{grpc_port}", config=config) as server:
             yield server
@@ -152,6 +154,19 @@ def test_a_multi_label_model_gets_a_sigmoid(server, sentiment):
     for own, expected in zip(ours, theirs, strict=True):
         assert own["labels"] == [pytest.approx(each, abs=1e-3) for each in expected]
     assert any(abs(sum(each["score"] for each in own["labels"]) - 1) > 0.005 for own in ours)
+
+
+def test_defaults_apply_unless_the_request_overrules_them(server, sentiment):
+    def labels(model, **parameters):
+        return predict(server, model, ["So-so."], **parameters)[0]["labels"]
+
+    def expected(**parameters):
+        return [pytest.approx(each, abs=1e-3) for each in sentiment(["So-so."], **parameters)[0]]
+
+    assert labels("every") == expected()
+    assert labels("every", top_k=1) == expected()[:1]
+    assert labels("logits") == expected(function_to_apply="none")[:1]
+    assert labels("logits", top_k=None, function_to_apply="softmax") == expected()
 
 
 @pytest.mark.parametrize("step", SOME)

@@ -97,7 +97,8 @@ async def _labels(ctx: RequestContext, given: Any, parameters: dict[str, Any]) -
     if result.entities is not None:
         return result.entities
     # As in transformers, a `top_k` of null asks for every label.
-    count = asked.top_k or (len(result.labels) if "top_k" in parameters else 0)
+    wants_all = {**ctx.defaults, **parameters}.get("top_k", 0) is None
+    count = len(result.labels) if wants_all else asked.top_k
     return [
         {"label": best[0].label, "score": best[0].score} | ({"labels": best} if count else {})
         for best in result.best(count or 1)

@@ -43,6 +43,11 @@ class ClassifyParameters(TruncateOrRefuse):
     aggregation_strategy: Aggregation = "simple"
     add_special_tokens: Literal[True] = True
 
+    @classmethod
+    def translated(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """A request's `function_to_apply` overrules `use_activation` in the model's defaults."""
+        return {"use_activation": True} | fields if "function_to_apply" in fields else fields
+
 
 class Label(msgspec.Struct):
     label: str
