@@ -3,7 +3,9 @@
 import json
 
 import pytest
+import tokenizers
 
+from ovswap.chat.tokenizer import Tokenizer
 from ovswap.config.spec import WorkerSpec
 from ovswap.errors import ModelUnavailable
 from ovswap.inference.classification.entities import Tagged, find_entities
@@ -101,3 +103,14 @@ def test_tokens_join_in_each_scheme_and_leave_out_their_leading_space(labels, ex
     found = find_entities(text, tokens, "simple")
     assert [(each.label, each.word) for each in found] == expected
     assert all(text[each.start : each.end] == each.word for each in found)
+
+
+@pytest.mark.parametrize("strategy", ["first", "max"])
+def test_a_space_ends_a_word_even_if_the_tokenizer_does_not_split_there(strategy):
+    pieces = {"In": "O", "▁Lis": "B-LOC", "bon": "O", "▁now": "O"}
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram([(each, -1) for each in pieces], 0))
+    backend.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    spans = Tokenizer(backend.to_str().encode()).spans(text := "In Lisbon now")
+    tokens = [Tagged(*span, label, 1) for span, label in zip(spans, pieces.values(), strict=True)]
+    found = find_entities(text, tokens, strategy)
+    assert [(each.label, each.word, each.start) for each in found] == [("LOC", "Lisbon", 3)]

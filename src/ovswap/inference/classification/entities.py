@@ -14,6 +14,7 @@ _PREFIXED = re.compile(r"([BIESLU])-(.+)", re.DOTALL)
 _OPENS, _CLOSES = ("B", "S", "U"), ("E", "S", "L", "U")
 """Of the IOB, IOBES and BILOU schemes' prefixes."""
 _OUTSIDE = "O"
+_SPACE = re.compile(r"\s")
 
 
 class Tagged(NamedTuple):
@@ -36,7 +37,7 @@ class Entity(msgspec.Struct):
 
 def find_entities(text: str, tokens: list[Tagged], aggregation: Aggregation) -> list[Entity]:
     if aggregation in ("first", "max"):
-        tokens = list(_whole_words(tokens, by_first=aggregation == "first"))
+        tokens = list(_whole_words(text, tokens, by_first=aggregation == "first"))
     entities = []
     for each in tokens if aggregation == "none" else map(_joined, _runs(tokens)):
         covered = text[each.start : each.end]
@@ -47,9 +48,14 @@ def find_entities(text: str, tokens: list[Tagged], aggregation: Aggregation) -> 
     return entities
 
 
-def _whole_words(tokens: list[Tagged], *, by_first: bool) -> Iterator[Tagged]:
-    for _, group in itertools.groupby(tokens, lambda token: token.word):
-        pieces = list(group)
+def _whole_words(text: str, tokens: list[Tagged], *, by_first: bool) -> Iterator[Tagged]:
+    words = [tokens[:1]]
+    for last, token in itertools.pairwise(tokens):
+        # Some tokenizers, such as Llama's and Gemma's, take a whole text for one word.
+        if token.word != last.word or _SPACE.search(text, last.end, token.start + 1):
+            words.append([])
+        words[-1].append(token)
+    for pieces in words:
         chosen = pieces[0] if by_first else max(pieces, key=lambda piece: piece.score)
         yield chosen._replace(start=pieces[0].start, end=pieces[-1].end)
 
