@@ -75,6 +75,12 @@ def test_without_its_files_it_takes_only_tensors(tmp_path, architecture, config,
         inspect_model(folder, "classification")
 
 
+@pytest.mark.parametrize(("kind", "length"), [("bert", 514), ("roberta", 512), ("ibert", 512)])
+def test_robertas_kind_reads_two_tokens_fewer_than_it_has_positions(tmp_path, kind, length):
+    config = {**MOODS, "model_type": kind, "max_position_embeddings": 514}
+    assert inspect_model(model(tmp_path, TEXTS, config)).context_length == length
+
+
 def test_a_config_that_prepares_the_inputs_itself_gets_tensors(tmp_path):
     def task(**settings):
         spec = WorkerSpec(name="a", **settings)

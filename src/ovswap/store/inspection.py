@@ -45,7 +45,10 @@ _REQUIRED_FILES: dict[Task, tuple[str, ...]] = {
     "images": ("model_index.json", "vae_decoder/openvino_model.xml"),
 }
 _TOKEN_TASKS = ("text", "embeddings", "rerank")
-_POSITIONS_START_AT_TWO = ("roberta", "xlm-roberta", "mpnet", "camembert")
+_POSITIONS_START_AT_TWO = (
+    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert"),
+    *("data2vec-text", "ibert", "longformer", "luke", "mpnet", "xmod"),
+)
 _DECODERS = ("Qwen", "Llama", "Mistral")
 _DEFAULT_CONTEXT = 4096
 _LFS_POINTER = b"version https://git-lfs"
