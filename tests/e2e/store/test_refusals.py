@@ -214,7 +214,9 @@ def test_a_download_that_finds_no_room_leaves_nothing(hub, home):
 def test_an_interrupted_download_is_kept_and_says_so(hub, home, small):
     hub.folders[MODEL] = small  # Large enough for the hub to pause in its weights.
     hub.flowing.clear()
-    with start_pull(home, MODEL, stderr=subprocess.PIPE, **hub.environment) as pull:
+    # A test run that a shell put in the background ignores SIGINT, and so would its children.
+    heeding = injected(home, "from signal import *; signal(SIGINT, default_int_handler)")
+    with start_pull(home, MODEL, stderr=subprocess.PIPE, **heeding, **hub.environment) as pull:
         eventually(lambda: folder_bytes(home / "models") > 30 << 20)
         pull.send_signal(signal.SIGINT)
         interrupted = pull.communicate()[1].decode()

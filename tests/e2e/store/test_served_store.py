@@ -4,12 +4,18 @@ import json
 
 import pytest
 from e2e.store.pulling import pull_through
+from support.faults import injected
 from support.hub import local_hub
 from support.models import linked_copy, run_ovswap
 from support.server import eventually, free_port
 from support.tensor_models import adder
 
 CHAT, SUMS, OTHER = "Example/chat", "Example/sums", "Example/other"
+KILLED_BEFORE_REPLACING = """
+import os
+from ovswap.store import replacing
+replacing.replace_folder = lambda *_: os._exit(1)
+"""
 
 
 @pytest.fixture
@@ -99,6 +105,10 @@ def test_a_served_model_is_updated_only_by_a_revision_that_is_whole(hub, serve, 
         ]
 
     hub.run("pull", SUMS, "--revision", "bad")
+    assert unfinished() == 0
+    # Only a pull that is killed cannot clean up.
+    killed = injected(home, KILLED_BEFORE_REPLACING) | hub.environment
+    run_ovswap(home, "pull", SUMS, "--revision", "main", **killed)
     assert unfinished() > 0 and "Freed" in hub.run("prune").stdout and unfinished() == 0
     assert add(server) == [[3, 4]]
 
