@@ -23,15 +23,18 @@ class _Pair(NamedTuple):
     document: TokenRow
     closing: TokenRow
 
+    def capacity(self, limit: int) -> int:
+        """How many of `limit` tokens are left for the query and the document."""
+        return limit - len(self.opening) - len(self.middle) - len(self.closing)
+
     def cut(self, limit: int, fields: TruncationFields) -> "_Pair":
-        capacity = limit - len(self.opening) - len(self.middle) - len(self.closing)
-        query, document = fields.cut_pair(self.query, self.document, max(0, capacity))
+        query, document = fields.cut_pair(self.query, self.document, max(0, self.capacity(limit)))
         return self._replace(query=query, document=document)
 
     def rows(self, limit: int) -> list[TokenRow]:
         """If they do not fit, the query is cut first, to no less than half of the space. Then the
         document is read in chunks."""
-        capacity = limit - len(self.opening) - len(self.middle) - len(self.closing)
+        capacity = self.capacity(limit)
         if capacity < 2:
             raise ContextExceeded(
                 f"the model reads {limit} tokens, and its prompt alone has {limit - capacity}",

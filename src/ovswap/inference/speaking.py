@@ -28,15 +28,15 @@ _Speaker = Path | int | None
 
 def speakers_of(ctx: RequestContext) -> dict[str, _Speaker]:
     """By name, with the default first."""
-    voice, folder = ctx.facts.voice, ctx.facts.folder
+    voice = ctx.facts.voice
     speakers: dict[str, _Speaker] = {}
     if isinstance(voice, PiperVoice):
         assert ctx.facts.model_file is not None
         speakers |= sorted(voice.speakers.items(), key=lambda s: s[1] != voice.default_speaker_id)
         return speakers or {ctx.facts.model_file.stem: None}
+    folder = voice.folder if isinstance(voice, KokoroVoice) else ctx.facts.folder
     files = sorted(folder.glob("voices/*.bin"))
     if isinstance(voice, KokoroVoice):
-        files = sorted(voice.folder.glob("voices/*.bin"))
         files.sort(key=lambda file: file.stem != _KOKORO_DEFAULT)
     speakers |= {file.stem: file for file in files}
     speakers |= ctx.model.spec.options.voices

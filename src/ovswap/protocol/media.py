@@ -25,11 +25,11 @@ class Sound(Outcome, frozen=True, kw_only=True):
     """The next bytes of an audio file."""
 
     content: bytes
-    is_final: bool
+    is_finished: bool
 
     @property
     def is_last(self) -> bool:
-        return self.is_final
+        return self.is_finished
 
 
 class Draw(Job, frozen=True, kw_only=True):

@@ -49,9 +49,8 @@ def check_modules(source: Path, task: Task, spec: ModelSpec) -> None:
 
 
 def _check_layers(source: Path, task: Task, name: str) -> None:
-    if task not in ("embeddings", "rerank", "classification") or not (
-        layers := later_layers(source)
-    ):
+    layers = later_layers(source) if task in ("embeddings", "rerank", "classification") else ()
+    if not layers:
         return
     if task != "embeddings":
         cause = "only an embedder's conversion keeps that"

@@ -1,6 +1,7 @@
 """Check a task that a user states against what the model's files say."""
 
 from pathlib import Path
+from typing import Any
 
 from ovswap.errors import ModelUnavailable
 from ovswap.protocol.base import Task
@@ -23,17 +24,16 @@ def check_stated_task(folder: Path, task: Task, name: str = "") -> None:
         if detected == task:
             return
         description, nearest = f"a model for the {detected} task", "leave the task out"
-    if not _could_serve(folder, task):
+    if not _could_serve(folder, config, task):
         known_as = f" ({architecture})" if (architecture := architecture_in(config)) else ""
         raise ModelUnavailable(
             f"{folder} is {description}{known_as}, so it cannot serve the {task} task; {nearest}"
         )
 
 
-def _could_serve(folder: Path, task: Task) -> bool:
+def _could_serve(folder: Path, config: dict[str, Any], task: Task) -> bool:
     if task == "images" or (folder / "model_index.json").exists():
         return False
-    config = read_json(folder / "config.json")
     architecture, medium = architecture_in(config), medium_of(config)
     head, has_two_halves = task_of_head(architecture), is_encoder_decoder(config)
     if task in ("transcription", "speech"):

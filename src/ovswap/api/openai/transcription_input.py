@@ -8,15 +8,13 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, StrictBytes, model_validator
 
 from ovswap.api.openai.languages import language_code
-from ovswap.inference.requests.sampling import LOWEST_TEMPERATURE
+from ovswap.inference.requests.sampling import LOWEST_TEMPERATURE, LOWEST_TOP_P
 from ovswap.inference.requests.validation import Body
 from ovswap.protocol.transcription import MAX_PADDING_SECONDS, Detection, Transcribe
 
 _DETECTION = Detection()
 _MAX_PROMPT_CHARACTERS = 4000
 """The worker then keeps what fits Whisper's context."""
-_LOWEST_TOP_P = 1e-6
-"""It already leaves one token. GenAI fails on a value that is 0 as a 32-bit float."""
 _NESTED_KEY = re.compile(r"(\w+)\[(\w+)\]")
 
 
@@ -122,7 +120,7 @@ class TranscriptionRequest(Body):
             languages=tuple(dict.fromkeys(filter(None, codes))),
             prompt=prompt[-_MAX_PROMPT_CHARACTERS:].strip() or None,
             temperature=self.temperature if self.temperature >= LOWEST_TEMPERATURE else 0,
-            top_p=max(self.top_p, _LOWEST_TOP_P),
+            top_p=max(self.top_p, LOWEST_TOP_P),
             top_k=max(self.top_k, 0),
             seed=None if self.seed is None else self.seed % 2**32,
             beams=max(self.beam_size, 1),

@@ -13,6 +13,8 @@ from ovswap.protocol.constraints import Constraint
 from ovswap.protocol.text import Sampling
 
 MAX_CHOICES = 128
+LOWEST_TOP_P = 1e-6
+"""It already leaves one token. GenAI fails on a value that is 0 as a 32-bit float."""
 LOWEST_TEMPERATURE = 1e-3
 """Below this the engine's softmax overflows, and sampling is greedy in all but name."""
 DEFAULT_TOP_K = 50
@@ -134,7 +136,7 @@ class SamplingFields(Body):
             return next((value for value in stated if isinstance(value, int | float)), default)
 
         temperature, top_p = chosen("temperature", 1), chosen("top_p", 1)
-        greedy = temperature < LOWEST_TEMPERATURE or top_p < 1e-6
+        greedy = temperature < LOWEST_TEMPERATURE or top_p < LOWEST_TOP_P
         seed = random.getrandbits(32) if self.seed in (None, -1) else self.seed or 0
         window = int(chosen("repeat_last_n", -1))
         # A model's own penalty is meant for sampling, and GenAI's beam search would refuse it.

@@ -43,13 +43,12 @@ def encode_speech(
             job.audio_format, rate, tempo, is_streamed=job.is_streamed
         )
         content = encoder.add(samples)
-        if not report(
-            job, Sound(job=job.job, content=content, is_final=False) if content else None
-        ):
+        sound = Sound(job=job.job, content=content, is_finished=False) if content else None
+        if not report(job, sound):
             break
     if encoder is None:
         raise BadJob("input has nothing that this voice can say")
-    return Sound(job=job.job, content=encoder.finish(), is_final=True)
+    return Sound(job=job.job, content=encoder.finish(), is_finished=True)
 
 
 class SpeechEngine(ThreadedEngine[Speak]):

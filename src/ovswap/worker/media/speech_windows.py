@@ -16,7 +16,7 @@ WINDOW_SECONDS = 30
 
 _LONG_PAUSE_SECONDS = 2 * MAX_PADDING_SECONDS
 """Padded windows therefore never overlap."""
-_EARLIEST_CUT_SECONDS, _LATEST_CUT_SECONDS = 22, 30
+_EARLIEST_CUT_SECONDS = 22
 _SHORTEST_REST_SECONDS = 5
 _SMOOTHING = np.hanning(21)
 """Two thirds of a second, so that a pause between sentences wins over one inside a word."""
@@ -29,7 +29,7 @@ def windows(activity: VoiceActivity, padding_seconds: float) -> Iterator[Span]:
         start = max(passage.start - padding_seconds, 0)
         end = min(passage.end + padding_seconds, len(activity.samples) / RATE)
         while end - start > WINDOW_SECONDS:
-            latest = min(start + _LATEST_CUT_SECONDS, end - _SHORTEST_REST_SECONDS)
+            latest = min(start + WINDOW_SECONDS, end - _SHORTEST_REST_SECONDS)
             cut = _quietest_moment(activity, Span(start + _EARLIEST_CUT_SECONDS, latest))
             if speech_within(activity.speech, Span(start, cut)):
                 yield Span(start, cut)
