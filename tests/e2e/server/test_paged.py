@@ -24,10 +24,6 @@ pytestmark = pytest.mark.starts_first
 CODE = "def total(items):\n    result = 0\n    for item in items:\n        result += item\n"
 COPYING = f"{CODE}\n# The same again:\n{CODE}\n# And again:\ndef"
 OPENINGS = ["The river", "In 1850, a", "To bake bread,", "import os\n"]
-ROUNDING = 0.2
-"""What an 8-bit KV cache and 8-bit activations can do to a logprob. A wrong block does more."""
-LEAST_EQUAL_TOKENS = 280
-"""Of 400. It allows a tie anywhere in one reply, and is more than the tight cache's 256."""
 BROKEN_TRANSFORMATION = """
 import sys
 if "ovswap.worker" in sys.orig_argv:
@@ -56,7 +52,7 @@ def server(small, medium, tiny_chat):
     models = {
         "usual": {"path": small},
         "plain": {"path": small, "speculation": False},
-        # Drafting is timed, so it would move each preemption, and with it what is rounded anew.
+        # Drafting is timed, so it would move each preemption, and with it where a prompt is cut.
         "tight": {"path": small, "kvCache": "3MiB", "speculation": False},
         "exact": {"path": random_decoder(), "properties": EXACT},
         "exact and tight": {"path": random_decoder(), "properties": EXACT, "kvCache": "256KiB"},
@@ -103,31 +99,17 @@ def test_a_draft_model_proposes_tokens_where_there_is_nothing_to_look_up(server)
     assert drafted.timings["draft_n_accepted"] > 0
 
 
-def compare_until_a_tie(choice, expected):
-    """A step's size changes how it rounds, which can decide between two tokens that are tied.
-    Gives the number of tokens before that."""
-    ours, theirs = choice.logprobs, expected.logprobs
-    for at, (token, expected_token) in enumerate(zip(ours.tokens, theirs.tokens, strict=True)):
-        logprobs = theirs.top_logprobs[at]
-        assert logprobs[token] == pytest.approx(logprobs[expected_token], abs=ROUNDING)
-        assert ours.token_logprobs[at] == pytest.approx(logprobs[token], abs=ROUNDING)
-        if token != expected_token:
-            return at
-    return len(ours.tokens)
-
-
-def test_replies_are_the_same_alone_together_and_preempted(server):
+def test_replies_are_the_same_to_the_bit_alone_together_and_preempted(server):
     options = {"max_tokens": 100, "logprobs": 5, "extra_body": {"ignore_eos": True}}
     alone = [complete(server, "usual", opening, **options).choices[0] for opening in OPENINGS]
     with ThreadPoolExecutor(len(OPENINGS)) as clients:
         replies = clients.map(functools.partial(complete, server, "plain", **options), OPENINGS)
         together = [reply.choices[0] for reply in replies]
-    assert server.change("load", "tight")["context_length"] < LEAST_EQUAL_TOKENS
+    assert server.change("load", "tight")["context_length"] < 100 * len(OPENINGS)
     crowded = complete(server, "tight", OPENINGS, **options).choices
     assert [each.finish_reason for each in crowded] == ["length"] * len(OPENINGS)
     for choices in together, crowded:
-        equal = [compare_until_a_tie(*pair) for pair in zip(choices, alone, strict=True)]
-        assert sum(equal) >= LEAST_EQUAL_TOKENS, equal
+        assert [each.logprobs for each in choices] == [each.logprobs for each in alone]
 
 
 def test_without_rounding_preempted_replies_are_exactly_those_given_alone(server):

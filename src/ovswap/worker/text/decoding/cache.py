@@ -52,6 +52,8 @@ class BatchEntry(Generic[H]):
     num_logits: int
     """How many of the last of them need logits."""
     pictures: PromptPictures | None = None
+    num_recomputed: int = 0
+    """How many of the last of them were decoded before a preemption, and should round as then."""
 
 
 class KVCache(ABC, Generic[H]):

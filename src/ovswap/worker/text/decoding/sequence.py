@@ -38,6 +38,11 @@ class Sequence:
         return len(self.tokens) - self.num_computed_tokens
 
     @property
+    def first_decoded(self) -> int:
+        """The place of the prompt's last token, whose logits began the reply."""
+        return len(self.tokens) - len(self.sampler.generated) - 1
+
+    @property
     def needs_prompt_logprobs(self) -> bool:
         return self.job.sampling.prompt_logprobs and not self.sampler.generated
 

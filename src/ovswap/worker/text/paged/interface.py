@@ -20,6 +20,8 @@ class Span(NamedTuple):
     rows: Sequence[int] = ()
     """The recurrent state to read, and then the one to write, or one to write for each token."""
     pictures: PromptPictures | None = None
+    num_recomputed: int = 0
+    """How many of the last tokens were decoded before a preemption."""
 
     @property
     def end(self) -> int:

@@ -176,17 +176,20 @@ class PagedModel:
 
     def _split(self, span: Span) -> Iterator[Span]:
         """The CPU plugin has one kernel for a lone token and another for several. With each
-        scored token alone, attention gives the same result in any batch, drafted or not."""
+        token of a reply alone, attention gives the same result in any batch, drafted or not, and
+        again after a preemption."""
         unscored = len(span.tokens) - span.num_logits
+        together = min(unscored, len(span.tokens) - span.num_recomputed)
         # The kernel for several pads their last block with zeros, and unless it has to
         # dequantize the block first, it does so in place, over the tokens that follow.
-        if unscored > 1 and not self._is_quantized:
+        if together > 1 and not self._is_quantized:
             yield span
             return
-        if unscored:
-            yield span._replace(tokens=span.tokens[:unscored], num_logits=0)
-        for at in range(unscored, len(span.tokens)):
-            yield span._replace(start=span.start + at, tokens=[span.tokens[at]], num_logits=1)
+        if together:
+            yield span._replace(tokens=span.tokens[:together], num_logits=0)
+        for at in range(together, len(span.tokens)):
+            token, num_logits = span.tokens[at], int(at >= unscored)
+            yield span._replace(start=span.start + at, tokens=[token], num_logits=num_logits)
 
 
 def _raise_if_unusual(model: ov.Model, order: Load) -> None:
