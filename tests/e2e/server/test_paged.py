@@ -105,7 +105,7 @@ def test_replies_are_the_same_to_the_bit_alone_together_and_preempted(server):
     with ThreadPoolExecutor(len(OPENINGS)) as clients:
         replies = clients.map(functools.partial(complete, server, "plain", **options), OPENINGS)
         together = [reply.choices[0] for reply in replies]
-    assert server.change("load", "tight")["context_length"] < 100 * len(OPENINGS)
+    assert server.change("load", "tight")["context_length"] < 280  # Of the 400 that they need.
     crowded = complete(server, "tight", OPENINGS, **options).choices
     assert [each.finish_reason for each in crowded] == ["length"] * len(OPENINGS)
     for choices in together, crowded:

@@ -52,8 +52,8 @@ class BatchEntry(Generic[H]):
     num_logits: int
     """How many of the last of them need logits."""
     pictures: PromptPictures | None = None
-    num_recomputed: int = 0
-    """How many of the last of them were decoded before a preemption, and should round as then."""
+    num_decoded: int = 0
+    """How many of the last of them belong to decoding. More than one only after a preemption."""
 
 
 class KVCache(ABC, Generic[H]):

@@ -200,8 +200,8 @@ class DecodeLoop:
         if sequence.needs_prompt_logprobs or draft_tokens:
             return BatchEntry(handle, tokens, len(tokens), sequence.pictures)
         is_last = count == sequence.num_pending_tokens
-        num_recomputed = len(range(max(start, sequence.first_decoded), start + count))
-        return BatchEntry(handle, tokens, 1 if is_last else 0, sequence.pictures, num_recomputed)
+        num_decoded = len(range(max(start, sequence.first_decoded), start + count))
+        return BatchEntry(handle, tokens, 1 if is_last else 0, sequence.pictures, num_decoded)
 
     def _advance(self, sequence: Sequence, ran: list[int], logits: Logits) -> list[Report]:
         num_pending = sequence.num_pending_tokens

@@ -220,7 +220,7 @@ class PagedCache(KVCache[BlockTable]):
             self._values.sliding_numbers(table),
             self._states.rows_for_step(table) if self._states else (),
             entry.pictures,
-            entry.num_recomputed,
+            entry.num_decoded,
         )
 
     def _publish(self, table: BlockTable, tokens: list[int]) -> None:

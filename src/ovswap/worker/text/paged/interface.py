@@ -20,8 +20,8 @@ class Span(NamedTuple):
     rows: Sequence[int] = ()
     """The recurrent state to read, and then the one to write, or one to write for each token."""
     pictures: PromptPictures | None = None
-    num_recomputed: int = 0
-    """How many of the last tokens were decoded before a preemption."""
+    num_decoded: int = 0
+    """How many of the last tokens belong to decoding, and must round as in steps of their own."""
 
     @property
     def end(self) -> int:

@@ -179,7 +179,7 @@ class PagedModel:
         token of a reply alone, attention gives the same result in any batch, drafted or not, and
         again after a preemption."""
         unscored = len(span.tokens) - span.num_logits
-        together = min(unscored, len(span.tokens) - span.num_recomputed)
+        together = min(unscored, len(span.tokens) - span.num_decoded)
         # The kernel for several pads their last block with zeros, and unless it has to
         # dequantize the block first, it does so in place, over the tokens that follow.
         if together > 1 and not self._is_quantized:
