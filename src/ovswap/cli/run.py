@@ -1,7 +1,6 @@
 """The `run` command."""
 
 import contextlib
-import re
 import subprocess
 import time
 from collections.abc import Iterator
@@ -21,7 +20,7 @@ from ovswap.config import home
 from ovswap.config.names import DEFAULT_ADDRESS
 from ovswap.config.spec import WeightFormat
 from ovswap.errors import NotFound, OvswapError, UnknownModel
-from ovswap.store.progress import print_status, progress_line
+from ovswap.store.progress import print_status, progress_line, step_in
 from ovswap.store.repository import Repository
 from ovswap.system import children, host
 
@@ -29,8 +28,6 @@ if TYPE_CHECKING:
     import httpx
 
 _POLL_SECONDS = 0.2
-_OWN_PROGRESS = re.compile(r", after \d+ s(, \d+% done)?\Z")
-"""The end of a pull's step, which the progress line shows in its own way."""
 
 
 def run(
@@ -103,7 +100,7 @@ def _pull_through(http: "httpx.Client", request: dict[str, str | None]) -> str:
     try:
         with progress_line() as report:
             while pull["state"] == "pulling":
-                report(_OWN_PROGRESS.sub("", pull["step"]).strip() or name, pull["percent"])
+                report(step_in(pull["step"]) or name, pull["percent"])
                 time.sleep(_POLL_SECONDS)
                 pull = pulls().get(name, {"state": "cancelled"})
     except KeyboardInterrupt:

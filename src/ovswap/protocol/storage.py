@@ -5,9 +5,6 @@ A worker asks before it writes, so a reload takes effect without a word to those
 
 from ovswap.protocol.base import Message
 
-UNFINISHED = ".unfinished"
-"""The suffix of a file or folder that is still being written."""
-
 
 class DiskSpaceRequest(Message, frozen=True, kw_only=True):
     """Answered by `DiskSpaceReply`. Space that is granted is held until `FilesChanged`."""

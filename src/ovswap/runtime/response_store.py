@@ -18,6 +18,7 @@ from ovswap.runtime.cache_files import layout, response_files
 from ovswap.runtime.cache_files.forgetting import forgotten_at
 from ovswap.runtime.cache_files.response_files import Sections, UnreadableResponse
 from ovswap.runtime.response_memory import Entry, ResponseMemory
+from ovswap.system.private_files import mark_used
 
 log = logging.getLogger("ovswap")
 
@@ -125,7 +126,7 @@ class ResponseStore:
     def renew(self, addresses: Iterable[Address]) -> None:
         for address in addresses:
             if not self._memory.renew(address.name):
-                response_files.mark_used(self._cache / address.name)
+                mark_used(self._cache / address.name)
 
     async def delete(self, address: Address) -> bool:
         """Whether there was such a response, readable or not."""

@@ -8,7 +8,7 @@ from typing import BinaryIO
 from ovswap.errors import ModelUnavailable
 from ovswap.model_files.tokenizer_files import tokenizer_folder
 from ovswap.store.files import read_json
-from ovswap.store.records import RECORD_FILE, read_record
+from ovswap.store.records import RECORD_FILE, missing_files
 
 REMEDY = "copy or pull the model again"
 
@@ -62,8 +62,8 @@ def check_graphs_are_there(folder: Path) -> None:
 
 def check_settings_are_there(folder: Path) -> None:
     """Raises ModelUnavailable if a pulled model has lost its chat template or the like."""
-    for name in filter(_SETTINGS.fullmatch, read_record(folder).get("files") or ()):
-        if not ((folder / name).exists() or (tokenizer_folder(folder) / name).exists()):
+    for name in filter(_SETTINGS.fullmatch, missing_files(folder)):
+        if not (tokenizer_folder(folder) / name).exists():
             raise ModelUnavailable(
                 f"{folder} has no {name}; {REMEDY}, or take that name out of its {RECORD_FILE} "
                 "to do without it"
@@ -81,17 +81,15 @@ def check_pipeline_files(folder: Path, *, has_parts: bool) -> None:
 def check_still_described(folder: Path, model_file: Path) -> None:
     """Raises ModelUnavailable if a model takes tensors only because it has lost the file that says
     what it is. A pulled model's record shows that, and otherwise the files that are left."""
-    descriptions = (*_DESCRIPTIONS, f"{model_file.name}.json")
-    if (folder / RECORD_FILE).exists():
-        expected = [name for name in descriptions if name in read_record(folder).get("files", ())]
-    else:
+    missing = missing_files(folder)
+    lost = [name for name in (*_DESCRIPTIONS, f"{model_file.name}.json") if name in missing]
+    if not any((folder / name).exists() for name in (RECORD_FILE, "config.json")):
         has_signs = any((folder / name).exists() for name in _SIGNS_OF_AN_EXPORT)
-        expected = ["config.json"] if has_signs and model_file.name.startswith("openvino_") else []
-    for name in expected:
-        if not (folder / name).exists():
-            raise ModelUnavailable(
-                f"{folder} has no {name}; {REMEDY}, or set 'task: tensors' to do without it"
-            )
+        lost = ["config.json"] if has_signs and model_file.name.startswith("openvino_") else []
+    if lost:
+        raise ModelUnavailable(
+            f"{folder} has no {lost[0]}; {REMEDY}, or set 'task: tensors' to do without it"
+        )
 
 
 def _ends_as_object(content: BinaryIO, size: int) -> bool:

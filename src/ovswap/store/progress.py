@@ -1,20 +1,37 @@
 """Tell the user what long work is doing. A server that is pulling shows the last line."""
 
 import contextlib
+import re
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
+
+from ovswap.system.periodic import calling_every
 
 Report = Callable[[str, int | None], None]
 """Takes what is being done now, and how many percent of that are done, if that is known."""
 
 _SECONDS_BETWEEN_LINES = 5
 _SECONDS_BETWEEN_PERCENTAGES = 1
+_PERCENT_DONE = re.compile(r"(\d{1,3})% done\Z")
+_TIME_AND_PERCENT = re.compile(r", after \d+ s(, \d+% done)?\Z")
 
 
 def print_status(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
+
+
+def time_and_percent(seconds: float, percent: int | None) -> str:
+    return f"after {seconds:.0f} s" + ("" if percent is None else f", {percent}% done")
+
+
+def percent_in(line: str) -> int | None:
+    return int(done[1]) if (done := _PERCENT_DONE.search(line)) else None
+
+
+def step_in(line: str) -> str:
+    """What a logged line says is being done, without its time and percentage."""
+    return _TIME_AND_PERCENT.sub("", line).strip()
 
 
 def progress_line() -> contextlib.AbstractContextManager[Report]:
@@ -56,26 +73,20 @@ def _redrawn_line() -> Iterator[Report]:
 @contextlib.contextmanager
 def _logged_lines() -> Iterator[Report]:
     """A thread prints them, so that the last line is true also while the work is stalled."""
-    began, ended = time.monotonic(), threading.Event()
+    began = printed_at = time.monotonic()
+    printed_percent: int | None = None
     latest: tuple[str, int | None] = ("still working", None)
 
     def report(step: str, percent: int | None) -> None:
         nonlocal latest
         latest = step, percent
 
-    def print_lines() -> None:
-        printed_at, printed_percent = began, None
-        while not ended.wait(_SECONDS_BETWEEN_PERCENTAGES):
-            (step, percent), now = latest, time.monotonic()
-            if percent != printed_percent or now - printed_at >= _SECONDS_BETWEEN_LINES:
-                done = "" if percent is None else f", {percent}% done"
-                print_status(f"  {step}, after {now - began:.0f} s{done}")
-                printed_at, printed_percent = now, percent
+    def print_if_due() -> None:
+        nonlocal printed_at, printed_percent
+        (step, percent), now = latest, time.monotonic()
+        if percent != printed_percent or now - printed_at >= _SECONDS_BETWEEN_LINES:
+            print_status(f"  {step}, {time_and_percent(now - began, percent)}")
+            printed_at, printed_percent = now, percent
 
-    printer = threading.Thread(target=print_lines, daemon=True)
-    printer.start()
-    try:
+    with calling_every(_SECONDS_BETWEEN_PERCENTAGES, print_if_due):
         yield report
-    finally:
-        ended.set()
-        printer.join()

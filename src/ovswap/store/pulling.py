@@ -99,9 +99,7 @@ def pull(
                 record["is_extra"] = True
             if beside and "weight_format" not in record and _shows_its_task(finished, source):
                 record.pop("task", None)  # One name's choice must not bind others with this source.
-            write_record(finished, record)  # Its task may depend on this.
-            with naming(finished, source):
-                check_usable(spec, finished)
+            _check_fetched(spec, finished, record)
             folder = repository.publish(model_id, finished, record)
     if spec.path and (is_gguf(spec.path) or is_in_cache):
         for store in {repository, Repository(home.gguf_folder())}:
@@ -125,9 +123,7 @@ def repair(spec: ModelSpec, repository: Repository) -> Path:
         with attempt.cleaning_up():
             record = {"source": source, **_fetch(spec, remote, attempt, finished)}
             record |= {"refs": old["refs"]} if "refs" in old else {}
-            write_record(finished, record)
-            with naming(finished, source):
-                check_usable(spec, finished)
+            _check_fetched(spec, finished, record)
             repository.publish(copy_id, finished, record)
             if old.get("is_extra"):  # Any sooner, and it would be published beside itself.
                 amend_record(folder, {"is_extra": True})
@@ -155,6 +151,12 @@ def _fetch(
     else:
         record |= _fetch_and_convert(spec, remote, attempt, finished)
     return record
+
+
+def _check_fetched(spec: ModelSpec, finished: Path, record: Record) -> None:
+    write_record(finished, record)  # Its task may depend on this.
+    with naming(finished, record["source"]):
+        check_usable(spec, finished)
 
 
 def _shows_its_task(folder: Path, name: str) -> bool:

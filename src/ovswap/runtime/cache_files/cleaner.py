@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from ovswap.protocol.storage import UNFINISHED
 from ovswap.runtime.cache_files import layout
 from ovswap.runtime.cache_files.conversions import ConversionFiles
 from ovswap.runtime.cache_files.index import FileIndex
 from ovswap.runtime.cache_files.servers import ServerRegistry
 from ovswap.system import host
+from ovswap.system.private_files import UNFINISHED
 
 _COMPILED_SECONDS = 90 * 86400
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from ovswap.protocol.storage import UNFINISHED
 from ovswap.runtime.cache_files import layout
+from ovswap.system.private_files import UNFINISHED
 
 _ABANDONED_SECONDS = 3600
 

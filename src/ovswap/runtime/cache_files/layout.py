@@ -11,8 +11,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ovswap.protocol.storage import UNFINISHED
 from ovswap.system import host
+from ovswap.system.private_files import UNFINISHED
 
 COMPILED, CONVERSATIONS, LIBRARIES = "compiled", "conversations", "libraries"
 RESPONSES = "responses"

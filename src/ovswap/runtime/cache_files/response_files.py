@@ -4,11 +4,9 @@ A reader takes only the sections that it needs, so a reference to a short reply 
 reading the pictures that prompted it.
 """
 
-import contextlib
 import errno
 import os
 import shutil
-import time
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -16,8 +14,7 @@ from typing import IO
 
 import msgspec
 
-from ovswap.protocol.storage import UNFINISHED
-from ovswap.system import host
+from ovswap.system.private_files import make_private_folder, mark_used, replacing
 
 FORMAT_VERSION = 1
 
@@ -85,26 +82,14 @@ def write(file: Path, content: bytes) -> None:
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     if shutil.disk_usage(root).free < len(content) + _MIN_FREE_BYTES:
         raise OSError(errno.ENOSPC, f"the disk has less than {_MIN_FREE_BYTES >> 20} MiB free")
-    temporary = file.with_name(f"{file.name}.{os.getpid()}{UNFINISHED}")
     try:
-        try:
-            _create(temporary)
-        except FileNotFoundError:  # Pruning has just removed a folder that was empty.
-            _create(temporary)
+        _write_in_private_folder(file, content)
+    except FileNotFoundError:  # Pruning has just removed a folder that was empty.
+        _write_in_private_folder(file, content)
+
+
+def _write_in_private_folder(file: Path, content: bytes) -> None:
+    make_private_folder(file.parent)
+    with replacing(file) as temporary:
         temporary.write_bytes(content)
         mark_used(temporary)
-        os.replace(temporary, file)
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
-
-
-def mark_used(file: Path) -> None:
-    with contextlib.suppress(OSError):
-        os.utime(file, ns=(now := time.time_ns(), now))
-
-
-def _create(file: Path) -> None:
-    for folder in file.parent.parent, file.parent:
-        folder.mkdir(mode=host.PRIVATE_SUBFOLDER_MODE, exist_ok=True)
-    file.touch(mode=0o600)

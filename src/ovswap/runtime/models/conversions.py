@@ -20,6 +20,7 @@ from ovswap.runtime.models.served import read_disk
 from ovswap.runtime.monitoring.activity import Activity
 from ovswap.runtime.monitoring.status import ConversionProgress
 from ovswap.runtime.request_state import RequestState
+from ovswap.store.progress import time_and_percent
 from ovswap.store.repository import Repository
 from ovswap.store.unconverted import preview_of
 
@@ -174,9 +175,8 @@ class Conversions:
         try:
             async with asyncio.timeout(limit):
                 while not (await asyncio.wait([converter], timeout=_PROGRESS_SECONDS))[0]:
-                    percent, seconds = job.progress().percent, time.monotonic() - began
-                    done = "" if percent is None else f", {percent}% done"
-                    log.info("%s: still converting after %.0f s%s", name, seconds, done)
+                    so_far = time_and_percent(time.monotonic() - began, job.progress().percent)
+                    log.info("%s: still converting %s", name, so_far)
             failure = job.pull.progress()[0].removeprefix("ovswap: ")
             if not (status := converter.result()):
                 log.info("%s: converted in %.1f s", name, time.monotonic() - began)

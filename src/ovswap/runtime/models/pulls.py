@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from ovswap.config.spec import ModelSpec
 from ovswap.errors import BadRequest, NotFound, OvswapError, TooManyRequests
 from ovswap.runtime.monitoring.log_buffer import relay_output
 from ovswap.runtime.processes.spawning import kill_with_descendants, spawn
+from ovswap.store.progress import percent_in
 from ovswap.store.repository import Repository
 from ovswap.system import host
 
@@ -21,7 +21,6 @@ InBackground = Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]]
 
 _MAX_RUNNING, _MAX_FINISHED = 4, 20
 _ERROR_PREFIX = "ovswap: "
-_PERCENT_DONE = re.compile(r"(\d{1,3})% done\Z")
 
 
 @dataclass
@@ -40,7 +39,7 @@ class Pull:
     def progress(self) -> tuple[str, int | None]:
         """Its present step, and how many percent of that are done, if it says."""
         line = "".join(self.last_line).strip()
-        return line, int(done[1]) if (done := _PERCENT_DONE.search(line)) else None
+        return line, percent_in(line)
 
     def as_json(self) -> dict[str, Any]:
         step, percent = self.progress()

@@ -8,11 +8,10 @@ from pathlib import Path
 import msgspec
 
 from ovswap.protocol.loading import Load
-from ovswap.protocol.storage import UNFINISHED
 from ovswap.system import host
+from ovswap.system.private_files import UNFINISHED, make_private_folder
 from ovswap.worker.cache_files.disk_budget import DISK_BUDGET
 from ovswap.worker.cache_files.tokenizer_ir import folder_with_tokenizer
-from ovswap.worker.cache_files.writing import make_private_folder
 from ovswap.worker.failures import is_crowded_out
 
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from ovswap.model_files.tokenizer_files import tokenizer_folder
 from ovswap.protocol.loading import Load
 from ovswap.system import children, host
-from ovswap.worker.cache_files.writing import atomic_write, make_private_folder
+from ovswap.system.private_files import make_private_folder
+from ovswap.worker.cache_files.writing import atomic_write
 
 _FILES = [
     f"openvino_{name}.{end}" for name in ("detokenizer", "tokenizer") for end in ("bin", "xml")

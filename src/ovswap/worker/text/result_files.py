@@ -7,7 +7,8 @@ from typing import TypeVar
 
 import msgspec
 
-from ovswap.worker.cache_files.writing import atomic_write, make_private_folder
+from ovswap.system.private_files import make_private_folder
+from ovswap.worker.cache_files.writing import atomic_write
 
 
 class Versioned(msgspec.Struct, frozen=True):

@@ -15,8 +15,9 @@ import openvino.opset13 as ops
 
 from ovswap.protocol.loading import Load
 from ovswap.protocol.zero_copy import ZeroCopyStatus
+from ovswap.system.private_files import make_private_folder
 from ovswap.worker.cache_files.disk_budget import DISK_BUDGET
-from ovswap.worker.cache_files.writing import atomic_write, discard, make_private_folder
+from ovswap.worker.cache_files.writing import atomic_write, discard
 from ovswap.worker.devices import core
 from ovswap.worker.failures import is_crowded_out
 from ovswap.worker.mapped.blob_notes import read_notes, write_notes

@@ -24,8 +24,9 @@ import msgspec
 
 from ovswap.protocol.loading import Storage
 from ovswap.system import host
+from ovswap.system.private_files import make_private_folder, mark_used
 from ovswap.worker.cache_files.disk_budget import DISK_BUDGET
-from ovswap.worker.cache_files.writing import atomic_write, discard, make_private_folder, mark_used
+from ovswap.worker.cache_files.writing import atomic_write, discard
 from ovswap.worker.text.decoding.cache import CacheScope, common_length
 from ovswap.worker.text.stored import recent
 from ovswap.worker.text.stored.identity import Key, key_of, root_key

@@ -9,7 +9,8 @@ from typing import Annotated
 
 import msgspec
 
-from ovswap.worker.cache_files.writing import atomic_write, mark_used
+from ovswap.system.private_files import mark_used
+from ovswap.worker.cache_files.writing import atomic_write
 
 SUFFIX = ".recent"
 MAX_NAMES = 8
