@@ -62,7 +62,7 @@ def check_graphs_are_there(folder: Path) -> None:
 
 def check_settings_are_there(folder: Path) -> None:
     """Raises ModelUnavailable if a pulled model has lost its chat template or the like."""
-    for name in filter(_SETTINGS.fullmatch, missing_files(folder)):
+    for name in missing_files(folder, _SETTINGS.fullmatch):
         if not (tokenizer_folder(folder) / name).exists():
             raise ModelUnavailable(
                 f"{folder} has no {name}; {REMEDY}, or take that name out of its {RECORD_FILE} "
@@ -81,11 +81,13 @@ def check_pipeline_files(folder: Path, *, has_parts: bool) -> None:
 def check_still_described(folder: Path, model_file: Path) -> None:
     """Raises ModelUnavailable if a model takes tensors only because it has lost the file that says
     what it is. A pulled model's record shows that, and otherwise the files that are left."""
-    missing = missing_files(folder)
-    lost = [name for name in (*_DESCRIPTIONS, f"{model_file.name}.json") if name in missing]
-    if not any((folder / name).exists() for name in (RECORD_FILE, "config.json")):
+    if (folder / RECORD_FILE).exists():
+        descriptions = (*_DESCRIPTIONS, f"{model_file.name}.json")
+        lost = missing_files(folder, lambda name: name in descriptions)
+    else:
         has_signs = any((folder / name).exists() for name in _SIGNS_OF_AN_EXPORT)
-        lost = ["config.json"] if has_signs and model_file.name.startswith("openvino_") else []
+        is_export = has_signs and model_file.name.startswith("openvino_")
+        lost = ["config.json"] if is_export and not (folder / "config.json").exists() else []
     if lost:
         raise ModelUnavailable(
             f"{folder} has no {lost[0]}; {REMEDY}, or set 'task: tensors' to do without it"

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -71,9 +71,9 @@ def followed_ref(record: Record) -> str | None:
     return None if ref == "main" else str(ref)
 
 
-def missing_files(folder: Path) -> list[str]:
+def missing_files(folder: Path, is_of_interest: Callable[[str], object] | None = None) -> list[str]:
     """Those that ovswap wrote and that are gone, other than cards and licences."""
-    names = read_record(folder).get("files") or ()
+    names = filter(is_of_interest, read_record(folder).get("files") or ())
     needed = (name for name in names if Path(name).suffix not in ("", ".md"))
     return [name for name in needed if not (folder / name).exists()]
 
