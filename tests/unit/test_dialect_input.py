@@ -155,6 +155,13 @@ def test_a_document_keeps_its_title_and_only_the_billing_line_is_left_out():
     assert [part.text for part in billed.messages[0].parts] == ["Be brief."]
 
 
+def test_anthropics_effort_reaches_the_template_only_with_thinking():
+    low = {"output_config": {"effort": "low"}}
+    thinking = messages(thinking={"type": "adaptive"}, **low)
+    assert thinking.thinking_variables == {"enable_thinking": True, "reasoning_effort": "low"}
+    assert messages(**low).thinking_variables == {"enable_thinking": False}
+
+
 @pytest.mark.parametrize("dialect", [responses, messages])
 @pytest.mark.parametrize(
     "fields",
