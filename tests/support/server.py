@@ -15,6 +15,7 @@ import openai
 import psutil
 import pytest
 
+from ovswap.bench.ports import free_port
 from support.models import OVSWAP
 
 ONLY_ON_REQUEST = {"prewarm": False, "loadAhead": False}
@@ -64,11 +65,6 @@ if "ovswap.worker" in sys.orig_argv:
     StepCosts.estimate = lambda self, context, sizes: [1.0] * len(sizes)
 """
 """For `injected`. A tiny model's steps are too short to time, so chance would decide on drafts."""
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @contextlib.contextmanager

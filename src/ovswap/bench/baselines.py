@@ -10,7 +10,8 @@ from typing import Any
 
 import psutil
 
-from ovswap.bench.server import Server, free_port, started
+from ovswap.bench.ports import free_port
+from ovswap.bench.server import Server, started
 from ovswap.bench.setting import Setting, announce
 from ovswap.bench.workloads import Prompt, fresh_prompt
 from ovswap.errors import OvswapError

@@ -5,7 +5,6 @@ import http.client
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from ovswap.bench.ports import free_port
 from ovswap.bench.workloads import Prompt
 from ovswap.errors import OvswapError
 from ovswap.system import children, host
@@ -40,12 +40,6 @@ class Reply:
     def decode_rate(self) -> float:
         """Tokens a second, after the first."""
         return (self.tokens - 1) / (self.seconds - self.first_token_seconds)
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port: int = probe.getsockname()[1]
-        return port
 
 
 class Server:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ovswap.bench.server import Server, free_port
+from ovswap.bench.ports import free_port
+from ovswap.bench.server import Server
 from ovswap.system import children
 
 SECONDS = 5

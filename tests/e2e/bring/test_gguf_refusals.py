@@ -5,7 +5,8 @@ import pytest
 from support.hub import local_hub
 from support.models import run_ovswap
 from support.random_gguf import write_random_gguf
-from support.server import free_port
+
+from ovswap.bench.ports import free_port
 
 HUB_ID = "Example/new-GGUF"
 SIZE = 80 << 20

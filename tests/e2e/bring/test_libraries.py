@@ -22,10 +22,11 @@ from support.server import (
     ONLY_ON_REQUEST,
     ask,
     eventually,
-    free_port,
     is_gone,
     needs_parking,
 )
+
+from ovswap.bench.ports import free_port
 
 pytestmark = pytest.mark.starts_first
 needs_ollama = pytest.mark.skipif(not shutil.which("ollama"), reason="needs ollama")

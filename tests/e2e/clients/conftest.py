@@ -3,7 +3,9 @@ import json
 import pytest
 from support import models, templates
 from support.precision import EXACT
-from support.server import GREEDY_BY_DEFAULT, Server, free_port
+from support.server import GREEDY_BY_DEFAULT, Server
+
+from ovswap.bench.ports import free_port
 
 
 @pytest.fixture(scope="module")

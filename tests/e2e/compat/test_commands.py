@@ -11,14 +11,9 @@ import openai
 import psutil
 import pytest
 from support.llama import LLAMA_SERVER, needs_llama_server, small_gguf
-from support.server import (
-    ONLY_ON_REQUEST,
-    eventually,
-    free_port,
-    is_gone,
-    needs_signals,
-    refusing_port,
-)
+from support.server import ONLY_ON_REQUEST, eventually, is_gone, needs_signals, refusing_port
+
+from ovswap.bench.ports import free_port
 
 PYTHON = f'"{Path(sys.executable).as_posix()}"'
 ECHO = f'{PYTHON} "{(Path(__file__).parents[2] / "support/echo.py").as_posix()}" ${{PORT}}'
@@ -27,7 +22,7 @@ ECHO = f'{PYTHON} "{(Path(__file__).parents[2] / "support/echo.py").as_posix()}"
 @pytest.fixture
 def proxy(serve):
     def proxy(*arguments, **config):
-        return serve(*arguments, config={"startPort": free_port() % 10_000 + 20_000, **config})
+        return serve(*arguments, config={"startPort": free_port(8), **config})
 
     return proxy
 
@@ -152,7 +147,7 @@ def test_a_peer_gets_its_own_key_and_the_bare_name(proxy, down_port):
 @needs_signals
 def test_a_reload_touches_only_what_changed(proxy):
     models = {"a": {"cmd": ECHO}, "b": {"cmd": ECHO}}
-    config = {"startPort": 23_450, "groups": {"g": {"members": ["a", "b"], "swap": False}}}
+    config = {"startPort": free_port(2), "groups": {"g": {"members": ["a", "b"], "swap": False}}}
     server = proxy(models=models, **config)
     before = [post(server, name).json()["pid"] for name in models]
     models["a"]["aliases"], models["b"]["env"] = ["new"], ["MARK=changed"]

@@ -5,7 +5,9 @@ import pytest
 from support.hub import local_hub
 from support.models import linked_copy, run_ovswap
 from support.recipe import recipe
-from support.server import ask, eventually, free_port, needs_parking
+from support.server import ask, eventually, needs_parking
+
+from ovswap.bench.ports import free_port
 
 LOOPBACK = "--rest_port", "{port}", "--rest_bind_address", "127.0.0.1"
 

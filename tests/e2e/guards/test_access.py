@@ -12,6 +12,7 @@ from support.tensor_models import adder
 from tritonclient.utils import InferenceServerException
 
 from ovswap.api.http.routing import PREFIXES
+from ovswap.bench.ports import free_port
 
 KEY, PEER_KEY, FLAG_KEY, TOKEN = "key-4821", "peer-7733", "flag-9021", "token-55018"
 WITH_KEY = {"Authorization": f"Bearer {KEY}"}
@@ -34,6 +35,7 @@ def server():
             "allowedOrigins": ["https://friend.example"],
             "allowedHosts": ["Proxy.example"],
             "logLevel": "debug",
+            "startPort": free_port(),
             "models": {
                 "sums": {"path": adder(home / "sums", 1)},
                 "talker": {"cmd": command + " ${PORT}", "env": [f"A_TOKEN={TOKEN}"]},

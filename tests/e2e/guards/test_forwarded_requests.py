@@ -9,7 +9,9 @@ from urllib.parse import quote
 
 import pytest
 from support import models
-from support.server import Server, free_port
+from support.server import Server
+
+from ovswap.bench.ports import free_port
 
 KEY, SHORT_KEY, ADMIN_KEY, SHARED_KEY = "own/key+4821", "json", "admin-key-77", "shared-key-13"
 WITH_KEY = {"x-api-key": KEY}

@@ -11,7 +11,9 @@ from PIL import Image
 from support import models, templates, tiny
 from support.hub import local_hub
 from support.precision import EXACT
-from support.server import ONLY_ON_REQUEST, Server, ask, eventually, free_port, is_gone
+from support.server import ONLY_ON_REQUEST, Server, ask, eventually, is_gone
+
+from ovswap.bench.ports import free_port
 
 if sys.platform != "win32":
     from support.terminal import CTRL_C, CTRL_D, CTRL_J, ENTER, TAB, UP, Terminal

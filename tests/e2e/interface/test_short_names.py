@@ -11,6 +11,8 @@ from support.models import run_ovswap
 from support.server import ONLY_ON_REQUEST, Server, ask
 from support.tensor_models import adder
 
+from ovswap.bench.ports import free_port
+
 ECHO = Path(__file__).parents[2] / "support/echo.py"
 ADDENDS = {"org/sums": 1, "a/twin": 2, "b/twin": 3, "org/own": 4, "own": 5, "org/secret": 6}
 
@@ -25,7 +27,7 @@ def server(tiny_chat):
             "cmd": f'"{Path(sys.executable).as_posix()}" "{ECHO.as_posix()}" ${{PORT}}',
             "filters": {"setParamsByID": {"org/echo:hot": {"temperature": 2}}},
         }
-        config = {"models": entries, **ONLY_ON_REQUEST}
+        config = {"models": entries, "startPort": free_port(), **ONLY_ON_REQUEST}
         with Server(home, "--grpc-listen", "{grpc_port}", config=config) as server:
             server.config = config
             yield server

@@ -14,9 +14,10 @@ from google.protobuf import json_format
 from ruamel.yaml import YAML
 from support.clients import triton_grpc
 from support.models import run_ovswap
-from support.server import Server, free_port
+from support.server import Server
 
 from ovswap import __version__
+from ovswap.bench.ports import free_port
 
 # Only their presence is compared. They vary by the run or the machine, or are prose for people.
 _VARYING = re.compile(

@@ -2,7 +2,7 @@ import os
 import subprocess
 import sys
 
-from support.server import free_port
+from ovswap.bench.ports import free_port
 
 WITH_A_FAULT = """
 from ovswap.cli import main

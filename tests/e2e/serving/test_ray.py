@@ -13,9 +13,10 @@ import httpx
 import openai
 import psutil
 import pytest
-from support.server import ask, eventually, free_port, is_gone
+from support.server import ask, eventually, is_gone
 from support.tensor_models import adder
 
+from ovswap.bench.ports import free_port
 from ovswap.runtime.client_scope import ClientScope, digest
 
 pytestmark = [

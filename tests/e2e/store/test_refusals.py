@@ -13,8 +13,9 @@ from support.faults import injected
 from support.hub import local_hub
 from support.models import linked_copy, run_ovswap, transformers
 from support.retrieval_models import modules
-from support.server import eventually, free_port
+from support.server import eventually
 
+from ovswap.bench.ports import free_port
 from ovswap.store.files import folder_bytes
 
 MODEL = "Example/model"

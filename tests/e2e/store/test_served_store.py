@@ -7,8 +7,10 @@ from e2e.store.pulling import pull_through
 from support.faults import injected
 from support.hub import local_hub
 from support.models import linked_copy, run_ovswap
-from support.server import eventually, free_port
+from support.server import eventually
 from support.tensor_models import adder
+
+from ovswap.bench.ports import free_port
 
 CHAT, SUMS, OTHER = "Example/chat", "Example/sums", "Example/other"
 KILLED_BEFORE_REPLACING = """

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ovswap.bench.figures import Figure
-from ovswap.bench.server import free_port, started
+from ovswap.bench.ports import free_port
+from ovswap.bench.server import started
 from ovswap.bench.setting import Setting, announce
 from ovswap.errors import OvswapError
 

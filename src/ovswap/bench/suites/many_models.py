@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from ovswap.bench.figures import MB, Figure
+from ovswap.bench.ports import free_port
 from ovswap.bench.samples import build_samples
-from ovswap.bench.server import Server, free_port, started
+from ovswap.bench.server import Server, started
 from ovswap.bench.setting import Setting, announce
 from ovswap.store.inspection import inspect_model
 from ovswap.system import host

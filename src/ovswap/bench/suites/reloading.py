@@ -10,7 +10,8 @@ import psutil
 
 from ovswap.bench.baselines import native_switches
 from ovswap.bench.figures import MB, Figure
-from ovswap.bench.server import Server, free_port, started
+from ovswap.bench.ports import free_port
+from ovswap.bench.server import Server, started
 from ovswap.bench.setting import Setting, announce
 from ovswap.bench.workloads import fresh_prompt
 from ovswap.config.ovms.graph_files import GRAPH_FILE, graph_from_options, graph_text

@@ -12,8 +12,9 @@ from ovswap.api.kserve.grpc_schema import message_class
 from ovswap.api.kserve.tensor_bodies import JSON_LENGTH
 from ovswap.bench.baselines import baseline
 from ovswap.bench.figures import Figure
+from ovswap.bench.ports import free_port
 from ovswap.bench.samples import build_samples
-from ovswap.bench.server import free_port, serving
+from ovswap.bench.server import serving
 from ovswap.bench.setting import Setting, announce
 from ovswap.bench.throughput import SECONDS, Client, kserve_wrapper, throughput
 from ovswap.errors import OvswapError
