@@ -14,6 +14,7 @@ def test_a_short_soak():
     )
     report = json.loads(result.stdout or "null")
     assert report, result.stderr
+    assert "% done" in result.stderr
     # Growth is the long run's business: over a short one, caches are still filling.
     faults = [each for each in report["figures"] if not each["measure"].startswith("Growth")]
     assert [each["measure"] for each in faults if not each["met"]] == [], report["problems"]

@@ -6,7 +6,6 @@ import itertools
 import random
 import re
 import shutil
-import sys
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -23,6 +22,7 @@ from ovswap.bench.soak.chats import API_KEYS, SECOND_NAME, Chat, Chats, select_c
 from ovswap.bench.soak.faults import FAULTED_MODELS, FaultInjector
 from ovswap.bench.soak.questions import Answer, Failure, Question, agree, questions
 from ovswap.store.files import folder_bytes
+from ovswap.store.progress import Report, progress_line
 from ovswap.system import host
 
 CLIENTS = 16
@@ -92,8 +92,8 @@ def soak(options: SoakOptions, scratch: Path) -> Results:
         **dict.fromkeys(("prewarm", "loadAhead", "shareWorkers"), True),  # As users have them.
         "models": models,
     }
-    with serving(config, scratch) as server:
-        run = _Soak(options, server, config, scratch)
+    with serving(config, scratch) as server, progress_line() as report:
+        run = _Soak(options, server, config, scratch, report)
         asyncio.run(run.run())
     log = server.log.read_text(encoding="utf-8", errors="replace")
     errors = [line for line in log.splitlines() if any(bad in line for bad in _BAD_LINES)]
@@ -120,9 +120,15 @@ class _Soak:
     """Runs the clients and the faults, counts the outcomes, and measures growth in resources."""
 
     def __init__(
-        self, options: SoakOptions, server: Server, config: dict[str, Any], scratch: Path
+        self,
+        options: SoakOptions,
+        server: Server,
+        config: dict[str, Any],
+        scratch: Path,
+        report: Report,
     ) -> None:
         self.results = Results()
+        self._report = report
         self._options, self._server, self._scratch = options, server, scratch
         self._front = psutil.Process(server.process.pid)
         self._client = httpx.AsyncClient(
@@ -209,7 +215,7 @@ class _Soak:
             text = (await self._client.get("/metrics")).text
             self._switches = round(sum(map(float, _SWITCH_COUNT.findall(text))))
             counts = f"{self._switches} switches, {self.results.outcomes[_CHECKED]} chats"
-            print(counts, end="\r", file=sys.stderr, flush=True)
+            self._report(counts, int(100 * min(1, self._switch_share, self._chat_share)))
             await asyncio.sleep(1)
 
     async def _keep_asking(self, rng: random.Random) -> None:
